@@ -1,0 +1,110 @@
+"""What each data set is, and where it is published."""
+
+from dataclasses import dataclass
+from string import ascii_lowercase, ascii_uppercase, digits
+
+SAMPLE = "fashion-mnist-sample"
+ARCHIVE = "gzip.zip"
+IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One published data set."""
+
+    title: str
+    classes: tuple[str, ...]
+    folder: str
+    files: tuple[str, ...]  # training images, training labels, test images, test labels
+    url: str  # a download's address is this followed by its name
+    downloads: dict[str, str]  # name -> published md5; either `files` or the one ARCHIVE that holds them
+    digests: tuple[str, ...] = ()  # SHA-256 of each of `files` after decompression, where known
+    transposed: bool = False
+    first_label: int = 0
+
+
+def _emnist(split: str, title: str, characters: str, first_label: int = 0) -> Entry:
+    return Entry(
+        title=f"EMNIST {title}",
+        classes=tuple(characters),
+        folder="emnist",
+        files=tuple(f"emnist-{split}-{name.replace('t10k', 'test')}" for name in IDX_FILES),
+        url="https://biometrics.nist.gov/cs_links/EMNIST/",
+        downloads={ARCHIVE: "58c8d27c78d21e728a6bc7b3cc06412e"},
+        transposed=True,
+        first_label=first_label,
+    )
+
+
+CATALOG = {
+    "mnist": Entry(
+        title="MNIST",
+        classes=tuple(digits),
+        folder="mnist",
+        files=IDX_FILES,
+        url="https://ossci-datasets.s3.amazonaws.com/mnist/",
+        downloads={
+            IDX_FILES[0]: "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            IDX_FILES[1]: "d53e105ee54ea40749a09fcbcd1e9432",
+            IDX_FILES[2]: "9fb629c4189551a2d022fa330f9573f3",
+            IDX_FILES[3]: "ec29112dd5afa0611ce80d1b7f02629c",
+        },
+        digests=(
+            "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+            "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+            "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+            "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+        ),
+    ),
+    "fashion-mnist": Entry(
+        title="Fashion-MNIST",
+        classes=(
+            "T-shirt/top",
+            "Trouser",
+            "Pullover",
+            "Dress",
+            "Coat",
+            "Sandal",
+            "Shirt",
+            "Sneaker",
+            "Bag",
+            "Ankle boot",
+        ),
+        folder="fashion-mnist",
+        files=IDX_FILES,
+        url="http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        downloads={
+            IDX_FILES[0]: "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            IDX_FILES[1]: "25c81989df183df01b3e8a0aad5dffbe",
+            IDX_FILES[2]: "bef4ecab320f06d8554ea6380940ec79",
+            IDX_FILES[3]: "bb300cfdad3c16e7a12a480ee83cd310",
+        },
+        digests=(
+            "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+            "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        ),
+    ),
+    "emnist-mnist": _emnist("mnist", "MNIST", digits),
+    "emnist-letters": _emnist("letters", "Letters", ascii_uppercase, first_label=1),
+    "emnist-balanced": _emnist("balanced", "Balanced", digits + ascii_uppercase + "abdefghnqrt"),
+    "emnist-byclass": _emnist("byclass", "ByClass", digits + ascii_uppercase + ascii_lowercase),
+}
+
+DATASETS = (*CATALOG, SAMPLE)
+
+
+def canonical_name(name: str, *, sample: bool = False) -> str:
+    """Return the member of DATASETS that `name` spells, such as "emnist-letters" for "EMNIST:Letters"."""
+    key = str(name).lower().replace(":", "-").replace("fmnist", "fashion-mnist")
+    if key not in DATASETS:
+        raise ValueError(f"unknown data set {name!r}; choose from {', '.join(DATASETS)}")
+    if sample and key not in ("fashion-mnist", SAMPLE):
+        raise ValueError(f"{key} has no bundled sample; only fashion-mnist has one")
+    return SAMPLE if sample else key

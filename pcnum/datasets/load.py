@@ -1,0 +1,98 @@
+"""Turn a data set's files into checked tensors."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from pcnum.datasets.catalog import CATALOG, SAMPLE, Entry, canonical_name
+from pcnum.datasets.idx import IMAGE, LABEL, File, read_idx
+from pcnum.datasets.locate import locate
+from pcnum.files import StrPath
+
+Source = Literal["full", "sample", "unverified"]
+SOURCE_TEXT = {"full": "full set", "sample": "bundled sample", "unverified": "unverified files"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """Upright images `x`, uint8 [N, 28, 28], and their class indices `y`, int64 [N]."""
+
+    x: torch.Tensor
+    y: torch.Tensor
+
+    def __repr__(self) -> str:
+        return f"Split({len(self.x):,} images)"
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A data set in memory. `label` names it and its source, for titles and tables."""
+
+    name: str
+    source: Source
+    label: str
+    classes: tuple[str, ...]
+    train: Split
+    test: Split
+
+
+def load_dataset(name: str, *, root: StrPath | None = None, download: bool = True, sample: bool = False) -> Dataset:
+    """Load one of DATASETS; `sample=True` selects the bundled sample of Fashion-MNIST.
+
+    With `root`, only that folder is searched, and downloads go there. Without it, $PCNUM_DATA and then the cache
+    are searched, and downloads go to the cache. No existing file is changed.
+
+    Well-formed files that cannot be matched to a known checksum load with a warning and the source "unverified".
+    Raises FileNotFoundError if files are missing and cannot be downloaded, and ValueError if one is damaged or
+    belongs to another data set.
+    """
+    name = canonical_name(name, sample=sample)
+    entry = CATALOG["fashion-mnist" if name == SAMPLE else name]
+    files: Sequence[File]
+    if name == SAMPLE:
+        files, published_archive = [Path(__file__).parent / "sample" / file for file in entry.files], False
+    else:
+        files, published_archive = locate(entry, root, download)
+
+    values, digests = zip(*map(read_idx, files, (IMAGE, LABEL, IMAGE, LABEL)), strict=True)
+    _refuse_misplaced(entry, files, digests)
+    train, test = _split(entry, files[:2], *values[:2]), _split(entry, files[2:], *values[2:])
+
+    source: Source = "sample" if name == SAMPLE else "full"
+    unknown = [str(file) for file, digest in zip(files, digests, strict=True) if digest not in entry.digests]
+    if source == "full" and unknown and not published_archive:
+        source = "unverified"
+        advice = "" if entry.digests else " Only the publisher's archive can be verified."
+        warnings.warn(
+            f"Cannot confirm that these files are the published {entry.title}, "
+            f"so its source is 'unverified': {', '.join(unknown)}.{advice}",
+            stacklevel=2,
+        )
+    return Dataset(name, source, f"{entry.title} ({SOURCE_TEXT[source]})", entry.classes, train, test)
+
+
+def _refuse_misplaced(entry: Entry, files: Sequence[File], digests: Sequence[str]) -> None:
+    """Refuse content known to belong to another data set, or to another file of this one."""
+    owners = {digest: f"{e.title}'s {e.files[i]}" for e in CATALOG.values() for i, digest in enumerate(e.digests)}
+    for file, digest, name in zip(files, digests, entry.files, strict=True):
+        expected = f"{entry.title}'s {name}"
+        if owners.get(digest, expected) != expected:
+            raise ValueError(f"{file} holds {owners[digest]}, not {expected}")
+
+
+def _split(entry: Entry, files: Sequence[File], images: torch.Tensor, labels: torch.Tensor) -> Split:
+    if len(images) != len(labels):
+        raise ValueError(f"{files[0]} holds {len(images):,} images, but {files[1]} holds {len(labels):,} labels")
+    first, last = entry.first_label, entry.first_label + len(entry.classes) - 1
+    outside = ((labels < first) | (labels > last)).nonzero()
+    if len(outside):
+        index = int(outside[0])
+        raise ValueError(
+            f"{files[1]} holds label {int(labels[index])} at index {index}; "
+            f"{entry.title} labels run from {first} to {last}"
+        )
+    return Split(images.mT.contiguous() if entry.transposed else images, labels.long() - first)
