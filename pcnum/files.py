@@ -1,10 +1,19 @@
-"""Atomic file writing."""
+"""Atomic writing, and the versioned safetensors container that holds circuits and checkpoints."""
 
+import json
 import os
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pcnum.limits import require_memory
 
 StrPath = str | os.PathLike[str]
 
@@ -24,3 +33,49 @@ def atomic(path: StrPath) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
+    """CRC-32 of `text`, then of each tensor's name, dtype, shape and bytes, in the order of their names."""
+    crc = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def write_tensors(path: StrPath, kind: str, version: int, tensors: Mapping[str, Tensor], header: Any) -> None:
+    """Write tensors and a JSON header, marked with the format's name and version and a checksum."""
+    try:
+        text = json.dumps(header)
+    except TypeError as error:
+        raise ValueError(f"cannot save {path}: {error}") from error
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {"format": kind, "format_version": str(version), "header": text, "crc32": checksum(plain, text)}
+    with atomic(path) as temporary:
+        safetensors.torch.save_file(plain, temporary, metadata)
+
+
+def read_tensors(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], Any]:
+    """Read what `write_tensors` wrote. Any other content raises a ValueError that names the file."""
+    if Path(path).is_dir():
+        raise ValueError(f"{path} is a folder, not a {kind} file")
+    require_memory(Path(path).stat().st_size, f"reading {path}")
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != kind:
+                raise ValueError(f"{path} is not a {kind} file: its format is {metadata.get('format', 'not stated')}")
+            if metadata.get("format_version") != str(version):
+                raise ValueError(
+                    f"{path} has format version {metadata.get('format_version')}, and this release reads "
+                    f"version {version}; a newer pcnum may open it"
+                )
+            # Cloned, because the library's tensors are views of the mapped file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from error
+    text = metadata.get("header", "")
+    if checksum(tensors, text) != metadata.get("crc32"):
+        raise ValueError(f"{path} is damaged: its content does not match its checksum")
+    return tensors, json.loads(text)

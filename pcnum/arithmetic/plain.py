@@ -1,0 +1,106 @@
+"""The plain path: any scheme, dtype and device, in torch. Every fast kernel is a copy of something here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.schemes import Scheme, Value
+from pcnum.arithmetic.walk import apply_layer, gather_leaves, walk
+from pcnum.limits import require_memory
+from pcnum.model.circuit import Circuit
+
+_BLOCK_VALUES = {"cpu": 2**23, "cuda": 2**27}  # in the largest tensor of a block
+
+
+class Evaluator(Protocol):
+    """One circuit in one scheme and dtype. It lives for one call, so it may keep what it derives from the weights.
+
+    `codes` come from `Evidence.codes`, at most `block` inputs at a time. Results are on the circuit's device.
+    """
+
+    path: str
+    block: int
+
+    def root(self, codes: Tensor) -> Tensor:
+        """Log-likelihoods, float64 [batch, heads]."""
+
+    def values(self, codes: Tensor) -> Iterable[Value]:
+        """The values of every layer, leaves first."""
+
+    def layer(self, number: int, earlier: Sequence[Value]) -> Value:
+        """The values of layer `number` (1 or more), given values for all the layers before it."""
+
+    def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """The gradient of Σ upstream * root(codes) over the blocks (codes, upstream), in the logarithm of each weight.
+
+        These are the expected counts of the edges, shaped like each table's logits.
+        """
+
+
+def block_size(circuit: Circuit, scheme: Scheme) -> int:
+    """How many inputs the plain walk takes at once."""
+    sizes = [circuit.leaves.logits[:, 0].numel()]
+    sizes += [layer.logits.numel() if scheme.per_edge else layer.logits[:, 0].numel() for layer in circuit.layers]
+    return max(1, _BLOCK_VALUES[circuit.device.type] // max(sizes))
+
+
+def stored_one(scheme: Scheme, like: Tensor) -> Tensor:
+    """What a marginalised leaf holds: the probability 1, stored like the tensor `like`."""
+    return scheme.store(torch.ones((), dtype=torch.float64, device=like.device), like.dtype)
+
+
+def stored_walk(circuit: Circuit, scheme: Scheme, stored: Sequence[Tensor], codes: Tensor) -> Iterator[Value]:
+    """The walk, from the stored tables of the leaves and the layers."""
+    leaves = gather_leaves(stored[0], codes.to(circuit.device), stored_one(scheme, stored[0]))
+    return walk(circuit, scheme, leaves, stored[1:])
+
+
+def read_root(scheme: Scheme, values: Iterable[Value]) -> Tensor:
+    """Log-likelihoods [batch, heads] from the last of a walk's values."""
+    *_, root = values
+    return scheme.read(root)[0]
+
+
+class PlainEvaluator:
+    """An `Evaluator` whose weights are the circuit's float64 weights, rounded once."""
+
+    path = "plain"
+
+    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype) -> None:
+        self.circuit, self.scheme, self.dtype = circuit, scheme, dtype
+        self.block = block_size(circuit, scheme)
+        self.sizes = [table.logits.numel() for table in circuit.tables]
+
+    @cached_property
+    def stored(self) -> list[Tensor]:
+        size = self.dtype.itemsize * sum(self.sizes) + 24 * max(self.sizes)
+        require_memory(size, "evaluating this circuit on the plain path", self.circuit.device)
+        self.circuit.check_parameters()
+        with torch.no_grad():
+            return [self.scheme.store(table.probabilities(), self.dtype) for table in self.circuit.tables]
+
+    def root(self, codes: Tensor) -> Tensor:
+        return read_root(self.scheme, self.values(codes))
+
+    def values(self, codes: Tensor) -> Iterator[Value]:
+        return stored_walk(self.circuit, self.scheme, self.stored, codes)
+
+    def layer(self, number: int, earlier: Sequence[Value]) -> Value:
+        return apply_layer(self.scheme, self.circuit.layers[number - 1], self.stored[number], earlier)
+
+    def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        require_memory(40 * sum(self.sizes), "this circuit's gradient on the plain path", self.circuit.device)
+        with torch.no_grad():
+            weights = [table.probabilities().requires_grad_() for table in self.circuit.tables]
+        with torch.enable_grad():
+            stored = [self.scheme.store(table, self.dtype) for table in weights]
+            for codes, upstream in blocks:
+                root = read_root(self.scheme, stored_walk(self.circuit, self.scheme, stored, codes))
+                root.backward(upstream, retain_graph=True, inputs=weights)
+        return [
+            torch.zeros_like(table) if table.grad is None else table.grad.masked_fill_(table == 0, 0).mul_(table.detach())
+            for table in weights
+        ]

@@ -1,0 +1,273 @@
+"""The five ways to hold a probability in floating point, and the base class for more."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import round_to
+
+Value = Any
+"""A tensor [regions, batch, components], or a tuple of tensors that all begin [regions, batch]."""
+
+
+class Exact(NamedTuple):
+    """True values for `Scheme.encode`: fraction * 2**exponent with the fraction in [1, 2) or 0, and the logarithm.
+
+    All are [regions, batch, components]. `fraction` and `log` are rounded to float64.
+    """
+
+    fraction: Tensor
+    exponent: Tensor
+    log: Tensor
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """How to make a leaf value, a product and a weighted sum, and how to read a value.
+
+    A scheme computes in the dtype of the tensors that it is given, and never mixes regions or inputs.
+    """
+
+    per_edge: ClassVar[bool] = False
+    """True if a sum builds a tensor over all its edges. Inputs are then evaluated in smaller blocks."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Tensor:
+        """Leaf probabilities or sum weights as the scheme keeps them, element by element."""
+        return round_to(probabilities, dtype)
+
+    @abstractmethod
+    def leaf(self, stored: Tensor) -> Value:
+        """The value of the stored probabilities [variables, batch, components] of the observed categories."""
+
+    @abstractmethod
+    def product(self, children: Sequence[Value]) -> Value:
+        """The elementwise product of one or more values."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor, value: Value) -> Value:
+        """Apply stored weights [regions, outputs, inputs] to a product."""
+
+    @abstractmethod
+    def read(self, value: Value) -> Tensor:
+        """The logarithm in float64. Widen the stored parts first, and only then combine them."""
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> Value | None:
+        """The value nearest to the truth, which the probe feeds to a layer to find its local error.
+
+        Without it, the probe rounds the scheme's own float64 values.
+        """
+        return None
+
+
+def log(probabilities: Tensor) -> Tensor:
+    """The logarithm, with log 0 = -inf and a gradient of 0 there in place of NaN."""
+    return _Log.apply(probabilities)
+
+
+class _Log(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, probabilities: Tensor) -> Tensor:
+        ctx.save_for_backward(probabilities)
+        return probabilities.log()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (probabilities,) = ctx.saved_tensors
+        return gradients[0] / probabilities.masked_fill(probabilities == 0, math.inf)
+
+
+def _largest(values: Tensor, zero: float, one: float) -> Tensor:
+    """The maximum over the last axis, as a scale: `one` where all probabilities are `zero`.
+
+    Any scale gives the same result in exact arithmetic, so it is a constant to autograd.
+    """
+    largest = values.detach().amax(-1, keepdim=True)
+    return largest.masked_fill(largest == zero, one)
+
+
+@dataclass(frozen=True)
+class Linear(Scheme):
+    """Probabilities as they are: p = W (a ⊙ b). Fails below the dtype's smallest number, e^-103 in float32."""
+
+    def leaf(self, stored: Tensor) -> Tensor:
+        return stored
+
+    def product(self, children: Sequence[Tensor]) -> Tensor:
+        return reduce(torch.mul, children)
+
+    def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
+        return value @ weights.mT
+
+    def read(self, value: Tensor) -> Tensor:
+        return log(value.double())
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
+        return round_to(exact.fraction * exact.exponent.double().exp2(), dtype)
+
+
+@dataclass(frozen=True)
+class _LogDomain(Scheme):
+    def product(self, children: Sequence[Tensor]) -> Tensor:
+        return reduce(torch.add, children)
+
+    def read(self, value: Tensor) -> Tensor:
+        return value.double()
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
+        return round_to(exact.log, dtype)
+
+
+@dataclass(frozen=True)
+class LogSumExp(_LogDomain):
+    """The paper's Algorithm 1, with one shift a region: log(W exp(λ - α)) + α, where α = max λ.
+
+    Fails where a weight, or a component relative to the region's largest, is below the dtype's smallest number.
+    """
+
+    def leaf(self, stored: Tensor) -> Tensor:
+        return log(stored)
+
+    def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
+        shift = _largest(value, -math.inf, 0)
+        return log((value - shift).exp() @ weights.mT) + shift
+
+
+@dataclass(frozen=True)
+class EdgeLogSumExp(_LogDomain):
+    """One shift an output, on log weights: log Σ exp(t - α) + α, where t = log W + λ and α = max t.
+
+    It takes an exponential for every edge, and fails only where a logarithm overflows (-65504 in float16).
+    """
+
+    per_edge: ClassVar[bool] = True
+
+    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Tensor:
+        return round_to(log(probabilities), dtype)
+
+    def leaf(self, stored: Tensor) -> Tensor:
+        return stored
+
+    def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
+        terms = weights.contiguous()[:, None] + value[:, :, None]
+        shift = _largest(terms, -math.inf, 0)
+        return log((terms - shift).exp().sum(-1)) + shift[..., 0]
+
+
+class LogScaled(NamedTuple):
+    """mantissa * exp(log_scale). The scale is [regions, batch, 1]."""
+
+    mantissa: Tensor
+    log_scale: Tensor
+
+
+@dataclass(frozen=True)
+class NoFlo(Scheme):
+    """The paper's Algorithm 2: π = W (a ⊙ b), γ = max π, and the value is (π / γ, β_a + β_b + log γ).
+
+    Fails where a weight, or a product of mantissas, is below the dtype's smallest number.
+    """
+
+    def rescale(self, values: Tensor, log_scale: Tensor | float) -> LogScaled:
+        largest = _largest(values, 0, 1)
+        return LogScaled(values / largest, log_scale + largest.log())
+
+    def leaf(self, stored: Tensor) -> LogScaled:
+        return self.rescale(stored, 0)
+
+    def product(self, children: Sequence[LogScaled]) -> LogScaled:
+        return reduce(lambda a, b: LogScaled(a.mantissa * b.mantissa, a.log_scale + b.log_scale), children)
+
+    def weighted_sum(self, weights: Tensor, value: LogScaled) -> LogScaled:
+        return self.rescale(value.mantissa @ weights.mT, value.log_scale)
+
+    def read(self, value: LogScaled) -> Tensor:
+        return log(value.mantissa.double()) + value.log_scale.double()
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> LogScaled:
+        values, _ = _relative(exact)
+        mantissa, log_scale = values / _largest(values, 0, 1), _largest(exact.log, -math.inf, 0)
+        return LogScaled(round_to(mantissa, dtype), round_to(log_scale, dtype))
+
+
+class BinaryScaled(NamedTuple):
+    """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1]."""
+
+    mantissa: Tensor
+    exponent: Tensor
+
+
+@dataclass(frozen=True)
+class PowerOfTwo(Scheme):
+    """NoFlo with a power of two for its scale, which puts the largest mantissa in [1, 2) and rounds nothing.
+
+    What error remains is mostly a bias: a running sum drops every term below half its last place, and all terms
+    are positive. A `compensated` sum splits both factors into a high part on a fixed grid and the rest. The high
+    parts' dot product is exact, and the rest is too small for its bias to count. That takes three matrix products
+    in place of one, all in the dtype. The 16-bit dtypes skip it, since torch accumulates them in float32.
+
+    Fails where NoFlo does.
+    """
+
+    compensated: bool = field(default=True, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        return super().name + ("" if self.compensated else "(compensated=False)")
+
+    def rescale(self, values: Tensor, exponent: Tensor | int) -> BinaryScaled:
+        largest = _largest(values, 0, 1)
+        fraction, power = torch.frexp(largest)
+        return BinaryScaled(values / (largest / (2 * fraction)), exponent + (power - 1))
+
+    def leaf(self, stored: Tensor) -> BinaryScaled:
+        return self.rescale(stored, 0)
+
+    def product(self, children: Sequence[BinaryScaled]) -> BinaryScaled:
+        return reduce(lambda a, b: self.rescale(a.mantissa * b.mantissa, a.exponent + b.exponent), children)
+
+    def weighted_sum(self, weights: Tensor, value: BinaryScaled) -> BinaryScaled:
+        p, w = value.mantissa, weights.mT
+        if not self.compensated or p.dtype.itemsize < 4:
+            return self.rescale(p @ w, value.exponent)
+        # Every partial sum of p_high @ w_high is a multiple of the dtype's epsilon, and below 2.
+        bits = round(-math.log2(torch.finfo(p.dtype).eps))
+        p_high, w_high = _truncate(p, bits // 2), _truncate(w, bits - bits // 2)
+        return self.rescale(p_high @ w_high + (p_high @ (w - w_high) + (p - p_high) @ w), value.exponent)
+
+    def read(self, value: BinaryScaled) -> Tensor:
+        return log(value.mantissa.double()) + value.exponent.double() * math.log(2)
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> BinaryScaled:
+        values, exponent = _relative(exact)
+        return BinaryScaled(round_to(values, dtype), exponent.int())
+
+
+def _truncate(values: Tensor, bits: int) -> Tensor:
+    """Round down to a multiple of 2**-bits, as a constant to autograd."""
+    return (values.detach() * 2.0**bits).floor_().mul_(2.0**-bits)
+
+
+def _relative(exact: Exact) -> tuple[Tensor, Tensor]:
+    """The true values divided by the power of two of each region's largest, and that power."""
+    exponents = exact.exponent.double().masked_fill(exact.fraction == 0, -math.inf)
+    largest = _largest(exponents, -math.inf, 0)
+    return exact.fraction * (exponents - largest).exp2(), largest
+
+
+SCHEMES = (Linear(), LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())
+
+
+def check_scheme(scheme: Scheme) -> Scheme:
+    if not isinstance(scheme, Scheme):
+        raise ValueError(f"a scheme is an instance of pcnum.Scheme, such as pcnum.NoFlo(), not {scheme!r}")
+    return scheme

@@ -1,0 +1,86 @@
+"""One Adam step on the plain path: the twin of the fused kernels."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam as torch_adam
+
+from pcnum.arithmetic.plain import block_size, read_root, stored_walk
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.limits import require_memory
+from pcnum.model.circuit import Circuit
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # Adam's usual constants. They are no part of any scheme.
+
+
+@dataclass
+class Adam:
+    """The optimiser's state. The moments are shaped like each table's logits."""
+
+    lr: float
+    first: list[Tensor]
+    second: list[Tensor]
+    steps: int = 0
+
+    @classmethod
+    def start(cls, circuit: Circuit, lr: float) -> Self:
+        return cls(lr, *([torch.zeros_like(table.logits) for table in circuit.tables] for _ in range(2)), 0)
+
+    def advance(self) -> tuple[float, float]:
+        """Count a step. Returns (rate, gain), for the update -rate * first / (gain * sqrt(second) + EPSILON)."""
+        self.steps += 1
+        return self.lr / (1 - BETA_1**self.steps), 1 / math.sqrt(1 - BETA_2**self.steps)
+
+
+class Stepper(Protocol):
+    """Trains one circuit in place, and keeps an `Adam` up to date."""
+
+    path: str
+
+    def reset(self) -> None:
+        """Derive afresh whatever is kept between steps. Call it before the first step, and after changing weights."""
+
+    def step(self, codes: Tensor) -> float:
+        """Take a step on the mean of -log p, and return that loss. If it is not finite, change nothing."""
+
+
+class PlainStepper:
+    """Softmax in the parameters' dtype, the walk, autograd, and torch's own Adam."""
+
+    path = "plain"
+
+    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam) -> None:
+        self.circuit, self.scheme, self.dtype, self.adam = circuit, scheme, dtype, adam
+        self.trained = [number for number, table in enumerate(circuit.tables) if table.logits.requires_grad]
+        size = 3 * sum(table.logits.nbytes for table in circuit.tables)
+        require_memory(size, "a training step on the plain path", circuit.device)
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, codes: Tensor) -> float:
+        tables = self.circuit.tables
+        logits: list[Tensor] = [tables[number].logits for number in self.trained]
+        with torch.enable_grad():
+            stored = [self.scheme.store(table.logits.softmax(1), self.dtype) for table in tables]
+            loss, gradients = 0.0, None
+            for block in codes.split(block_size(self.circuit, self.scheme)):
+                log_p = read_root(self.scheme, stored_walk(self.circuit, self.scheme, stored, block))
+                share = -log_p.sum() / len(codes)
+                loss += share.item()
+                if not math.isfinite(loss):
+                    return loss
+                new = torch.autograd.grad(share, logits, retain_graph=len(block) < len(codes), materialize_grads=True)
+                gradients = new if gradients is None else tuple(map(Tensor.add_, gradients, new))
+        steps = [torch.full((), float(self.adam.steps), device=self.circuit.device, dtype=torch.float32) for _ in logits]
+        with torch.no_grad():
+            torch_adam(
+                logits, list(gradients or ()), [self.adam.first[n] for n in self.trained],
+                [self.adam.second[n] for n in self.trained], [], steps, fused=True, amsgrad=False,
+                beta1=BETA_1, beta2=BETA_2, lr=self.adam.lr, weight_decay=0, eps=EPSILON, maximize=False,
+            )  # fmt: skip
+        self.adam.advance()
+        return loss

@@ -1,0 +1,65 @@
+"""Fast copies of the plain path, and the choice between the two. Numba and Triton are imported only when needed."""
+
+import torch
+
+from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
+from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.arithmetic.step import Adam, PlainStepper, Stepper
+from pcnum.model.circuit import Circuit
+
+PATHS = ("auto", "plain", "fast")
+FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
+
+
+def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
+    """The fast evaluator if `path` allows it and there is one, else the plain one."""
+    if not _use_kernels(path, _no_kernel(scheme, dtype) or _no_backend(circuit.device)):
+        return PlainEvaluator(circuit, scheme, dtype)
+    from pcnum.kernels.cpu.driver import CpuEvaluator
+
+    return CpuEvaluator(circuit, scheme)
+
+
+def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam, path: str) -> Stepper:
+    """The fastest training step that `path` allows.
+
+    On the CPU, a scheme or dtype without kernels still has the fused optimiser under its plain walk.
+    """
+    obstacle = _not_fusable(circuit) or _no_backend(circuit.device)
+    if _use_kernels(path, obstacle or _no_kernel(scheme, dtype)):
+        from pcnum.kernels.cpu.driver import CpuStepper
+
+        return CpuStepper(circuit, scheme, adam)
+    if path == "auto" and not obstacle and circuit.device.type == "cpu" and dtype != torch.float64:
+        from pcnum.kernels.cpu.driver import WalkStepper
+
+        return WalkStepper(circuit, scheme, dtype, adam)
+    return PlainStepper(circuit, scheme, dtype, adam)
+
+
+def check_path(path: str) -> str:
+    if path not in PATHS:
+        raise ValueError(f"path must be one of {', '.join(PATHS)}, not {path!r}")
+    return path
+
+
+def _use_kernels(path: str, obstacle: str | None) -> bool:
+    if check_path(path) == "fast" and obstacle:
+        raise ValueError(f"there is no fast path here: {obstacle}")
+    return path != "plain" and not obstacle
+
+
+def _no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
+    if type(scheme) not in FAST_SCHEMES:
+        return f"kernels serve LogSumExp, NoFlo and PowerOfTwo themselves, not {scheme.name}"
+    return None if dtype == torch.float32 else f"kernels compute in float32, not {dtype}"
+
+
+def _no_backend(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else "there are no kernels for this device"
+
+
+def _not_fusable(circuit: Circuit) -> str | None:
+    if all(p.dtype == torch.float32 and p.requires_grad and p.is_contiguous() for p in circuit.parameters()):
+        return None
+    return "the fused optimiser needs contiguous float32 parameters, none of them frozen"

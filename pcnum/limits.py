@@ -1,0 +1,39 @@
+"""Limits of size, and the checks that refuse a request before anything large is allocated."""
+
+import operator
+
+import torch
+
+MAX_VARIABLES = 1_000_000
+MAX_DIGITS = 10_000
+MAX_SEED = 2**63 - 1
+_SMALL = 2**26  # bytes; asking the system costs more than such a request is worth
+
+
+def whole_number(name: str, value: int, least: int = 1, most: int | None = None) -> int:
+    """Return `value` as an int, or say why the argument `name` cannot take it."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < least or (most is not None and number > most):
+        allowed = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}")
+    return number
+
+
+def require_memory(size: int, purpose: str, device: torch.device | None = None) -> None:
+    """Refuse `purpose` if its `size` in bytes exceeds the memory that is free on the device."""
+    if size < _SMALL:
+        return
+    if device is not None and device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        import psutil
+
+        free = psutil.virtual_memory().available
+    if size > free:
+        raise ValueError(
+            f"{purpose} needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free on {device or 'cpu'}"
+        )

@@ -1,0 +1,1 @@
+"""What is computed: structures, circuits, their files and their inputs."""

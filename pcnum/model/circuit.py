@@ -1,0 +1,192 @@
+"""The layered probabilistic circuit."""
+
+import copy
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pcnum.files import StrPath, read_tensors, write_tensors
+from pcnum.limits import MAX_SEED, require_memory, whole_number
+from pcnum.model.layers import CategoricalLeaves, ElementwiseLayer, Table, to_logits
+from pcnum.model.structures import Tree
+from pcnum.model.validation import as_numpy, check_distributions, check_structure
+
+Arrays = tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]
+FORMAT, VERSION = "pcnum circuit", 1
+
+
+class Circuit(nn.Module):
+    """Categorical leaves (layer 0) under layers of products and row-normalised sums, which end in one root.
+
+    Make one with `random`, `from_arrays` or `load`. `notes` holds anything JSON can, and is saved with the circuit.
+    """
+
+    def __init__(self, tree: Tree, tables: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        """`tables` holds the logits and correction of the leaves, then of each layer."""
+        super().__init__()
+        check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree.layers)
+        variables = len(tables[0][0])
+        self.image_shape = _image_shape(tree.image_shape, variables)
+        self.notes: dict[str, Any] = {}
+        self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
+        self.leaves = CategoricalLeaves(*tables[0])
+        self.inner = nn.ModuleList(
+            ElementwiseLayer(children, self.starts, *table)
+            for children, table in zip(tree.layers, tables[1:], strict=True)
+        )
+
+    @classmethod
+    def random(cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0) -> Self:
+        """A float32 circuit on `tree`, with logits drawn uniformly from [0, 1)."""
+        if not isinstance(tree, Tree):
+            raise ValueError(f"tree must come from image_tree or table_tree, not be a {type(tree).__name__}")
+        components, categories = whole_number("components", components), whole_number("categories", categories)
+        generator = torch.Generator().manual_seed(whole_number("seed", seed, 0, MAX_SEED))
+        shapes = [(tree.variables, categories, components)]
+        shapes += [(len(children), components, components) for children in tree.layers[:-1]] + [(1, components, 1)]
+        parameters = sum(map(math.prod, shapes))
+        require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
+        return cls(tree, [(torch.rand(shape, generator=generator, dtype=torch.float32), None) for shape in shapes])
+
+    @classmethod
+    def from_arrays(
+        cls, leaves: Any, layers: Sequence[tuple[Any, Any]], *, image_shape: tuple[int, int] | None = None
+    ) -> Self:
+        """A float64 circuit from `leaves` [variables, components, categories] and pairs (children, weights).
+
+        `children` is [regions, arity], padded with -1, and `weights` is [regions, outputs, inputs]. Regions are
+        numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are renormalised.
+        """
+        weights, children = [as_numpy(leaves, "leaves")], []
+        for number, layer in enumerate(layers, start=1):
+            if not isinstance(layer, tuple | list) or len(layer) != 2:
+                raise ValueError(f"layer {number} must be a pair (children, weights)")
+            children.append(as_numpy(layer[0], f"the array of children of layer {number}"))
+            weights.append(as_numpy(layer[1], f"the array of weights of layer {number}"))
+        check_structure([table.shape for table in weights], children)
+        parameters = sum(table.size for table in weights)
+        require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
+        tables, first_region = [], 0
+        for number, given in enumerate(weights):
+            table = given.astype(np.float64)
+            check_distributions(table, first_region, number)
+            tables.append(to_logits(table))
+            first_region += len(table)
+        return cls(Tree(len(weights[0]), tuple(children), image_shape), tables)
+
+    def to_arrays(self) -> Arrays:
+        """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""
+        self.check_parameters()
+        with torch.no_grad():
+            leaves, *weights = (table.probabilities().mT.contiguous().cpu().numpy() for table in self.tables)
+        return leaves, [(layer.child_regions.copy(), w) for layer, w in zip(self.layers, weights, strict=True)]
+
+    @property
+    def layers(self) -> list[ElementwiseLayer]:
+        """Layers 1 and up."""
+        return [layer for layer in self.inner if isinstance(layer, ElementwiseLayer)]
+
+    @property
+    def tables(self) -> list[Table]:
+        """The leaves, then the layers: `tables[n]` holds the parameters of layer n."""
+        return [self.leaves, *self.layers]
+
+    @property
+    def variables(self) -> int:
+        return self.leaves.logits.shape[0]
+
+    @property
+    def categories(self) -> int:
+        return self.leaves.logits.shape[1]
+
+    @property
+    def heads(self) -> int:
+        """The number of the root's outputs."""
+        return self.tables[-1].logits.shape[2]
+
+    @property
+    def device(self) -> torch.device:
+        return self.leaves.logits.device
+
+    def scopes(self) -> list[list[int]]:
+        """The variables under each region."""
+        scopes = [[variable] for variable in range(self.variables)]
+        for layer in self.layers:
+            scopes += [sorted(v for child in row[row >= 0] for v in scopes[child]) for row in layer.child_regions]
+        return scopes
+
+    def on(self, device: str | torch.device | None) -> Self:
+        """This circuit if it is on `device`, else a copy there whose gradients flow back to this one."""
+        target = resolve_device(device, self.device)
+        if target == self.device:
+            return self
+        return copy.deepcopy(self, {id(part): part.to(target) for part in (*self.parameters(), *self.buffers())})
+
+    def check_parameters(self) -> None:
+        """Refuse logits that define no distribution: NaN, +inf, or -inf throughout."""
+        for number, table in enumerate(self.tables):
+            bad = ~table.logits.detach().amax(1).isfinite()
+            if bad.any():
+                region, row = bad.nonzero()[0].tolist()
+                raise ValueError(
+                    f"region {self.starts[number] + region} (layer {number}), row {row}: "
+                    "the logits hold NaN or +inf, or are all -inf"
+                )
+
+    def save(self, path: StrPath) -> None:
+        """Write the circuit as one safetensors file, atomically."""
+        self.check_parameters()
+        tensors = {f"{n}.children": torch.tensor(layer.child_regions) for n, layer in enumerate(self.layers, start=1)}
+        for number, table in enumerate(self.tables):
+            tensors[f"{number}.logits"] = table.logits
+            if table.correction is not None:
+                tensors[f"{number}.correction"] = table.correction
+        header = {"kinds": [table.kind for table in self.tables], "image_shape": self.image_shape, "notes": self.notes}
+        write_tensors(path, FORMAT, VERSION, tensors, header)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read what `save` wrote, onto the CPU. Nothing in the file is executed."""
+        tensors, header = read_tensors(path, FORMAT, VERSION)
+        try:
+            kinds = header["kinds"]
+            if kinds != [CategoricalLeaves.kind] + [ElementwiseLayer.kind] * (len(kinds) - 1):
+                raise ValueError(f"this release does not know the kinds of layer {kinds}")
+            tables = [(tensors[f"{n}.logits"], tensors.get(f"{n}.correction")) for n in range(len(kinds))]
+            children = tuple(tensors[f"{n}.children"].numpy() for n in range(1, len(kinds)))
+            circuit = cls(Tree(len(tables[0][0]), children, header["image_shape"]), tables)
+            circuit.notes = dict(header["notes"])
+            circuit.check_parameters()
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
+        return circuit
+
+
+def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:
+    """The CPU or CUDA device that `device` names, which must exist."""
+    if device is None:
+        return default
+    try:
+        target = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"unknown device {device!r}; use 'cpu' or 'cuda'") from error
+    if target.type == "cpu":
+        return torch.device("cpu")
+    if target.type != "cuda":
+        raise ValueError(f"the device {target} is not supported; use 'cpu' or 'cuda'")
+    if (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
+
+
+def _image_shape(shape: Sequence[int] | None, variables: int) -> tuple[int, int] | None:
+    if shape is None:
+        return None
+    if np.shape(shape) != (2,) or math.prod(shape) != variables:
+        raise ValueError(f"image_shape must be (height, width) with {variables} pixels, not {shape}")
+    return whole_number("height", shape[0]), whole_number("width", shape[1])

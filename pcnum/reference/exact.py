@@ -1,0 +1,85 @@
+"""The plain reference: loops over mpmath numbers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import mpmath
+import numpy as np
+
+from pcnum.limits import MAX_DIGITS, require_memory, whole_number
+from pcnum.model.circuit import Arrays, Circuit
+from pcnum.model.evidence import Evidence
+
+_BLOCK_VALUES = 2**21
+
+
+def working_bits(digits: int) -> int:
+    """Bits for `digits` decimals, and 40 more: enough for the roundings of a trillion operations."""
+    return math.ceil(whole_number("digits", digits, most=MAX_DIGITS) * math.log2(10)) + 40
+
+
+def values_per_input(circuit: Circuit) -> int:
+    return sum(table.logits[:, 0].numel() for table in circuit.tables)
+
+
+def code_blocks(circuit: Circuit, evidence: Evidence, bits: int) -> Iterator[np.ndarray]:
+    """The inputs' codes, in blocks whose values fit in some hundred megabytes."""
+    size = max(1, _BLOCK_VALUES * 256 // max(bits, 256) // values_per_input(circuit))
+    _require(circuit, min(size, len(evidence)), bits)
+    return (evidence.codes(rows).numpy() for rows in evidence.slices(size))
+
+
+def leaf_probabilities(leaves: np.ndarray, variable: int, codes: np.ndarray) -> np.ndarray:
+    """One variable's probabilities [components, batch]. A marginalised leaf is exactly 1."""
+    return np.pad(leaves[variable], ((0, 0), (0, 1)), constant_values=1.0)[:, codes[:, variable]]
+
+
+def mpmath_layers(arrays: Arrays, codes: np.ndarray, bits: int) -> Iterator[np.ndarray]:
+    """Yield each layer's probabilities [regions, batch, components], as numbers of a private mpmath context."""
+    context = mpmath.MPContext()
+    context.prec = bits
+    leaves, layers = arrays
+    regions = [
+        [[context.mpf(p) for p in column] for column in leaf_probabilities(leaves, variable, codes).T.tolist()]
+        for variable in range(len(leaves))
+    ]
+    yield np.array(regions, dtype=object)
+    for children, weights in layers:
+        for row, matrix in zip(children.tolist(), weights, strict=True):
+            rows = [[context.mpf(w) for w in output] for output in matrix.tolist()]
+            region = []
+            for vectors in zip(*(regions[child] for child in row if child >= 0), strict=True):
+                product = [math.prod(factors) for factors in zip(*vectors, strict=True)]
+                region.append([sum(w * p for w, p in zip(output, product, strict=True)) for output in rows])
+            regions.append(region)
+        yield np.array(regions[-len(children) :], dtype=object)
+
+
+def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
+    """log p(x) as mpmath numbers, one for each input (a list for each, if the root has several heads).
+
+    The error is below 10**-digits times the larger of 1 and |log p|. mpmath's own precision is left as it is.
+    """
+    evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
+    arrays, results = circuit.to_arrays(), []
+    for codes in code_blocks(circuit, evidence, bits):
+        *_, root = mpmath_layers(arrays, codes, bits)
+        results += [[_public(p.context.ln(p)) for p in heads] for heads in root[0]]
+    return [heads[0] for heads in results] if circuit.heads == 1 else results
+
+
+def reference_layers(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[np.ndarray]:
+    """Every layer's probabilities, leaves first, as arrays of mpmath numbers [regions, batch, components]."""
+    evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
+    _require(circuit, len(evidence), bits)
+    return list(map(np.frompyfunc(_public, 1, 1), mpmath_layers(circuit.to_arrays(), evidence.codes().numpy(), bits)))
+
+
+def _public(number: Any) -> Any:
+    """The same number, with all its digits, as an ordinary `mpmath.mpf`."""
+    return mpmath.mp.make_mpf(number._mpf_)
+
+
+def _require(circuit: Circuit, inputs: int, bits: int) -> None:
+    require_memory(inputs * values_per_input(circuit) * (250 + bits // 7), f"the reference for {inputs:,} inputs")

@@ -1,0 +1,112 @@
+"""A reference's values and gradients as arrays, in a form that float64 errors can be measured against."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pcnum.model.circuit import Arrays
+from pcnum.reference.certified import ball_layers
+from pcnum.reference.exact import mpmath_layers
+
+REFERENCES = ("flint", "mpmath")
+Wide = np.longdouble  # 64 bits of precision on x86-64; no wider than float64 on Windows and Apple silicon
+
+
+@dataclass(frozen=True)
+class Truth:
+    """True log-probabilities [regions, batch, components] as the unevaluated sum high + low of two float64 arrays."""
+
+    high: np.ndarray
+    low: np.ndarray
+
+    def error_of(self, log_p: np.ndarray) -> np.ndarray:
+        """log_p minus the truth. It is 0 where both are -inf."""
+        with np.errstate(invalid="ignore"):
+            return np.where((log_p == -np.inf) & (self.high == -np.inf), 0, (log_p - self.high) - self.low)
+
+    def binary(self) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities as a float64 fraction in [1, 2) or 0, and an integer exponent."""
+        power = np.floor(np.where(self.high == -np.inf, 0, self.high) / math.log(2))
+        remainder = self.high.astype(Wide)
+        for piece in _LOG_2:  # a product with either of the first two pieces is exact
+            remainder -= power.astype(Wide) * piece
+        fraction, extra = np.frexp(np.exp(remainder + self.low).astype(np.float64))
+        return 2 * fraction, power.astype(np.int64) + extra - 1
+
+
+_LOG_2 = tuple(map(float.fromhex, ("0x1.62e42p-1", "0x1.fdf47p-22", "0x1.ef35793c7673p-45")))
+
+
+def true_layers(arrays: Arrays, codes: np.ndarray, reference: str, bits: int) -> list[Truth]:
+    """The truth in every layer for a block of inputs, from mpmath or from the midpoints of flint's balls."""
+    if reference == "mpmath":
+        layers = mpmath_layers(arrays, codes, bits)
+        return [Truth(*_split(layer.flat, lambda p: p.context.ln(p)).reshape(2, *layer.shape)) for layer in layers]
+    from flint import arb, ctx
+
+    truths = []
+    with ctx.workprec(bits):
+        for regions in ball_layers(arrays, codes):
+            pairs = _split((p for region in regions for p in region), arb.log)
+            truths.append(Truth(*pairs.reshape(2, len(regions), -1, len(codes)).swapaxes(2, 3).copy()))
+    return truths
+
+
+def _split(probabilities: Iterable[Any], log: Callable[[Any], Any]) -> np.ndarray:
+    def pair(p: Any) -> tuple[float, float]:
+        if p == 0:
+            return -math.inf, 0
+        log_p = log(p)
+        high = float(log_p)
+        return high, float(log_p - high)
+
+    return np.fromiter(map(pair, probabilities), np.dtype((np.float64, 2))).T.copy()
+
+
+def true_flows(arrays: Arrays, codes: np.ndarray, truths: list[Truth], edges: list[np.ndarray]) -> list[np.ndarray]:
+    """How much the sum of the finite log p moves with the logarithm of each value, shaped like each layer's truth.
+
+    The same derivative for each weight, its expected count, is added to `edges`, shaped like the circuit's arrays.
+    Everything here is a sum of positive terms, so it is good to a few units in the last place of `Wide`.
+    """
+    leaves, layers = arrays
+    regions = [pair for truth in truths for pair in zip(truth.high, truth.low, strict=True)]
+    flows = {len(regions) - 1: (truths[-1].high[0] > -np.inf).astype(Wide)}
+    region = len(regions)
+    for (children, weights), counts in zip(layers[::-1], edges[:0:-1], strict=True):
+        for row, matrix, count in zip(children[::-1], weights[::-1], counts[::-1], strict=True):
+            region -= 1
+            log_p = sum(_below_largest(*regions[child]) for child in row[row >= 0])
+            edge_flows, inflow = _distribute(flows[region], matrix.astype(Wide), np.asarray(log_p))
+            count += edge_flows
+            flows.update(dict.fromkeys(row[row >= 0].tolist(), inflow))
+    for variable, column in enumerate(codes.T):
+        seen = column < leaves.shape[2]
+        np.add.at(edges[0][variable].T, column[seen], flows[variable][seen])
+    ordered = (flows[region] for region in range(len(regions)))
+    return [np.array([next(ordered) for _ in truth.high], np.float64) for truth in truths]
+
+
+def _below_largest(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    largest = high.max(-1, keepdims=True)
+    return (high.astype(Wide) - np.where(largest == -np.inf, 0, largest)) + low
+
+
+def _distribute(flow: np.ndarray, weights: np.ndarray, log_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Share each output's flow among its edges, in proportion to weight * product. Returns it by edge and by input."""
+    p = np.exp(log_p)
+    sums = p @ weights.T
+    small = sums < np.sqrt(np.finfo(Wide).tiny)
+    ratio = flow / np.where(small, np.inf, sums)
+    by_edge, by_input = weights * (ratio.T @ p), p * (ratio @ weights)
+    for row, output in np.argwhere(small & (flow > 0)):  # beyond even this type's range: shift each output alone
+        with np.errstate(divide="ignore"):
+            terms = np.log(weights[output]) + log_p[row]
+        shares = np.exp(terms - terms.max())
+        shares *= flow[row, output] / shares.sum()
+        by_edge[output] += shares
+        by_input[row] += shares
+    return by_edge, by_input

@@ -1,0 +1,1 @@
+"""Fitting a circuit to data."""

@@ -1,0 +1,49 @@
+"""Why a loss was not finite."""
+
+import math
+
+import numpy as np
+import torch
+
+from pcnum.arithmetic.plain import block_size, read_root, stored_walk
+from pcnum.arithmetic.precision import dtype_name
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
+from pcnum.model.circuit import Circuit
+from pcnum.model.evidence import Evidence
+
+
+class NonFiniteLoss(ValueError, FloatingPointError):
+    """Training met a loss that is infinite or NaN, and stopped."""
+
+
+@torch.no_grad()
+def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: Evidence, rows: np.ndarray) -> str:
+    """Name the first layer in which one of the inputs `rows` goes wrong, and what happens there."""
+    who = f"{scheme.name} in {dtype_name(dtype)}"
+    for number, table in enumerate(circuit.tables):
+        if not table.logits.amax(1).isfinite().all():
+            return f"an update by {who} left weights in layer {number} that are not finite"
+    stored = [scheme.store(table.logits.softmax(1), dtype) for table in circuit.tables]
+    size = block_size(circuit, scheme)
+    for block in np.split(rows, range(size, len(rows), size)):
+        codes = evidence.codes(block)
+        layers = [scheme.read(value) for value in stored_walk(circuit, scheme, stored, codes)]
+        failed = (~layers[-1][0, :, 0].isfinite()).nonzero()
+        if not len(failed):
+            continue
+        place = int(failed[0])
+        for number, log_p in enumerate(layers):
+            largest = log_p[:, place].amax(-1)
+            for offset in (~largest.isfinite()).nonzero()[:1, 0].tolist():
+                where = f"layer {number} (region {circuit.starts[number] + offset}) for x[{block[place]}]"
+                if largest[offset] != -math.inf:
+                    return f"{who} gives {float(largest[offset])} in {where}"
+                if _impossible(circuit, codes[place, None]):
+                    return f"{who} gives probability 0 in {where}, as the weights rule that input out"
+                return f"{who} underflows to 0 in {where}"
+    return f"{who} gave it in layer {len(circuit.layers)}, the root, but the plain walk does not repeat it"
+
+
+def _impossible(circuit: Circuit, codes: torch.Tensor) -> bool:
+    log_weights = [table.logits.double().log_softmax(1) for table in circuit.tables]
+    return bool(read_root(EdgeLogSumExp(), stored_walk(circuit, EdgeLogSumExp(), log_weights, codes)) == -math.inf)

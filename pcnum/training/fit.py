@@ -1,0 +1,173 @@
+"""The training loop, with the NoFlo paper's recipe as its defaults."""
+
+import math
+import time
+import zlib
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
+from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
+from pcnum.arithmetic.step import Adam
+from pcnum.files import StrPath, checksum
+from pcnum.inference import bits_per_dimension
+from pcnum.kernels import choose_evaluator, choose_stepper
+from pcnum.limits import MAX_SEED, require_memory, whole_number
+from pcnum.model.circuit import Circuit, resolve_device
+from pcnum.model.evidence import Evidence
+from pcnum.training.diagnosis import NonFiniteLoss, find_cause
+from pcnum.training.state import Run
+
+PAPER_SCHEME = NoFlo()
+
+
+def fit(
+    circuit: Circuit,
+    x: Any,
+    scheme: Scheme = PAPER_SCHEME,
+    lr: float = 0.05,
+    batch_size: int = 50,
+    epochs: int = 50,
+    patience: int = 5,
+    validation: float = 0.05,
+    seed: int = 0,
+    *,
+    observed: Any = None,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+    checkpoint: StrPath | None = None,
+    progress: bool = True,
+    source: str = "unspecified",
+) -> pd.DataFrame:
+    """Maximise the likelihood of `x` with Adam, in place, and return one row for each epoch.
+
+    The share `validation` of the inputs is held out. Training stops after `patience` epochs without a better
+    validation loss, and the circuit keeps the best epoch's weights; with `validation=0` it keeps the last. It keeps
+    them too if training is interrupted, or stops with `NonFiniteLoss`.
+
+    The walk computes in `dtype`, by default that of the parameters. The file `checkpoint` is written after every
+    epoch, and the same call resumes from it to the same result. `source` labels the data in the table.
+    """
+    evidence = Evidence(circuit, x, observed)
+    scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
+    batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
+    patience, seed = whole_number("patience", patience), whole_number("seed", seed, 0, MAX_SEED)
+    if not (isinstance(lr, Real) and 0 < float(lr) < math.inf):
+        raise ValueError(f"lr must be a positive, finite number, not {lr!r}")
+    train_rows, validation_rows = split_rows(len(evidence), validation, seed)
+    _check_trainable(circuit)
+    home, target = circuit.device, resolve_device(device, circuit.device)
+    size = sum(table.logits.nbytes for table in circuit.tables)
+    require_memory((3 + (target != home)) * size, "training this circuit", target)
+    recipe: dict[str, Any] = {
+        "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": float(lr), "batch_size": batch_size,
+        "validation": float(validation), "seed": seed,
+    }  # fmt: skip
+    try:
+        circuit.to(target)
+        run = Run(circuit, Adam.start(circuit, float(lr)), recipe, [_snapshot(t.logits) for t in circuit.tables])
+        stepper = choose_stepper(circuit, scheme, dtype, run.adam, path)
+        if checkpoint is not None:
+            recipe |= _fingerprints(circuit, evidence)
+            if Path(checkpoint).exists():
+                run.resume(checkpoint)
+            else:
+                run.save(checkpoint)  # so that a path that cannot be written costs no epoch
+
+        def stop(rows: np.ndarray, stage: str) -> NonFiniteLoss:
+            kept = f"the weights of epoch {run.kept_epoch}" if run.kept_epoch else "its starting weights"
+            return NonFiniteLoss(
+                f"the {stage} loss is not finite in epoch {len(run.history) + 1}: "
+                f"{find_cause(circuit, scheme, dtype, evidence, rows)}. The circuit keeps {kept}."
+            )
+
+        def held_out_bpd(rows: np.ndarray, stage: str) -> float:
+            evaluator = choose_evaluator(circuit, scheme, dtype, path)
+            blocks = [evaluator.root(evidence.codes(block)) for block in _batches(rows, evaluator.block)]
+            log_p = torch.cat(blocks)[:, 0].cpu()
+            if not log_p.isfinite().all():
+                raise stop(rows[~log_p.isfinite().numpy()], stage)
+            return bits_per_dimension(log_p, circuit.variables)
+
+        def train_epoch(epoch: int, bar: tqdm) -> dict[str, Any]:
+            began, total = time.perf_counter(), 0.0
+            stepper.reset()
+            for rows in _batches(np.random.default_rng([seed, epoch]).permutation(train_rows), batch_size):
+                loss = stepper.step(evidence.codes(rows))
+                if not math.isfinite(loss):
+                    raise stop(rows, "training")
+                total += loss * len(rows)
+                bar.update()
+            if not len(validation_rows):
+                held_out_bpd(rows, "training")  # the last update, too, must leave weights that work
+            return {
+                "epoch": epoch,
+                "train_bpd": bits_per_dimension(-total / len(train_rows), circuit.variables),
+                "validation_bpd": held_out_bpd(validation_rows, "validation") if len(validation_rows) else math.nan,
+                "seconds": time.perf_counter() - began,
+                "path": stepper.path,
+                "device": target.type,
+            }
+
+        steps = math.ceil(len(train_rows) / batch_size)
+        bar = tqdm(total=epochs * steps, initial=len(run.history) * steps, unit="step", disable=not progress)
+        try:
+            with bar, torch.no_grad(), strict(target):
+                while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
+                    run.finish_epoch(train_epoch(len(run.history) + 1, bar))
+                    bar.set_postfix({name: run.history[-1][name] for name in ("epoch", "train_bpd", "validation_bpd")})
+                    if checkpoint is not None:
+                        run.save(checkpoint)
+        finally:
+            run.restore_kept()
+    finally:
+        circuit.to(home)
+    history = pd.DataFrame(run.history).assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
+    history.insert(3, "kept", history["epoch"] == run.kept_epoch)
+    return history
+
+
+def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that `fit` trains on, and those that it holds out: at least one, unless `validation` is 0."""
+    if not (isinstance(validation, Real) and 0 <= float(validation) < 1):
+        raise ValueError(f"validation must be a share of the inputs, from 0 up to but not including 1: {validation!r}")
+    held_out = max(1, round(count * float(validation))) if validation else 0
+    if count <= held_out:
+        raise ValueError(f"x holds {count} inputs, which leaves none to train on with validation={validation}")
+    order = np.random.default_rng([seed, 0]).permutation(count)
+    return order[held_out:], order[:held_out]
+
+
+def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(rows, range(size, len(rows), size))
+
+
+def _snapshot(logits: torch.Tensor) -> torch.Tensor:
+    return logits.detach().clone()
+
+
+def _check_trainable(circuit: Circuit) -> None:
+    if circuit.heads != 1:
+        raise ValueError(f"fit trains a density, whose root has one output; this root has {circuit.heads}")
+    if any(p.dtype not in (torch.float32, torch.float64) for p in circuit.parameters()):
+        raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")
+    if not any(p.requires_grad for p in circuit.parameters()):
+        raise ValueError("every parameter is frozen (requires_grad is False), so there is nothing to train")
+    circuit.check_parameters()
+
+
+def _fingerprints(circuit: Circuit, evidence: Evidence) -> dict[str, Any]:
+    """What tells a checkpoint of this circuit and data from one of another."""
+    data = 0
+    for rows in evidence.slices(1024):
+        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
+    wiring = {str(number): torch.tensor(layer.child_regions) for number, layer in enumerate(circuit.layers)}
+    sizes = ", ".join(f"{dtype_name(t.logits.dtype)} {list(t.logits.shape)}" for t in circuit.tables)
+    return {"circuit": f"{sizes}, on the tree {checksum(wiring)}", "data": f"{len(evidence)} inputs, CRC {data:08x}"}
