@@ -1,0 +1,14 @@
+"""The name of the hardware, for tables of measurements."""
+
+import torch
+
+from pcnum.model.circuit import resolve_device
+
+
+def describe(device: str | torch.device = "cpu") -> str:
+    """The GPU's name, or the CPU's model with the number of threads that torch uses."""
+    target = resolve_device(device, torch.device("cpu"))
+    if target.type == "cuda":
+        return torch.cuda.get_device_name(target)
+    cpu, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
+    return f"{cpu.get('cpu_name') or cpu['architecture']}, {threads} thread{'s' * (threads != 1)}"
