@@ -1,0 +1,10 @@
+"""Benchmarks. Each returns a tidy table that names the hardware, the versions, the date and the data."""
+
+from pcnum.bench.compare import benchmark
+from pcnum.bench.contestants import Disagreement
+from pcnum.bench.growth import scaling
+from pcnum.bench.machine import Rates, measure_rates
+from pcnum.bench.report import render
+from pcnum.bench.waits import references, startup
+
+__all__ = ["Disagreement", "Rates", "benchmark", "measure_rates", "references", "render", "scaling", "startup"]

@@ -1,0 +1,118 @@
+"""pcnum's two paths against libcirkit, and against the machine's limits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.bench import rival
+from pcnum.bench.contestants import PATHS, SCHEMES, Contestant, Ours, Theirs, check_entries, label
+from pcnum.bench.fresh import run_fresh, training_memory
+from pcnum.bench.heats import Rows, time_evaluations, time_steps
+from pcnum.bench.machine import Rates, measure_rates
+from pcnum.bench.report import stages, stamp
+from pcnum.bench.workload import CPU, Workload
+from pcnum.limits import whole_number
+from pcnum.model.circuit import resolve_device
+
+COLUMNS = [
+    "task", "components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status",
+    "unit", "value", "q1", "q3", "samples", "vs_cirkit", "vs_best_cirkit", "vs_plain", "floor_ms", "limit",
+    "over_floor", "compile_s", "first_call_s", "baseline_mb", "bpd", "error", "tolerance",
+]  # fmt: skip
+TURN_SECONDS, MOST_STEPS = 0.1, 10  # a turn holds as many steps as the floor allows in this time
+
+
+def benchmark(
+    *,
+    step_components: Sequence[int] = (64, 256),
+    evaluation_components: Sequence[int] = (64,),
+    memory_components: Sequence[int] = (256,),
+    batch_size: int = 50,
+    images: int = 2000,
+    image_shape: tuple[int, int] = (28, 28),
+    schemes: Sequence[Scheme] = SCHEMES,
+    paths: Sequence[str] = PATHS,
+    cirkit: bool = True,
+    compile_cirkit: bool = False,
+    warmup: int = 2,
+    repeats: int = 5,
+    device: str | torch.device = "cpu",
+    rates: Rates | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Time an Adam step and the evaluation of `images` images, and measure the peak memory in training.
+
+    There is a row for each task, size and contestant. `value` is a median in ms, with the quartiles `q1` and `q3`,
+    or a peak in MB. A column `vs_...` is the other contestant's value over this one's, so more is better, and
+    `over_floor` is the time over the floor of `Rates.floor`. `rates` are measured unless they are given.
+
+    `vs_cirkit` is against the library as released. `vs_best_cirkit` is against the best of its rows, which include
+    "cirkit patched", altered to normalise its weights once for a whole evaluation, and with `compile_cirkit`
+    "cirkit compiled", under `torch.compile`, which takes minutes. Raises `Disagreement` if a likelihood is wrong.
+    """
+    target = resolve_device(device, CPU)
+    check_entries(schemes, paths)
+    batch_size, images = whole_number("batch_size", batch_size), whole_number("images", images)
+    warmup, repeats = whole_number("warmup", warmup, least=0), whole_number("repeats", repeats)
+    sizes = {"step": step_components, "evaluate": evaluation_components, "memory": memory_components}
+    plan = [(task, Workload(image_shape, size, target)) for task in sizes for size in dict.fromkeys(sizes[task])]
+    if not plan:
+        raise ValueError("there is nothing to measure: give a number of components for at least one task")
+    if cirkit:
+        rival.absence()
+
+    def enter(task: str, work: Workload) -> list[Contestant]:
+        contestants: list[Contestant] = [Ours(work, path, scheme) for path in paths for scheme in schemes]
+        if cirkit:
+            contestants.append(Theirs(work, "cirkit"))
+        if cirkit and task == "evaluate":
+            contestants.append(Theirs(work, "cirkit patched", patched=True))
+        if cirkit and task != "memory" and compile_cirkit:
+            contestants.append(Theirs(work, "cirkit compiled", compiled=True))
+        return contestants
+
+    for task, work in plan:
+        work.require_room(1 if task == "memory" else len(enter(task, work)), training=task != "evaluate")
+    rates = rates or measure_rates(target)
+    table: Rows = []
+    for task, work in stages(plan, lambda stage: f"{stage[0]}, C = {stage[1].components}", progress):
+        floor, limit = rates.floor(work, images if task == "evaluate" else batch_size, training=task != "evaluate")
+        if task == "step":
+            steps = max(1, min(MOST_STEPS, int(TURN_SECONDS / floor)))
+            rows = time_steps(
+                enter(task, work), max(images, batch_size), batch_size, warmup=warmup, repeats=repeats, steps=steps
+            )
+        elif task == "evaluate":
+            rows = time_evaluations(enter(task, work), images, repeats=repeats)
+        else:
+            rows = [_memory(contestant, batch_size) for contestant in enter(task, work)]
+        table += _with_ratios(rows, {} if task == "memory" else {"floor_ms": 1e3 * floor, "limit": limit})
+    frame = pd.DataFrame(table, columns=COLUMNS)
+    frame["over_floor"] = frame["value"] / frame["floor_ms"]
+    return stamp(
+        frame.assign(bandwidth_gb_s=rates.bandwidth / 1e9, gflop_s=rates.arithmetic / 1e9), target, image_shape
+    )
+
+
+def _memory(contestant: Contestant, batch_size: int) -> dict[str, Any]:
+    row = {"task": "memory", "batch": batch_size, **label(contestant)}
+    if row["status"] == "ok":
+        row |= {"unit": "MB", "samples": 1, **run_fresh(training_memory, contestant, batch_size)}
+    return row
+
+
+def _with_ratios(rows: Rows, shared: dict[str, Any]) -> Rows:
+    values = {(row["contestant"], row["scheme"]): row["value"] for row in rows if "value" in row}
+    theirs = {name: value for (name, _), value in values.items() if name not in PATHS}
+    for row in rows:
+        others = {
+            "vs_cirkit": theirs.get("cirkit", math.nan),
+            "vs_best_cirkit": min(theirs.values(), default=math.nan),
+            "vs_plain": values.get(("plain", row["scheme"]), math.nan),
+        }
+        row |= shared | {name: other / row.get("value", math.nan) for name, other in others.items()}
+    return rows

@@ -1,0 +1,83 @@
+"""One task at one size, for several contestants: check them, warm them up, and time them in turn."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pcnum.arithmetic.precision import strict
+from pcnum.bench.contestants import Contestant, Disagreement, Theirs, admit, agree, exact_log_p, label
+from pcnum.bench.timing import quartiles, race, timed
+from pcnum.inference import bits_per_dimension
+
+Rows = list[dict[str, Any]]
+CHECKED_IMAGES = 50
+SMALLEST_BLOCK = 50
+
+
+@torch.no_grad()
+def time_steps(
+    contestants: Sequence[Contestant], images: int, batch_size: int, *, warmup: int, repeats: int, steps: int
+) -> Rows:
+    """Time `repeats` turns of `steps` Adam steps, after a first call and `warmup` more steps.
+
+    All start from the same weights and draw the same batches from `images` images, so they meet the same subnormals.
+    `bpd` is the loss on the last batch, and shows that they have learnt the same.
+    """
+    work, generator = contestants[0].work, np.random.default_rng(0)
+    x = work.images(images)
+    first, *batches = (generator.choice(images, batch_size, False) for _ in range(1 + warmup + repeats * steps))
+    with strict(work.device):
+        rows, truth, steppers = admit(contestants, x[first]), exact_log_p(work.circuit(), x[first]).mean(), {}
+        for contestant, row in rows.items():
+            preparing, steppers[contestant] = timed(work.device, contestant.stepper, x)
+            stepping, loss = timed(work.device, steppers[contestant], first)
+            agree(contestant, torch.tensor(-loss, dtype=torch.float64), truth)
+            row["first_call_s"] = preparing + stepping
+        race(work.device, steppers, [batches[:warmup]])
+        turns = [batches[start : start + steps] for start in range(warmup, len(batches), steps)]
+        seconds, losses = race(work.device, steppers, turns)
+    for contestant, row in rows.items():
+        if not math.isfinite(losses[contestant]):  # such a step skips its update, and would look fast
+            raise Disagreement(f"the loss of {contestant} became {losses[contestant]} while it was timed")
+        row |= {"bpd": bits_per_dimension(-losses[contestant], work.tree.variables), **quartiles(seconds[contestant])}
+    return [{"task": "step", "images": images, "batch": batch_size, **label(c), **rows.get(c, {})} for c in contestants]
+
+
+def time_evaluations(contestants: Sequence[Contestant], images: int, *, repeats: int) -> Rows:
+    """Time `repeats` evaluations of `images` images, each from the logits and the raw images, after a first call."""
+    work = contestants[0].work
+    x = work.images(images)
+    with strict(work.device):
+        rows = admit(contestants, x[:CHECKED_IMAGES])
+        truth = exact_log_p(work.circuit(), x[-CHECKED_IMAGES:])
+        for contestant, row in rows.items():
+            if isinstance(contestant, Theirs):
+                row["batch"] = _choose_block(contestant, x)
+            row["first_call_s"], log_p = timed(work.device, contestant.evaluate, x)
+            agree(contestant, log_p[-CHECKED_IMAGES:], truth)
+            row["bpd"] = bits_per_dimension(log_p, work.tree.variables)
+        seconds, _ = race(work.device, {contestant: contestant.evaluate for contestant in rows}, [[x]] * repeats)
+    for contestant, row in rows.items():
+        row |= quartiles(seconds[contestant])
+    return [{"task": "evaluate", "images": images, **label(c), **rows.get(c, {})} for c in contestants]
+
+
+def _choose_block(contestant: Theirs, x: np.ndarray) -> int:
+    """Give cirkit the fastest of the batch sizes len(x), len(x) / 2, len(x) / 4 and so on that fit in memory."""
+    work = contestant.work
+    seconds: dict[int, float] = {}
+    blocks = [-(-len(x) // 2**halvings) for halvings in range(max(1, (len(x) // SMALLEST_BLOCK).bit_length()))]
+    if contestant.compiled:  # every size takes minutes to compile
+        blocks = blocks[2::2] or blocks[:1]
+    for block in reversed(blocks):
+        if seconds and not work.has_room(block):
+            break
+        contestant.block = block
+        if contestant.compiled or work.device.type == "cuda":
+            contestant.evaluate(x)  # there, a new shape has a cost of its own
+        seconds[block] = timed(work.device, contestant.evaluate, x)[0]
+    contestant.block = min(seconds, key=seconds.__getitem__)
+    return contestant.block

@@ -1,0 +1,102 @@
+"""What the user sees: progress, where a table comes from, and the table as text."""
+
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any, TypeVar
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from pcnum.bench.workload import DATASET, SIDE
+from pcnum.datasets import load_dataset
+from pcnum.hardware import describe
+
+Stage = TypeVar("Stage")
+LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")
+HEADINGS = {
+    "cache": "cache", "grown": "grown", "variables": "variables", "images": "images", "contestant": "contestant",
+    "scheme": "scheme", "value": "value", "spread": "quartiles", "growth": "growth", "expected": "expected",
+    "vs_cirkit": "vs cirkit", "vs_best_cirkit": "vs its best", "vs_plain": "vs plain", "over_floor": "/ floor",
+    "compile_s": "compile s", "first_call_s": "1st call s", "baseline_mb": "baseline MB", "import_s": "import s",
+    "evaluation_s": "evaluated s", "step_s": "stepped s", "mpmath_s": "mpmath s", "flint_s": "flint s",
+    "speedup": "speedup",
+}  # fmt: skip
+
+
+def stages(plan: Sequence[Stage], name: Callable[[Stage], str], progress: bool) -> Iterator[Stage]:
+    """Go through `plan` under a progress bar that names the stage in hand."""
+    with tqdm(total=len(plan), disable=not progress, bar_format="{desc}{bar} {n}/{total} [{elapsed}]") as bar:
+        for stage in plan:
+            bar.set_description(name(stage))
+            yield stage
+            bar.update()
+
+
+def stamp(table: pd.DataFrame, device: torch.device, *shapes: tuple[int, int]) -> pd.DataFrame:
+    """Add the columns that say where, when and on what data `table` was measured."""
+    versions = [f"python {platform.python_version()}"]
+    versions += [
+        f"{name} {found.version}" for name in LIBRARIES for found in list(metadata.distributions(name=name))[:1]
+    ]
+    others = " and ".join(f"{height}x{width}" for height, width in shapes if (height, width) != (SIDE, SIDE))
+    return table.astype({name: "Int64" for name in ("images", "batch", "samples") if name in table}).assign(
+        hardware=describe(device),
+        device=device.type,
+        threads=torch.get_num_threads(),
+        versions=", ".join(versions),
+        date=datetime.now(UTC).date().isoformat(),
+        source=load_dataset(DATASET).label + (f", cut or tiled for {others}" if others else ""),
+    )
+
+
+def render(table: pd.DataFrame) -> str:
+    """Any of this package's tables as short text for a terminal."""
+    first = table.iloc[0]
+    lines = [f"{first['hardware']}; {first['date']}; {first['source']}", first["versions"]]
+    if "gflop_s" in table:
+        lines.append(f"Limits: {_number(first['bandwidth_gb_s'])} GB/s, {_number(first['gflop_s'])} GFLOP/s in float32")
+    for _, part in table.groupby([name for name in ("task", "components") if name in table], sort=False):
+        lines += ["", _title(part)]
+        status = part.get("status", pd.Series("ok", part.index))
+        if (status == "ok").any():
+            lines.append(_body(part[status == "ok"]))
+        lines += dict.fromkeys(f"{row['contestant']}: {row['status']}" for _, row in part[status != "ok"].iterrows())
+    return "\n".join(lines)
+
+
+def _title(part: pd.DataFrame) -> str:
+    first = part.iloc[0]
+    task = first.get("task", "Seconds from launch" if "cache" in part else "References")
+    names = {
+        "step": "Adam step of batch {:.0f}",
+        "evaluate": "Evaluation",
+        "memory": "Peak memory in training, batch {:.0f}",
+    }
+    words = [names.get(task, task.capitalize()).format(first.get("batch")), f"C = {first['components']}"]
+    shared = ["variables"] if task == "step" else ["variables", "images"]
+    words += [f"{int(first[name]):,} {name}" for name in shared if name in part and part[name].nunique() == 1]
+    floor = f"; floor {_number(first['floor_ms'])} ms ({first['limit']})" if pd.notna(first.get("floor_ms")) else ""
+    return ", ".join(words) + floor
+
+
+def _body(part: pd.DataFrame) -> str:
+    part = part.dropna(axis="columns", how="all")
+    hidden = [name for name in ("variables", "images") if name in part and part[name].nunique() == 1]
+    if "vs_cirkit" in part and part["vs_cirkit"].equals(part["vs_best_cirkit"]):
+        hidden.append("vs_best_cirkit")
+    if "q1" in part:
+        part = part.assign(spread=part["q1"].map(_number) + "-" + part["q3"].map(_number))
+    shown = part[[name for name in HEADINGS if name in part and name not in hidden]].astype(object).map(_number)
+    headings = HEADINGS | ({"value": part["unit"].iloc[0]} if "unit" in part else {})
+    return shown.rename(columns=headings).to_string(index=False)
+
+
+def _number(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if pd.isna(value):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
