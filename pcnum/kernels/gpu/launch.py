@@ -1,0 +1,98 @@
+"""How every kernel is tiled, launched and captured."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ROWS = 32  # the inputs that one program takes through a layer
+DEPTH = 16  # the terms that one `tl.dot` adds, and the fewest that it accepts
+_STRIP_VALUES = 2048  # in a tile of whole rows: 16 registers a thread
+
+# Triton's defaults fuse a * b + c into one rounding, and let libdevice flush subnormals to zero.
+IEEE = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+def launch(kernel: Any, programs: int, *arguments: Tensor | int, **constants: int) -> None:
+    """Run a kernel on the device of its first argument. The grid has one axis, since the others end at 65,535."""
+    first = arguments[0]
+    assert isinstance(first, Tensor)
+    with _current(first.device):
+        kernel[(programs,)](*arguments, **constants, **IEEE)
+
+
+def capture(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """Something that repeats `work`: on CUDA a graph, which is recorded here without running.
+
+    `work` must have run before, so that its kernels are loaded, and its tensors must outlive the result.
+    """
+    if device.type != "cuda":
+        return work
+    with _current(device), ExitStack() as stack:
+        if gc.isenabled():  # collecting some other graph in the middle of a capture would invalidate it
+            stack.callback(gc.enable)
+            gc.disable()
+        graph = torch.cuda.CUDAGraph()
+        # torch's default capture stream is on whichever device came first. Other threads may go on using CUDA.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+            work()
+
+    def replay() -> None:
+        with _current(device):
+            graph.replay()
+
+    return replay
+
+
+def _current(device: torch.device) -> AbstractContextManager:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def padded(width: int) -> int:
+    """The side of a tile that holds a whole row."""
+    return max(DEPTH, 1 << (width - 1).bit_length())
+
+
+def side(width: int, most: int = 64) -> int:
+    """The side of a tile that holds a piece of a row."""
+    return min(padded(width), most)
+
+
+def strip(width: int) -> int:
+    """How many whole rows go into one tile. It divides `ROWS`."""
+    return max(1, min(ROWS, _STRIP_VALUES // padded(width)))
+
+
+def tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+@triton.jit
+def split(number: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Take one axis off a program's number: what is left of it, and where the tile starts on that axis.
+
+    Both are int64, and so is every offset made from them.
+    """
+    count = (size + TILE - 1) // TILE
+    return (number // count).to(tl.int64), (number % count).to(tl.int64) * TILE
+
+
+@triton.jit
+def load(
+    matrix: tl.tensor, rows: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor, other: tl.constexpr
+) -> tl.tensor:
+    """matrix[rows, columns] of a contiguous [height, width], and `other` outside it. The two indices broadcast."""
+    return tl.load(matrix + rows * width + columns, (rows < height) & (columns < width), other)
+
+
+@triton.jit
+def store(
+    matrix: tl.tensor, rows: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor, tile: tl.tensor
+) -> None:
+    """The converse of `load`."""
+    tl.store(matrix + rows * width + columns, tile, (rows < height) & (columns < width))
