@@ -1,0 +1,194 @@
+"""The CPU's `Evaluator` and `Stepper`s."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.plain import block_size, read_root, stored_one
+from pcnum.arithmetic.schemes import Scheme, Value
+from pcnum.arithmetic.step import Adam
+from pcnum.arithmetic.walk import gather_leaves, parts, walk
+from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
+from pcnum.kernels.cpu.schedule import schedule, wave
+from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
+from pcnum.limits import require_memory
+from pcnum.model.circuit import Circuit
+
+_LARGEST_BLOCK = 2048  # enough to pay for normalising the weights, which every block does afresh
+_BLOCK_FLOATS = 2**26
+
+
+def _gradient_block(circuit: Circuit) -> int:
+    return max(1, min(_LARGEST_BLOCK, _BLOCK_FLOATS // floats_kept(circuit)))
+
+
+def _zero_counts(circuit: Circuit) -> list[Tensor]:
+    require_memory(4 * sum(table.logits.numel() for table in circuit.tables), "this circuit's gradient")
+    return [torch.zeros(table.logits.shape, dtype=torch.float32, device="cpu") for table in circuit.tables]
+
+
+class CpuEvaluator:
+    """It reads the logits themselves in every block, so there is no cache to go stale."""
+
+    path = "fast"
+
+    def __init__(self, circuit: Circuit, scheme: Scheme) -> None:
+        self.circuit, self.scheme = circuit, scheme
+        slots = schedule(circuit, torch.get_num_threads()).slots
+        waiting = slots.max() + 1 - min(0, slots.min()) * torch.get_num_threads()
+        self.block = max(1, min(_LARGEST_BLOCK, int(_BLOCK_FLOATS // (waiting * widest(circuit)))))
+        self.space: Workspace | None = None
+        if all(table.logits.dtype == torch.float32 and table.correction is None for table in circuit.tables):
+            self.source, self.tables = EXACT, [table.logits.detach().contiguous() for table in circuit.tables]
+            return
+        sizes = [table.logits.numel() for table in circuit.tables]
+        require_memory(4 * sum(sizes) + 24 * max(sizes), "rounding this circuit's weights")
+        circuit.check_parameters()
+        with torch.no_grad():
+            self.source, self.tables = GIVEN, [table.probabilities().float().contiguous() for table in circuit.tables]
+
+    def _workspace(self, block: int, *, every_value: bool = False, gradients: bool = False) -> Workspace:
+        space = Workspace(self.circuit, self.scheme, block, every_value=every_value, gradients=gradients)
+        space.jobs["source"] = self.source
+        space.point("logits", self.tables)
+        return space
+
+    def root(self, codes: Tensor) -> Tensor:
+        if self.space is None or self.space.block < len(codes):
+            self.space = self._workspace(len(codes))
+        self.space.forward(codes)
+        return self.scheme.read(self.space.read(len(self.circuit.layers)))[0]
+
+    def values(self, codes: Tensor) -> list[Value]:
+        space = self._workspace(len(codes), every_value=True)
+        space.forward(codes)
+        return [space.read(number) for number in range(len(self.circuit.tables))]
+
+    def layer(self, number: int, earlier: Sequence[Value]) -> Value:
+        space = self._workspace(parts(earlier[0])[0].shape[1], every_value=True)
+        for source, _ in self.circuit.layers[number - 1].sources:
+            space.write(source, earlier[source])
+        space.run(FORWARD, [wave([[region] for region in range(*self.circuit.starts[number : number + 2])])])
+        return space.read(number)
+
+    def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        counts, size, space = _zero_counts(self.circuit), _gradient_block(self.circuit), None
+        for long_codes, long_upstream in blocks:
+            for codes, upstream in zip(long_codes.split(size), long_upstream.detach().split(size), strict=True):
+                if space is None or space.block < len(codes):
+                    space = self._workspace(len(codes), gradients=True)
+                    space.point("counts", counts)
+                total = float(upstream.nan_to_num(0, 0, 0).abs().sum())
+                unit = math.ldexp(1 / FLOW_SCALE, math.frexp(total)[1])
+                space.forward(codes)
+                space.backward(upstream.numpy() / unit, unit)
+        return counts
+
+
+class _FusedAdam:
+    """Softmax gradient and Adam in one pass over each table, which also leaves the next step's normaliser."""
+
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam) -> None:
+        self.circuit, self.scheme, self.adam = circuit, scheme, adam
+        shapes = ((len(table.logits), 2, stride(table.logits.shape[2])) for table in circuit.tables)
+        self.normalisers = [torch.zeros(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+        self.counts: list[Tensor] = []
+        self.space = Workspace(circuit, scheme, 1, gradients=True)
+
+    def reset(self) -> None:
+        self._connect()
+        self.space.run(NORMALISE)
+
+    def _connect(self) -> None:
+        self.logits: list[Tensor] = [table.logits for table in self.circuit.tables]
+        self.space.jobs["source"] = RUNNING
+        fields = {"logits": self.logits, "first": self.adam.first, "second": self.adam.second}
+        for field, tensors in (fields | {"normaliser": self.normalisers}).items():
+            self.space.point(field, tensors)
+
+    def _advance(self) -> None:
+        self.space.jobs["rate"], self.space.jobs["gain"] = self.adam.advance()
+        torch.autograd.graph.increment_version(self.logits)
+
+    def _start_counting(self) -> None:
+        self.counts = self.counts or _zero_counts(self.circuit)
+        self.space.point("counts", self.counts)
+
+    def _finish_counting(self, loss: float) -> float:
+        """Take the step that the counts ask for, unless the loss is not finite. Either way, they return to zero."""
+        if math.isfinite(loss):
+            self._advance()
+            self.space.jobs["unit"] = 1
+            self.space.run(UPDATE)
+        else:
+            self.counts = []
+        self.space.regions["counts"] = 0
+        return loss
+
+
+class CpuStepper(_FusedAdam):
+    """The whole step in kernels. No gradient is ever stored, unless the batch needs several blocks."""
+
+    path = "fast"
+
+    def step(self, codes: Tensor) -> float:
+        batch = len(codes)
+        if self.space.block < batch and self.space.block < (most := _gradient_block(self.circuit)):
+            self.space = Workspace(self.circuit, self.scheme, min(batch, most), gradients=True)
+            self._connect()
+        if batch <= self.space.block:
+            loss = self._forward(codes) / batch
+            if math.isfinite(loss):
+                self._advance()
+                self._backward(batch, batch)
+            return loss
+        self._start_counting()
+        loss = 0.0
+        for block in codes.split(self.space.block):
+            loss += self._forward(block) / batch
+            self._backward(len(block), batch)
+        return self._finish_counting(loss)
+
+    def _forward(self, codes: Tensor) -> float:
+        self.space.forward(codes)
+        return -float(self.scheme.read(self.space.read(len(self.circuit.layers))).sum())
+
+    def _backward(self, inputs: int, batch: int) -> None:
+        self.space.backward(np.full((inputs, 1), FLOW_SCALE / batch), 1 / FLOW_SCALE)
+
+
+class WalkStepper(_FusedAdam):
+    """The plain walk and autograd, in any scheme and dtype, under the fused optimiser."""
+
+    path = "plain walk, fused Adam"
+
+    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam) -> None:
+        super().__init__(circuit, scheme, adam)
+        self.dtype = dtype
+
+    def step(self, codes: Tensor) -> float:
+        circuit, scheme, loss = self.circuit, self.scheme, 0.0
+        self._start_counting()
+        leaves, *layers = (logits.detach() for logits in self.logits)
+        shift, inverse = self.normalisers[0][:, :, None, : leaves.shape[2]].unbind(1)
+        weights = [logits.softmax(1).requires_grad_() for logits in layers]
+        for block in codes.split(block_size(circuit, scheme)):
+            seen = (block.T < circuit.categories)[..., None]
+            picked = (gather_leaves(leaves, block, -math.inf) - shift).exp_().mul_(inverse).requires_grad_()
+            with torch.enable_grad():
+                stored, *rest = (scheme.store(table, self.dtype) for table in (picked, *weights))
+                if not seen.all():
+                    stored = torch.where(seen, stored, stored_one(scheme, stored))
+                share = read_root(scheme, walk(circuit, scheme, stored, rest)).sum() / len(codes)
+            loss -= share.item()
+            if not math.isfinite(loss):
+                break
+            gradients = torch.autograd.grad(share, [picked, *weights], materialize_grads=True)
+            for counts, table, gradient in zip(self.counts[1:], weights, gradients[1:], strict=True):
+                counts.addcmul_(table.detach(), gradient)
+            rows = block.T * seen[..., 0] + circuit.categories * torch.arange(circuit.variables)[:, None]
+            self.counts[0].flatten(0, 1).index_add_(0, rows.flatten(), (picked.detach() * gradients[0]).flatten(0, 1))
+        return self._finish_counting(loss)

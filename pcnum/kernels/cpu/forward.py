@@ -1,0 +1,217 @@
+"""One region's value, step for step as `LogSumExp`, `NoFlo` and `PowerOfTwo` define it.
+
+Padding holds probability 0. Scales are kept as float64, which holds both a float32 and an integer exactly.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pcnum.kernels.cpu.elementary import exp, log
+from pcnum.kernels.cpu.layout import CHUNK, LOG_SUM_EXP, NOFLO, POWER_OF_TWO, stride
+from pcnum.kernels.cpu.matrix import multiply
+from pcnum.kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    doubles,
+    floats,
+    floor,
+    inlined,
+    integers,
+    kernel,
+    largest_lane,
+    load,
+    prefetch,
+    reinterpret,
+    single,
+    store,
+    where,
+)
+from pcnum.kernels.cpu.weights import fill, prepare, weight_row, weight_rows
+
+
+@inlined
+def _slot(job: Any, region: Any) -> tuple[Pointer, Pointer, Pointer]:
+    """A region's values, its scales, and each input's row among them."""
+    slot = region.slot if region.slot >= 0 else job.last_slot + 1 + region.slot
+    at = slot * job.block
+    return floats(job.values) + slot * job.slot_size, doubles(job.scales) + at, integers(job.rows) + at
+
+
+@kernel
+def _row_maxima(values: Pointer, count: int, size: int, zero: float, one: float, maxima: Pointer) -> None:
+    width = stride(size)
+    for b in range(count):
+        largest = load(values, b * width)
+        for j in range(LANES, size, LANES):
+            value = load(values, b * width + j)
+            largest = where(value > largest, value, largest)
+        maxima[b] = largest_lane(largest)
+    for b in range(0, count, LANES):
+        store(maxima, b, where(load(maxima, b) > zero, load(maxima, b), one))
+
+
+@kernel
+def _take_logs(source: Pointer, scale: Pointer, target: Pointer, count: int, size: int) -> None:
+    width = stride(size)
+    for b in range(count):
+        shift = single(scale[b])
+        for j in range(b * width, b * width + size, LANES):
+            store(target, j, log(load(source, j)) + shift)
+
+
+@kernel
+def _divide_by_largest(job: Any, source: Pointer, scale: Pointer, target: Pointer, count: int, size: int) -> None:
+    width, largest = stride(size), floats(job.largest)
+    _row_maxima(source, count, size, 0.0, 1.0, largest)
+    for b in range(count):
+        divisor = single(largest[b])
+        for j in range(b * width, b * width + size, LANES):
+            store(target, j, load(source, j) / divisor)
+    for b in range(0, count, LANES):
+        store(largest, b, log(load(largest, b)))
+    for b in range(count):
+        scale[b] = np.float32(scale[b]) + largest[b]
+
+
+@kernel
+def _shift_exponent(job: Any, source: Pointer, scale: Pointer, target: Pointer, count: int, size: int) -> None:
+    width, largest, bits = stride(size), floats(job.largest), integers(job.largest)
+    _row_maxima(source, count, size, 0.0, 1.0, largest)
+    for b in range(count):
+        lift = 1.0
+        if largest[b] < 2.0**-126:  # the reciprocal of a subnormal would overflow, so take two exact steps
+            lift = 2.0**24
+            largest[b] *= lift
+            scale[b] -= 24
+        scale[b] += (bits[b] >> 23) - 127
+        factor = reinterpret(reinterpret(single(2.0**127)) - (bits[b] >> 23 << 23))
+        for j in range(b * width, b * width + size, LANES):
+            store(target, j, load(source, j) * factor * lift)
+
+
+@kernel
+def _to_value(job: Any, source: Pointer, scale: Pointer, target: Pointer, count: int, size: int) -> None:
+    """Scaled probabilities as the scheme stores them. `scale` is updated in place."""
+    if job.scheme == LOG_SUM_EXP:
+        _take_logs(source, scale, target, count, size)
+    elif job.scheme == NOFLO:
+        _divide_by_largest(job, source, scale, target, count, size)
+    else:
+        _shift_exponent(job, source, scale, target, count, size)
+
+
+@kernel
+def list_categories(job: Any, region: Any, variable: int, rows: Pointer) -> int:
+    """Number the codes that occur, in `job.row_of`, `job.used` and `rows`, and count them. `row_of` starts at -1."""
+    codes, row_of, used, count = integers(job.codes) + variable, integers(job.row_of), integers(job.used), 0
+    for b in range(job.batch):
+        code = codes[b * job.variables]
+        if row_of[code] < 0:
+            row_of[code], used[count] = count, code
+            count += 1
+            for j in range(0, region.outputs, 16):
+                prefetch(floats(region.logits) + (code * region.outputs + j))
+        rows[b] = row_of[code]
+    return count
+
+
+@kernel
+def leaf_forward(job: Any, region: Any, variable: int) -> None:
+    """Make one value for each category that occurs. The parent gathers them."""
+    values, scales, rows = _slot(job, region)
+    outputs, width, used = region.outputs, stride(region.outputs), integers(job.used)
+    count = list_categories(job, region, variable, rows)
+    prepare(job, region)
+    for row in range(count):
+        target, scales[row] = values + row * width, 0.0
+        integers(job.row_of)[used[row]] = -1
+        if used[row] < region.inputs:
+            weight_row(job, region, used[row], target)
+        else:
+            fill(target, outputs, 0.0)
+            for j in range(outputs):
+                target[j] = 1
+    _to_value(job, values, scales, values, count, outputs)
+
+
+@kernel
+def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Pointer, scale: Pointer) -> None:
+    """The children's product for `count` inputs, as probabilities `p` with a scale."""
+    size, width, children = region.inputs, stride(region.inputs), integers(region.children)
+    first, first_scales, first_rows = _slot(job, regions[children[0]])
+    if region.arity == 1:
+        for b in range(count):
+            scale[b] = first_scales[first_rows[start + b]]
+            for j in range(0, size, LANES):
+                store(p, b * width + j, load(first, first_rows[start + b] * width + j))
+    for place in range(1, region.arity):
+        other, other_scales, other_rows = _slot(job, regions[children[place]])
+        for b in range(count):
+            row, other_row = first_rows[start + b], other_rows[start + b]
+            left, right, target = first + row * width if place == 1 else p + b * width, other + other_row * width, p + b * width
+            total = (first_scales[row] if place == 1 else scale[b]) + other_scales[other_row]
+            scale[b] = np.float32(total) if job.scheme == NOFLO else total
+            if job.scheme == LOG_SUM_EXP:
+                for j in range(0, size, LANES):
+                    store(target, j, load(left, j) + load(right, j))
+            else:
+                for j in range(0, size, LANES):
+                    store(target, j, load(left, j) * load(right, j))
+        if job.scheme == POWER_OF_TWO:
+            _shift_exponent(job, p, scale, p, count, size)
+    if job.scheme == LOG_SUM_EXP:
+        largest = floats(job.largest)
+        _row_maxima(p, count, size, -math.inf, 0.0, largest)
+        for b in range(count):
+            scale[b], shift = largest[b], single(largest[b])
+            for j in range(b * width, b * width + size, LANES):
+                store(p, j, exp(load(p, j) - shift))
+
+
+@kernel
+def _split(values: Pointer, count: int, size: int, grid: float, high: Pointer, low: Pointer) -> None:
+    for b in range(count):
+        for j in range(b * stride(size), b * stride(size) + size, LANES):
+            value = load(values, j)
+            truncated = floor(value * (1 / grid)) * grid
+            store(high, j, truncated)
+            store(low, j, value - truncated)
+
+
+@kernel
+def _sums(job: Any, region: Any, p: Pointer, count: int, sums: Pointer, wanted: tuple[Pointer, int]) -> None:
+    across, width, shape = stride(region.inputs), stride(region.outputs), (count, region.inputs, region.outputs)
+    weights, step = (floats(job.weights), width), np.int64(1)
+    if not job.compensated:
+        multiply((p, across, step), weights, (sums, width), shape, np.bool_(False), wanted)
+        return
+    high, low, rest, nothing = floats(job.p_high), floats(job.p_low), floats(job.rest), (p, np.int64(0))
+    _split(p, count, region.inputs, 2.0**-11, high, low)
+    multiply((low, across, step), weights, (rest, width), shape, np.bool_(False), wanted)
+    multiply((high, across, step), (floats(job.low), width), (rest, width), shape, np.bool_(True), nothing)
+    multiply((high, across, step), (floats(job.high), width), (sums, width), shape, np.bool_(False), nothing)
+    for b in range(count):
+        for j in range(b * width, b * width + region.outputs, LANES):
+            store(sums, j, load(sums, j) + load(rest, j))
+
+
+@kernel
+def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
+    values, scales, rows = _slot(job, region)
+    across, width = stride(region.inputs), stride(region.outputs)
+    prepare(job, region)
+    weight_rows(job, region, np.int64(0), region.inputs)
+    if job.compensated:
+        _split(floats(job.weights), region.inputs, region.outputs, 2.0**-12, floats(job.high), floats(job.low))
+    for start in range(0, job.batch, CHUNK):
+        count = min(CHUNK, job.batch - start)
+        p = floats(region.products) + start * across if region.products else floats(job.p)
+        sums = floats(region.sums) + start * width if region.products else floats(job.sums)
+        wanted = upcoming.inputs * upcoming.outputs if start + 2 * CHUNK > job.batch else 0
+        _product(job, regions, region, start, count, p, scales + start)
+        _sums(job, region, p, count, sums, (floats(upcoming.logits), wanted))
+        _to_value(job, sums, scales + start, values + start * width, count, region.outputs)
+    for b in range(job.batch):
+        rows[b] = b

@@ -1,0 +1,147 @@
+"""The buffers of one circuit's kernels. The kernels check no bounds, so every size and address is settled here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme, Value
+from pcnum.arithmetic.walk import parts
+from pcnum.kernels.cpu import layout
+from pcnum.kernels.cpu.entry import run, together
+from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride
+from pcnum.kernels.cpu.schedule import Wave, schedule
+from pcnum.kernels.cpu.simd import LANES
+from pcnum.limits import require_memory
+from pcnum.model.circuit import Circuit
+
+_SCHEMES = {LogSumExp: layout.LOG_SUM_EXP, NoFlo: layout.NOFLO, PowerOfTwo: layout.POWER_OF_TWO}
+_WORK_PER_THREAD = 2**21  # floats to touch, below which waking another thread costs more than it saves
+
+
+def floats_kept(circuit: Circuit) -> int:
+    """What the forward pass keeps of one input for the backward pass."""
+    shapes = (layer.logits.shape for layer in circuit.layers)
+    return sum(regions * (stride(inputs) + stride(outputs)) for regions, inputs, outputs in shapes)
+
+
+def widest(circuit: Circuit) -> int:
+    """The largest stride of any value."""
+    return max(stride(table.logits.shape[2]) for table in circuit.tables)
+
+
+def _buffer(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+class Workspace:
+    """Room for `block` inputs. With `every_value` no slot is reused; with `gradients` the backward pass can follow."""
+
+    def __init__(
+        self, circuit: Circuit, scheme: Scheme, block: int, *, every_value: bool = False, gradients: bool = False
+    ) -> None:
+        self.circuit, self.block, self.scheme = circuit, block, type(scheme)
+        self.shapes = [tuple(table.logits.shape) for table in circuit.tables]
+        work = sum(regions * outputs * (inputs + 16 * block) for regions, inputs, outputs in self.shapes)
+        threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
+        self.schedule = schedule(circuit, threads)
+        slots = np.arange(circuit.starts[-1]) if every_value else self.schedule.slots
+        shared, own, width = int(slots.max()) + 1, max(0, -int(slots.min())), widest(circuit)
+        scratch = self._scratch_sizes(width)
+        total = (shared + threads * own) * block * (width + 3) + threads * sum(scratch.values())
+        require_memory(4 * (total + gradients * block * floats_kept(circuit)), f"a block of {block:,} inputs")
+        self.values = _buffer(shared + threads * own, block * width)
+        self.scales = _buffer(len(self.values), block, dtype=torch.float64)
+        self.rows = _buffer(len(self.values), block, dtype=torch.int32)
+        self.ticket = np.zeros(1, np.int32)
+        self.held: dict[str, Sequence[Tensor]] = {}  # whatever the records point to
+
+        self.jobs = jobs = np.zeros(threads, JOB)
+        jobs["scheme"], jobs["compensated"] = _SCHEMES.get(self.scheme, -1), getattr(scheme, "compensated", False)
+        jobs["block"], jobs["slot_size"], jobs["variables"] = block, block * width, circuit.variables
+        jobs["last_slot"], jobs["ticket"] = shared - 1 + own * np.arange(1, threads + 1), self.ticket.ctypes.data
+        jobs["values"], jobs["scales"], jobs["rows"] = (t.data_ptr() for t in (self.values, self.scales, self.rows))
+        for name in SCRATCH:
+            self.held["job " + name] = [_buffer(scratch[name], dtype=torch.int32) for _ in range(threads)]
+            jobs[name] = [buffer.data_ptr() for buffer in self.held["job " + name]]
+        for buffer in self.held["job row_of"]:
+            buffer.numpy().fill(-1)
+
+        self.regions = regions = np.zeros(len(slots), REGION)
+        counts, inputs, outputs = zip(*self.shapes, strict=True)
+        regions["inputs"], regions["outputs"] = np.repeat(inputs, counts), np.repeat(outputs, counts)
+        regions["slot"], regions["arity"] = slots, self.schedule.arities
+        regions["children"] = self.schedule.children.ctypes.data + 4 * (regions["arity"].cumsum() - regions["arity"])
+        if gradients:
+            self.point("products", [_buffer(r, block, stride(i)) for r, i, _ in self.shapes[1:]], first_layer=1)
+            self.point("sums", [_buffer(r, block, stride(o)) for r, _, o in self.shapes[1:]], first_layer=1)
+            self.upstream = np.zeros((block, stride(circuit.heads)), np.float32)
+            regions["flows"][self.schedule.children] = np.repeat(regions["products"], regions["arity"])
+            regions["flows"][-1] = self.upstream.ctypes.data
+
+    def _scratch_sizes(self, width: int) -> dict[str, int]:
+        """In words of four bytes."""
+        tiles = [(inputs + LANES) * stride(outputs) for _, inputs, outputs in self.shapes]
+        matrix, chunk, column = max(*tiles[1:], BAND * width), CHUNK * width, max(self.block, CHUNK) + LANES
+        return (
+            dict.fromkeys(("weights", "high", "low"), matrix)
+            | dict.fromkeys(("p", "p_high", "p_low", "sums"), chunk)
+            | dict.fromkeys(("largest", "picked", "used"), column)
+            | dict.fromkeys(("wide_total", "total", "mass"), 2 * width)
+            | {"wide": 2 * max(tiles), "rest": max(chunk, self.block * BAND), "ratios": column * width}
+            | {"row_of": self.circuit.categories + 1}
+        )
+
+    def point(self, field: str, tensors: Sequence[Tensor], first_layer: int = 0) -> None:
+        """Give each region its part of its layer's tensor."""
+        self.held[field] = [tensor.detach() for tensor in tensors]
+        for number, tensor in enumerate(tensors, start=first_layer):
+            if tensor.dtype != torch.float32 or not tensor.is_contiguous() or tensor.device.type != "cpu":
+                raise ValueError(f"the kernels need the {field} of layer {number} as contiguous float32 on the CPU")
+            addresses = tensor.data_ptr() + 4 * (tensor.numel() // len(tensor)) * np.arange(len(tensor))
+            self.regions[field][self.circuit.starts[number] : self.circuit.starts[number + 1]] = addresses
+
+    def run(self, action: int, waves: Sequence[Wave] | None = None) -> None:
+        waves = waves or self.schedule.waves
+        jobs = self.jobs
+        jobs["action"] = action
+        for wave in waves[::-1] if action == BACKWARD else waves:
+            tasks, self.ticket[0] = len(wave.bounds) - 1, 0
+            jobs["order"], jobs["bounds"], jobs["tasks"] = wave.order.ctypes.data, wave.bounds.ctypes.data, tasks
+            together(lambda thread: run(jobs, thread, self.regions), range(min(tasks, len(jobs))))
+
+    def forward(self, codes: Tensor) -> None:
+        self.codes = np.ascontiguousarray(codes.numpy(), np.int32)
+        self.jobs["codes"], self.jobs["batch"] = self.codes.ctypes.data, len(codes)
+        self.run(FORWARD)
+        if self.jobs["invalid"].any():
+            self.circuit.check_parameters()
+
+    def backward(self, upstream: np.ndarray, unit: float) -> None:
+        """Follow a forward pass with the flows `upstream` * `unit` [batch, heads] into the root."""
+        self.upstream[: len(upstream), : self.circuit.heads], self.jobs["unit"] = upstream, unit
+        self.run(BACKWARD)
+
+    def _layer(self, number: int) -> tuple[Tensor, Tensor, Tensor]:
+        regions, _, outputs = self.shapes[number]
+        first = int(self.regions["slot"][self.circuit.starts[number]])
+        slots, batch = slice(first, first + regions), int(self.jobs["batch"][0])
+        values = self.values[slots, : batch * stride(outputs)].unflatten(1, (batch, -1))
+        return values, self.scales[slots, :batch, None], self.rows[slots, :batch, None]
+
+    def read(self, number: int) -> Value:
+        """A copy of a layer's values, as the plain scheme holds them. Without `every_value`, only the root's remain."""
+        values, scales, rows = self._layer(number)
+        values, scales = (part.take_along_dim(rows.long(), 1) for part in (values[..., : self.shapes[number][2]], scales))
+        if self.scheme is LogSumExp:
+            return values
+        return LogScaled(values, scales.float()) if self.scheme is NoFlo else BinaryScaled(values, scales.int())
+
+    def write(self, number: int, value: Value) -> None:
+        """The reverse of `read`."""
+        mantissa, *scale = parts(value)
+        self.jobs["batch"] = mantissa.shape[1]
+        values, scales, rows = self._layer(number)
+        values.fill_(0 if scale else -torch.inf)[..., : mantissa.shape[2]] = mantissa
+        scales[:], rows[:] = scale[0] if scale else 0, torch.arange(mantissa.shape[1])[:, None]
