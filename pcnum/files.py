@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -27,7 +28,10 @@ def atomic(path: StrPath) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
     try:
+        temporary.touch()
+        mode = stat.S_IMODE(temporary.stat().st_mode)
         yield temporary
+        temporary.chmod(mode)  # safetensors makes files that only their owner can read
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         temporary.replace(target)
@@ -53,7 +57,10 @@ def write_tensors(path: StrPath, kind: str, version: int, tensors: Mapping[str, 
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     metadata = {"format": kind, "format_version": str(version), "header": text, "crc32": checksum(plain, text)}
     with atomic(path) as temporary:
-        safetensors.torch.save_file(plain, temporary, metadata)
+        try:
+            safetensors.torch.save_file(plain, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
 
 
 def read_tensors(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], Any]:

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, Value, check_scheme
 from pcnum.kernels import choose_evaluator
+from pcnum.limits import require_memory, whole_number
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence, mask_like
 from pcnum.model.validation import as_numpy
@@ -107,11 +108,19 @@ def layer_values(
     evidence = Evidence(circuit, x, observed)
     if not len(evidence):
         raise ValueError("x holds no inputs")
-    circuit = circuit.on(device)
+    circuit, scheme, dtype = circuit.on(device), check_scheme(scheme), as_dtype(dtype)
+    # Every layer is kept, and the one being made needs a few more tensors like its own, or one over its edges.
+    sizes = [table.logits[:, 0].numel() for table in circuit.tables]
+    edges = max(layer.logits.numel() for layer in circuit.layers) if scheme.per_edge else 0
+    size = len(evidence) * dtype.itemsize * (sum(sizes) + 3 * max(edges, *sizes))
+    require_memory(size, f"keeping every layer's values for {len(evidence):,} inputs", circuit.device)
     with torch.no_grad(), strict(circuit.device):
-        return list(choose_evaluator(circuit, check_scheme(scheme), as_dtype(dtype), path).values(evidence.codes()))
+        return list(choose_evaluator(circuit, scheme, dtype, path).values(evidence.codes()))
 
 
 def bits_per_dimension(log_p: Any, variables: int) -> float:
-    """The mean of -log2 p, for each variable."""
-    return -float(np.mean(as_numpy(log_p, "log_p"))) / (variables * math.log(2))
+    """The mean of -log2 p, for each variable. `log_p` may also be a list from either reference."""
+    values = as_numpy(np.array(log_p, np.float64) if isinstance(log_p, list) else log_p, "log_p")
+    if not values.size:
+        raise ValueError("log_p is empty, so it has no mean")
+    return -float(np.mean(values, dtype=np.float64)) / (whole_number("variables", variables) * math.log(2))

@@ -30,6 +30,7 @@ def impute(circuit: Circuit, x: Any, observed: Any, *, seed: int = 0, head: int 
     evidence = Evidence(circuit, x, observed)
     head = whole_number("head", head, 0, circuit.heads - 1)
     generator = torch.Generator(circuit.device).manual_seed(whole_number("seed", seed, 0, MAX_SEED))
+    require_memory(8 * evidence.x.size, f"completing {len(evidence):,} inputs", circuit.device)
     evaluator = PlainEvaluator(circuit, EdgeLogSumExp(), torch.float64)  # the scheme that cannot underflow
     drawn = torch.empty(len(evidence), circuit.variables, dtype=torch.int64, device=circuit.device)
     widest = max(table.logits[..., 0].numel() for table in circuit.tables)

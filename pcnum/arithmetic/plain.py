@@ -13,6 +13,7 @@ from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit
 
 _BLOCK_VALUES = {"cpu": 2**23, "cuda": 2**27}  # in the largest tensor of a block
+_FLOAT16_BLOCK = 2**10  # inputs; a sum weight's gradient grows with their number, and float16 ends below 2**16
 
 
 class Evaluator(Protocol):
@@ -58,6 +59,18 @@ def stored_walk(circuit: Circuit, scheme: Scheme, stored: Sequence[Tensor], code
     return walk(circuit, scheme, leaves, stored[1:])
 
 
+def gradient_walk(
+    circuit: Circuit, scheme: Scheme, dtype: torch.dtype, tables: Sequence[Tensor], codes: Tensor
+) -> Iterator[Value]:
+    """The same values as `stored_walk`, from probabilities that are not stored yet.
+
+    The leaves are picked first and stored after, so their gradients add up over the inputs in the tables' own dtype.
+    A 16-bit sum would stall or overflow on an image's background alone.
+    """
+    leaves = gather_leaves(tables[0], codes.to(circuit.device), 1.0)
+    return walk(circuit, scheme, scheme.store(leaves, dtype), [scheme.store(table, dtype) for table in tables[1:]])
+
+
 def read_root(scheme: Scheme, values: Iterable[Value]) -> Tensor:
     """Log-likelihoods [batch, heads] from the last of a walk's values."""
     *_, root = values
@@ -72,6 +85,8 @@ class PlainEvaluator:
     def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype) -> None:
         self.circuit, self.scheme, self.dtype = circuit, scheme, dtype
         self.block = block_size(circuit, scheme)
+        if dtype == torch.float16:
+            self.block = min(self.block, _FLOAT16_BLOCK)
         self.sizes = [table.logits.numel() for table in circuit.tables]
 
     @cached_property
@@ -96,11 +111,12 @@ class PlainEvaluator:
         with torch.no_grad():
             weights = [table.probabilities().requires_grad_() for table in self.circuit.tables]
         with torch.enable_grad():
-            stored = [self.scheme.store(table, self.dtype) for table in weights]
             for codes, upstream in blocks:
-                root = read_root(self.scheme, stored_walk(self.circuit, self.scheme, stored, codes))
-                root.backward(upstream, retain_graph=True, inputs=weights)
+                root = read_root(self.scheme, gradient_walk(self.circuit, self.scheme, self.dtype, weights, codes))
+                root.backward(upstream, inputs=weights)
         return [
-            torch.zeros_like(table) if table.grad is None else table.grad.masked_fill_(table == 0, 0).mul_(table.detach())
+            torch.zeros_like(table)
+            if table.grad is None
+            else table.grad.masked_fill_(table == 0, 0).mul_(table.detach())
             for table in weights
         ]

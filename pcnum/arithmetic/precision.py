@@ -53,13 +53,15 @@ def strict(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         backends = [cuda, getattr(torch.backends.mkldnn, "matmul")]  # noqa: B009 (absent from torch's stubs)
-        if tf32 or any(backend.fp32_precision not in ("ieee", "none") for backend in backends):
+        reduced = any(backend.fp32_precision not in ("ieee", "none") for backend in backends)
+        if tf32 or reduced or torch.get_float32_matmul_precision() != "highest":
             for backend in backends:
                 stack.callback(_restore_precision, backend, backend.fp32_precision)
                 backend.fp32_precision = "ieee"
             # torch keeps an older switch too, and raises an error wherever the two disagree.
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
+            backends[1].fp32_precision = "ieee"  # "high" reaches the CPU too, and `tf32` is for a GPU alone
         if device.type == "cuda":
             for flag in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction",
                          "allow_fp16_accumulation"):  # fmt: skip

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam as torch_adam
 
-from pcnum.arithmetic.plain import block_size, read_root, stored_walk
+from pcnum.arithmetic.plain import block_size, gradient_walk, read_root
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit
@@ -47,15 +47,20 @@ class Stepper(Protocol):
         """Take a step on the mean of -log p, and return that loss. If it is not finite, change nothing."""
 
 
+def training_weights(circuit: Circuit, dtype: torch.dtype) -> list[Tensor]:
+    """The softmax of each table, in the wider of `dtype` and the parameters' dtype."""
+    return [table.logits.softmax(1, dtype=torch.promote_types(dtype, table.logits.dtype)) for table in circuit.tables]
+
+
 class PlainStepper:
-    """Softmax in the parameters' dtype, the walk, autograd, and torch's own Adam."""
+    """A softmax, the walk, autograd, and torch's own Adam."""
 
     path = "plain"
 
     def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam) -> None:
         self.circuit, self.scheme, self.dtype, self.adam = circuit, scheme, dtype, adam
         self.trained = [number for number, table in enumerate(circuit.tables) if table.logits.requires_grad]
-        size = 3 * sum(table.logits.nbytes for table in circuit.tables)
+        size = 3 * sum(table.logits.numel() * max(table.logits.itemsize, dtype.itemsize) for table in circuit.tables)
         require_memory(size, "a training step on the plain path", circuit.device)
 
     def reset(self) -> None:
@@ -65,17 +70,19 @@ class PlainStepper:
         tables = self.circuit.tables
         logits: list[Tensor] = [tables[number].logits for number in self.trained]
         with torch.enable_grad():
-            stored = [self.scheme.store(table.logits.softmax(1), self.dtype) for table in tables]
+            weights = training_weights(self.circuit, self.dtype)
             loss, gradients = 0.0, None
             for block in codes.split(block_size(self.circuit, self.scheme)):
-                log_p = read_root(self.scheme, stored_walk(self.circuit, self.scheme, stored, block))
+                log_p = read_root(self.scheme, gradient_walk(self.circuit, self.scheme, self.dtype, weights, block))
                 share = -log_p.sum() / len(codes)
                 loss += share.item()
                 if not math.isfinite(loss):
                     return loss
                 new = torch.autograd.grad(share, logits, retain_graph=len(block) < len(codes), materialize_grads=True)
                 gradients = new if gradients is None else tuple(map(Tensor.add_, gradients, new))
-        steps = [torch.full((), float(self.adam.steps), device=self.circuit.device, dtype=torch.float32) for _ in logits]
+        steps = [
+            torch.full((), float(self.adam.steps), device=self.circuit.device, dtype=torch.float32) for _ in logits
+        ]
         with torch.no_grad():
             torch_adam(
                 logits, list(gradients or ()), [self.adam.first[n] for n in self.trained],

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
@@ -30,6 +30,9 @@ class Circuit(nn.Module):
         """`tables` holds the logits and correction of the leaves, then of each layer."""
         super().__init__()
         check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree.layers)
+        for number, (logits, factors) in enumerate(tables):
+            if factors is not None and not (factors.shape == logits.shape and ((factors > 0) & (factors < 2)).all()):
+                raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
         variables = len(tables[0][0])
         self.image_shape = _image_shape(tree.image_shape, variables)
         self.notes: dict[str, Any] = {}
@@ -62,6 +65,8 @@ class Circuit(nn.Module):
         `children` is [regions, arity], padded with -1, and `weights` is [regions, outputs, inputs]. Regions are
         numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are renormalised.
         """
+        if not isinstance(layers, Iterable):
+            raise ValueError(f"layers must be a list of pairs (children, weights), not {layers!r}")
         weights, children = [as_numpy(leaves, "leaves")], []
         for number, layer in enumerate(layers, start=1):
             if not isinstance(layer, tuple | list) or len(layer) != 2:
@@ -81,6 +86,9 @@ class Circuit(nn.Module):
 
     def to_arrays(self) -> Arrays:
         """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""
+        sizes = [table.logits.numel() for table in self.tables]
+        require_memory(8 * sum(sizes), "this circuit's arrays")
+        require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
         self.check_parameters()
         with torch.no_grad():
             leaves, *weights = (table.probabilities().mT.contiguous().cpu().numpy() for table in self.tables)
@@ -187,6 +195,8 @@ def resolve_device(device: str | torch.device | None, default: torch.device) -> 
 def _image_shape(shape: Sequence[int] | None, variables: int) -> tuple[int, int] | None:
     if shape is None:
         return None
-    if np.shape(shape) != (2,) or math.prod(shape) != variables:
-        raise ValueError(f"image_shape must be (height, width) with {variables} pixels, not {shape}")
-    return whole_number("height", shape[0]), whole_number("width", shape[1])
+    if np.shape(shape) == (2,):
+        height, width = whole_number("height", shape[0]), whole_number("width", shape[1])
+        if height * width == variables:
+            return height, width
+    raise ValueError(f"image_shape must be (height, width) with {variables} pixels, not {shape}")

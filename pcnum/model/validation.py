@@ -13,7 +13,10 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     """View a tensor, array or nested list of real numbers as a NumPy array."""
     if isinstance(array, torch.Tensor):
         array = array.detach().cpu()
-        array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()
+        try:
+            array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()
+        except TypeError as error:
+            raise ValueError(f"{name} is a tensor that NumPy cannot hold: {error}") from error
     if np.ma.is_masked(array):
         raise ValueError(f"{name} is a masked array; pass plain values, and mark missing ones with `observed`")
     try:
@@ -44,7 +47,9 @@ def check_structure(shapes: Sequence[tuple[int, ...]], children: Sequence[np.nda
         first = len(widths)
         where = f"layer {layer}, which starts at region {first}"
         if rows.ndim != 2 or rows.size == 0 or rows.dtype.kind not in "iu":
-            raise ValueError(f"{where}: children must be integers [regions, arity], not {rows.dtype} {list(rows.shape)}")
+            raise ValueError(
+                f"{where}: children must be integers [regions, arity], not {rows.dtype} {list(rows.shape)}"
+            )
         if len(shape) != 3 or 0 in shape or shape[0] != len(rows):
             raise ValueError(f"{where}: weights must be [{len(rows)} regions, outputs, inputs], not {list(shape)}")
         for region, row in enumerate(rows.tolist(), start=first):
@@ -65,11 +70,15 @@ def check_structure(shapes: Sequence[tuple[int, ...]], children: Sequence[np.nda
         widths += [shape[1]] * len(rows)
     root = len(widths) - 1
     if len(children[-1]) != 1:
-        raise ValueError(f"the last layer must hold the root alone, not regions {root + 1 - len(children[-1])} to {root}")
+        raise ValueError(
+            f"the last layer must hold the root alone, not regions {root + 1 - len(children[-1])} to {root}"
+        )
     for region in range(root):
         if region not in parents:
             what = f"variable {region}" if region < variables else "its variables"
-            raise ValueError(f"region {region} is nobody's child, so the scope of the root, region {root}, lacks {what}")
+            raise ValueError(
+                f"region {region} is nobody's child, so the scope of the root, region {root}, lacks {what}"
+            )
 
 
 def check_distributions(table: np.ndarray, first_region: int, layer: int) -> None:

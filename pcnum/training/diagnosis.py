@@ -8,6 +8,7 @@ import torch
 from pcnum.arithmetic.plain import block_size, read_root, stored_walk
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
+from pcnum.arithmetic.step import training_weights
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
 
@@ -16,14 +17,18 @@ class NonFiniteLoss(ValueError, FloatingPointError):
     """Training met a loss that is infinite or NaN, and stopped."""
 
 
+def spoiled_layer(circuit: Circuit) -> int | None:
+    """The first layer with a row of logits that defines no distribution."""
+    return next((n for n, table in enumerate(circuit.tables) if not table.logits.amax(1).isfinite().all()), None)
+
+
 @torch.no_grad()
 def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: Evidence, rows: np.ndarray) -> str:
     """Name the first layer in which one of the inputs `rows` goes wrong, and what happens there."""
     who = f"{scheme.name} in {dtype_name(dtype)}"
-    for number, table in enumerate(circuit.tables):
-        if not table.logits.amax(1).isfinite().all():
-            return f"an update by {who} left weights in layer {number} that are not finite"
-    stored = [scheme.store(table.logits.softmax(1), dtype) for table in circuit.tables]
+    if (number := spoiled_layer(circuit)) is not None:
+        return f"an update by {who} left weights in layer {number} that are not finite"
+    stored = [scheme.store(table, dtype) for table in training_weights(circuit, dtype)]
     size = block_size(circuit, scheme)
     for block in np.split(rows, range(size, len(rows), size)):
         codes = evidence.codes(block)

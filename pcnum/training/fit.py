@@ -21,7 +21,7 @@ from pcnum.kernels import choose_evaluator, choose_stepper
 from pcnum.limits import MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
-from pcnum.training.diagnosis import NonFiniteLoss, find_cause
+from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.state import Run
 
 PAPER_SCHEME = NoFlo()
@@ -59,7 +59,7 @@ def fit(
     scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
     batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
     patience, seed = whole_number("patience", patience), whole_number("seed", seed, 0, MAX_SEED)
-    if not (isinstance(lr, Real) and 0 < float(lr) < math.inf):
+    if isinstance(lr, bool) or not (isinstance(lr, Real) and 0 < float(lr) < math.inf):
         raise ValueError(f"lr must be a positive, finite number, not {lr!r}")
     train_rows, validation_rows = split_rows(len(evidence), validation, seed)
     _check_trainable(circuit)
@@ -77,7 +77,7 @@ def fit(
         if checkpoint is not None:
             recipe |= _fingerprints(circuit, evidence)
             if Path(checkpoint).exists():
-                run.resume(checkpoint)
+                run.resume(checkpoint, epochs)
             else:
                 run.save(checkpoint)  # so that a path that cannot be written costs no epoch
 
@@ -105,6 +105,8 @@ def fit(
                     raise stop(rows, "training")
                 total += loss * len(rows)
                 bar.update()
+            if spoiled_layer(circuit) is not None:  # by the last update, which no further step has tried
+                raise stop(rows, "training")
             if not len(validation_rows):
                 held_out_bpd(rows, "training")  # the last update, too, must leave weights that work
             return {

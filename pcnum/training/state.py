@@ -44,8 +44,8 @@ class Run:
         header = {"recipe": self.recipe, "steps": self.adam.steps, "kept": self.kept_epoch, "history": self.history}
         write_tensors(path, FORMAT, VERSION, self._tensors(), header)
 
-    def resume(self, path: StrPath) -> None:
-        """Take up the state in a checkpoint, which must come from this very recipe."""
+    def resume(self, path: StrPath, epochs: int) -> None:
+        """Take up the state in a checkpoint, which must come from this very recipe, and be within `epochs`."""
         saved, header = read_tensors(path, FORMAT, VERSION)
         for name, theirs in header["recipe"].items():
             if theirs != self.recipe[name]:
@@ -53,6 +53,8 @@ class Run:
                     f"the checkpoint {path} is from another run: its {name} is {theirs}, not {self.recipe[name]}. "
                     "Give another path, or delete the file to start afresh"
                 )
+        if len(header["history"]) > epochs:
+            raise ValueError(f"the checkpoint {path} holds {len(header['history'])} epochs, more than epochs={epochs}")
         ours = self._tensors()
         _copy([saved[name] for name in ours], list(ours.values()))
         self.adam.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
