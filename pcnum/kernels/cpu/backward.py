@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.kernels.cpu.forward import list_categories
 from pcnum.kernels.cpu.layout import BAND, stride
 from pcnum.kernels.cpu.matrix import multiply, transpose
+from pcnum.kernels.cpu.rows import gather_flows, list_categories
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
     GRADUAL,
@@ -29,13 +29,13 @@ from pcnum.kernels.cpu.simd import (
     swap_underflow,
     where,
 )
-from pcnum.kernels.cpu.weights import adam_row, fill, finish_update, prepare, weight_rows
+from pcnum.kernels.cpu.weights import adam_row, fill, finish_update, prepare, weight_row, weight_rows
 
 
 @inlined
-def _deliver(job: Any, region: Any, i: int, counts: Pointer) -> None:
+def _deliver(job: Any, region: Any, i: int, weights: Pointer, counts: Pointer) -> None:
     if not region.counts:
-        adam_row(job, region, i, counts)
+        adam_row(job, region, i, weights, counts)
         return
     outputs, row = region.outputs, floats(region.counts) + i * region.outputs
     for j in range(0, outputs, LANES):
@@ -45,22 +45,21 @@ def _deliver(job: Any, region: Any, i: int, counts: Pointer) -> None:
 @kernel
 def leaf_backward(job: Any, region: Any, variable: int) -> None:
     """Only the categories that occur have counts, so only they get a row in the buffer."""
-    outputs, width, flows, total = region.outputs, stride(region.outputs), floats(region.flows), floats(job.total)
+    outputs, width, total = region.outputs, stride(region.outputs), floats(job.total)
     counts, rows, row_of, used = floats(job.ratios), integers(job.picked), integers(job.row_of), integers(job.used)
     count = list_categories(job, region, variable, rows)
-    fill(counts, (count + 1) * width, 0.0)  # the last row serves the categories that do not occur
+    gather_flows(region, count + 1, counts)  # the last row serves the categories that do not occur
     fill(total, outputs, 0.0)
     fill(floats(job.mass), outputs, 0.0)
-    for b in range(job.batch):
-        for j in range(0, outputs, LANES):
-            store(counts, rows[b] * width + j, load(counts, rows[b] * width + j) + load(flows, b * width + j))
     for row in range(count):
         if used[row] < region.inputs:
             for j in range(0, outputs, LANES):
                 store(total, j, load(total, j) + load(counts, row * width + j))
     for i in range(region.inputs):
+        if not region.counts:
+            weight_row(job, region, i, floats(job.weights))
         if row_of[i] >= 0 or not region.counts:
-            _deliver(job, region, i, counts + (row_of[i] if row_of[i] >= 0 else count) * width)
+            _deliver(job, region, i, floats(job.weights), counts + (row_of[i] if row_of[i] >= 0 else count) * width)
     for row in range(count):
         row_of[used[row]] = -1
     if not region.counts:
@@ -69,19 +68,20 @@ def leaf_backward(job: Any, region: Any, variable: int) -> None:
 
 @kernel
 def _ratios(job: Any, region: Any) -> None:
-    flows, sums, ratios, total = floats(region.flows), floats(region.sums), floats(job.ratios), floats(job.total)
+    sums, ratios, total = floats(region.sums), floats(job.ratios), floats(job.total)
     outputs, width = region.outputs, stride(region.outputs)
     fill(total, outputs, 0.0)
-    for b in range(job.batch):
+    gather_flows(region, region.distinct, ratios)
+    for b in range(region.distinct):
         for j in range(0, outputs, LANES):
-            flow, s = load(flows, b * width + j), load(sums, b * width + j)
+            flow, s = load(ratios, b * width + j), load(sums, b * width + j)
             store(ratios, b * width + j, where(s > 0.0, flow / s, 0.0))
             store(total, j, load(total, j) + where(s > 0.0, flow, 0.0))
 
 
 @kernel
 def inner_backward(job: Any, region: Any) -> None:
-    outputs, across, width, batch = region.outputs, stride(region.inputs), stride(region.outputs), job.batch
+    outputs, across, width, batch = region.outputs, stride(region.inputs), stride(region.outputs), region.distinct
     weights, transposed, counts, inflow = floats(job.weights), floats(job.high), floats(job.low), floats(job.rest)
     ratios, step, band, fresh = floats(job.ratios), np.int64(1), np.int64(BAND), np.bool_(False)
     prepare(job, region)
@@ -104,6 +104,6 @@ def inner_backward(job: Any, region: Any) -> None:
         for i in range(count):
             for j in range(i * width, i * width + outputs, LANES):
                 store(counts, j, load(counts, j) * load(weights, j))
-            _deliver(job, region, start + i, counts + i * width)
+            _deliver(job, region, start + i, weights + i * width, counts + i * width)
     if not region.counts:
         finish_update(job, region)

@@ -176,7 +176,7 @@ class WalkStepper(_FusedAdam):
         shift, inverse = self.normalisers[0][:, :, None, : leaves.shape[2]].unbind(1)
         weights = [logits.softmax(1).requires_grad_() for logits in layers]
         for block in codes.split(block_size(circuit, scheme)):
-            seen = (block.T < circuit.categories)[..., None]
+            seen = (circuit.categories > block.T)[..., None]
             picked = (gather_leaves(leaves, block, -math.inf) - shift).exp_().mul_(inverse).requires_grad_()
             with torch.enable_grad():
                 stored, *rest = (scheme.store(table, self.dtype) for table in (picked, *weights))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pcnum.kernels.cpu.simd import Lanes, double, fma, inlined, reinterpret, single, where
+from pcnum.kernels.cpu.simd import Lanes, double, fma, inlined, ldexp, reinterpret, single, where
 
 _LOG_2_HIGH = float.fromhex("0x1.62e4p-1")  # short, so that its product with an exponent is exact
 _LOG_2_LOW = float.fromhex("0x1.7f7d1cf79abcap-20")
@@ -35,11 +35,8 @@ def exp(x: Lanes) -> Lanes:
     """e^x in float32, for x up to 88. Below -104 the nearest float32 is 0."""
     vanishes = x < -104.0
     x = where(vanishes, 0.0, x)
-    shifted = fma(x, 1 / math.log(2), 1.5 * 2**23)  # its last bits hold n, the integer nearest to x / log 2
-    n, power = shifted - 1.5 * 2**23, reinterpret(shifted) - 0x4B400000
-    near_one = _horner(fma(n, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x)), _EXP_SINGLE)
-    half = power >> 1  # 2^n in two factors, so that a subnormal result is rounded once
-    return where(vanishes, 0.0, near_one * reinterpret((half + 127) << 23) * reinterpret((power - half + 127) << 23))
+    n = fma(x, 1 / math.log(2), 1.5 * 2**23) - 1.5 * 2**23  # the integer nearest to x / log 2
+    return where(vanishes, 0.0, ldexp(_horner(fma(n, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x)), _EXP_SINGLE), n))
 
 
 @inlined

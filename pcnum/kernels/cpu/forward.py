@@ -11,32 +11,22 @@ import numpy as np
 from pcnum.kernels.cpu.elementary import exp, log
 from pcnum.kernels.cpu.layout import CHUNK, LOG_SUM_EXP, NOFLO, POWER_OF_TWO, stride
 from pcnum.kernels.cpu.matrix import multiply
+from pcnum.kernels.cpu.rows import list_categories, list_combinations, slot
 from pcnum.kernels.cpu.simd import (
     LANES,
     Pointer,
-    doubles,
     floats,
     floor,
-    inlined,
     integers,
     kernel,
     largest_lane,
     load,
-    prefetch,
     reinterpret,
     single,
     store,
     where,
 )
 from pcnum.kernels.cpu.weights import fill, prepare, weight_row, weight_rows
-
-
-@inlined
-def _slot(job: Any, region: Any) -> tuple[Pointer, Pointer, Pointer]:
-    """A region's values, its scales, and each input's row among them."""
-    slot = region.slot if region.slot >= 0 else job.last_slot + 1 + region.slot
-    at = slot * job.block
-    return floats(job.values) + slot * job.slot_size, doubles(job.scales) + at, integers(job.rows) + at
 
 
 @kernel
@@ -103,24 +93,9 @@ def _to_value(job: Any, source: Pointer, scale: Pointer, target: Pointer, count:
 
 
 @kernel
-def list_categories(job: Any, region: Any, variable: int, rows: Pointer) -> int:
-    """Number the codes that occur, in `job.row_of`, `job.used` and `rows`, and count them. `row_of` starts at -1."""
-    codes, row_of, used, count = integers(job.codes) + variable, integers(job.row_of), integers(job.used), 0
-    for b in range(job.batch):
-        code = codes[b * job.variables]
-        if row_of[code] < 0:
-            row_of[code], used[count] = count, code
-            count += 1
-            for j in range(0, region.outputs, 16):
-                prefetch(floats(region.logits) + (code * region.outputs + j))
-        rows[b] = row_of[code]
-    return count
-
-
-@kernel
 def leaf_forward(job: Any, region: Any, variable: int) -> None:
     """Make one value for each category that occurs. The parent gathers them."""
-    values, scales, rows = _slot(job, region)
+    values, scales, rows = slot(job, region)
     outputs, width, used = region.outputs, stride(region.outputs), integers(job.used)
     count = list_categories(job, region, variable, rows)
     prepare(job, region)
@@ -138,19 +113,21 @@ def leaf_forward(job: Any, region: Any, variable: int) -> None:
 
 @kernel
 def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Pointer, scale: Pointer) -> None:
-    """The children's product for `count` inputs, as probabilities `p` with a scale."""
+    """The children's product in `count` of the region's rows, as probabilities `p` with a scale."""
+    inputs = integers(job.used) + start
     size, width, children = region.inputs, stride(region.inputs), integers(region.children)
-    first, first_scales, first_rows = _slot(job, regions[children[0]])
+    first, first_scales, first_rows = slot(job, regions[children[0]])
     if region.arity == 1:
         for b in range(count):
-            scale[b] = first_scales[first_rows[start + b]]
+            scale[b] = first_scales[first_rows[inputs[b]]]
             for j in range(0, size, LANES):
-                store(p, b * width + j, load(first, first_rows[start + b] * width + j))
+                store(p, b * width + j, load(first, first_rows[inputs[b]] * width + j))
     for place in range(1, region.arity):
-        other, other_scales, other_rows = _slot(job, regions[children[place]])
+        other, other_scales, other_rows = slot(job, regions[children[place]])
         for b in range(count):
-            row, other_row = first_rows[start + b], other_rows[start + b]
-            left, right, target = first + row * width if place == 1 else p + b * width, other + other_row * width, p + b * width
+            row, other_row = first_rows[inputs[b]], other_rows[inputs[b]]
+            target, right = p + b * width, other + other_row * width
+            left = first + row * width if place == 1 else target
             total = (first_scales[row] if place == 1 else scale[b]) + other_scales[other_row]
             scale[b] = np.float32(total) if job.scheme == NOFLO else total
             if job.scheme == LOG_SUM_EXP:
@@ -199,19 +176,18 @@ def _sums(job: Any, region: Any, p: Pointer, count: int, sums: Pointer, wanted: 
 
 @kernel
 def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
-    values, scales, rows = _slot(job, region)
+    values, scales, _ = slot(job, region)
+    list_combinations(job, regions, region)
     across, width = stride(region.inputs), stride(region.outputs)
     prepare(job, region)
     weight_rows(job, region, np.int64(0), region.inputs)
     if job.compensated:
         _split(floats(job.weights), region.inputs, region.outputs, 2.0**-12, floats(job.high), floats(job.low))
-    for start in range(0, job.batch, CHUNK):
-        count = min(CHUNK, job.batch - start)
+    for start in range(0, region.distinct, CHUNK):
+        count = min(CHUNK, region.distinct - start)
         p = floats(region.products) + start * across if region.products else floats(job.p)
         sums = floats(region.sums) + start * width if region.products else floats(job.sums)
-        wanted = upcoming.inputs * upcoming.outputs if start + 2 * CHUNK > job.batch else 0
+        wanted = upcoming.inputs * upcoming.outputs if start + 2 * CHUNK > region.distinct else 0
         _product(job, regions, region, start, count, p, scales + start)
         _sums(job, region, p, count, sums, (floats(upcoming.logits), wanted))
         _to_value(job, sums, scales + start, values + start * width, count, region.outputs)
-    for b in range(job.batch):
-        rows[b] = b

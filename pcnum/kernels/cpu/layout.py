@@ -11,7 +11,7 @@ LOG_SUM_EXP, NOFLO, POWER_OF_TWO = range(3)
 EXACT, RUNNING, GIVEN = range(3)
 """Where weights come from: a float64 softmax rounded once, a float32 one from `normaliser`, or a table of weights."""
 
-CHUNK = 96  # inputs that pass through a region together
+CHUNK = 96  # rows that pass through a region together
 BAND = 64  # rows of a weight matrix that the backward pass takes together
 
 FLOW_SCALE = 2.0**-24
@@ -29,16 +29,19 @@ REGION = np.dtype(
         ("second", np.int64),
         ("counts", np.int64),
         ("normaliser", np.int64),  # address: [2, outputs], for weights exp(logits - normaliser[0]) * normaliser[1]
-        ("products", np.int64),  # address: [batch, inputs], kept for the backward pass, which leaves flows there
-        ("sums", np.int64),  # address: [batch, outputs], kept likewise
+        ("products", np.int64),  # address: [rows, inputs], kept for the backward pass, which leaves flows there
+        ("sums", np.int64),  # address: [rows, outputs], kept likewise
         ("flows", np.int64),  # address: the parent's `products`
+        ("distinct", np.int64),  # how many rows the value has
+        ("links", np.int64),  # address: int32, this region's row under each of the parent's
+        ("linked", np.int64),  # how many rows the parent has
     ]
 )
 
-_SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot", "variables")
+_SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot")
 _SHARED = ("codes", "values", "scales", "rows", "order", "bounds", "tasks", "ticket")
 SCRATCH = ("weights", "high", "low", "wide", "wide_total", "p", "p_high", "p_low", "sums", "rest", "largest", "picked",
-           "row_of", "used", "ratios", "total", "mass")  # fmt: skip
+           "row_of", "used", "keys", "table", "ratios", "total", "mass")  # fmt: skip
 
 JOB = np.dtype(
     [(name, np.int64) for name in (*_SETTINGS, *_SHARED, *SCRATCH, "invalid")]

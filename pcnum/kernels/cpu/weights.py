@@ -104,30 +104,30 @@ def weight_rows(job: Any, region: Any, start: int, count: int) -> None:
 
 
 @inlined
-def adam_row(job: Any, region: Any, i: int, counts: Pointer) -> None:
-    """Update row i from its expected counts, and add its new weights, unnormalised, to `job.mass`.
+def adam_row(job: Any, region: Any, i: int, weights: Pointer, counts: Pointer) -> None:
+    """Update row i from its weights and expected counts, and add its new weights, unnormalised, to `job.mass`.
 
-    The gradient of the loss in a logit is weight * (the column's total count) - count.
+    The gradient of the loss in a logit is weight * (the column's total count) - count. The row stays in the first
+    cache, and short loops over it overlap far better in the processor than one long chain of dependent operations.
     """
     outputs, shift, total, mass = region.outputs, floats(region.normaliser), floats(job.total), floats(job.mass)
-    inverse, unit, rate, gain = shift + stride(outputs), single(job.unit), single(job.rate), single(job.gain)
-    at = i * outputs
+    unit, rate, gain, at = single(job.unit), single(job.rate), single(job.gain), i * outputs
     logits, firsts, seconds = floats(region.logits) + at, floats(region.first) + at, floats(region.second) + at
     for j in range(0, outputs, LANES):
-        prefetch(logits + (j + _AHEAD))
         prefetch(firsts + (j + _AHEAD))
         prefetch(seconds + (j + _AHEAD))
-        logit = load_within(logits, j, outputs)
-        weight = exp(logit - load(shift, j)) * load(inverse, j)
-        gradient = (weight * load(total, j) - load_within(counts, j, outputs)) * unit
+        gradient = (load(weights, j) * load(total, j) - load_within(counts, j, outputs)) * unit
         first = load_within(firsts, j, outputs)
         first = fma(gradient - first, 1 - BETA_1, first)
         second = fma(gradient * (1 - BETA_2), gradient, load_within(seconds, j, outputs) * BETA_2)
-        logit = logit - first * rate / fma(sqrt(second), gain, EPSILON)
+        logit = load_within(logits, j, outputs) - first * rate / fma(sqrt(second), gain, EPSILON)
         store_within(firsts, j, outputs, first)
         store_within(seconds, j, outputs, second)
         store_within(logits, j, outputs, logit)
-        moved = logit - load(shift, j)
+        store(weights, j, logit - load(shift, j))
+    for j in range(0, outputs, LANES):
+        prefetch(logits + (j + _AHEAD))
+        moved = load(weights, j)
         store(mass, j, load(mass, j) + where(moved > 80.0, math.inf, exp(moved)))
 
 
@@ -153,7 +153,8 @@ def update_from_counts(job: Any, region: Any) -> None:
         for j in range(0, outputs, LANES):
             store(total, j, load(total, j) + load_within(counts + i * outputs, j, outputs))
     for i in range(region.inputs):
-        adam_row(job, region, i, counts + i * outputs)
+        weight_row(job, region, i, floats(job.weights))
+        adam_row(job, region, i, floats(job.weights), counts + i * outputs)
     for j in range(region.inputs * outputs):
         counts[j] = 0
     finish_update(job, region)

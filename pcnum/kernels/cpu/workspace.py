@@ -23,7 +23,7 @@ _WORK_PER_THREAD = 2**21  # floats to touch, below which waking another thread c
 def floats_kept(circuit: Circuit) -> int:
     """What the forward pass keeps of one input for the backward pass."""
     shapes = (layer.logits.shape for layer in circuit.layers)
-    return sum(regions * (stride(inputs) + stride(outputs)) for regions, inputs, outputs in shapes)
+    return circuit.starts[-1] + sum(regions * (stride(inputs) + stride(outputs)) for regions, inputs, outputs in shapes)
 
 
 def widest(circuit: Circuit) -> int:
@@ -59,7 +59,7 @@ class Workspace:
 
         self.jobs = jobs = np.zeros(threads, JOB)
         jobs["scheme"], jobs["compensated"] = _SCHEMES.get(self.scheme, -1), getattr(scheme, "compensated", False)
-        jobs["block"], jobs["slot_size"], jobs["variables"] = block, block * width, circuit.variables
+        jobs["block"], jobs["slot_size"] = block, block * width
         jobs["last_slot"], jobs["ticket"] = shared - 1 + own * np.arange(1, threads + 1), self.ticket.ctypes.data
         jobs["values"], jobs["scales"], jobs["rows"] = (t.data_ptr() for t in (self.values, self.scales, self.rows))
         for name in SCRATCH:
@@ -79,6 +79,8 @@ class Workspace:
             self.upstream = np.zeros((block, stride(circuit.heads)), np.float32)
             regions["flows"][self.schedule.children] = np.repeat(regions["products"], regions["arity"])
             regions["flows"][-1] = self.upstream.ctypes.data
+            self.links = np.empty((len(regions), block), np.int32)
+            regions["links"] = self.links.ctypes.data + 4 * block * np.arange(len(regions))
 
     def _scratch_sizes(self, width: int) -> dict[str, int]:
         """In words of four bytes."""
@@ -90,7 +92,7 @@ class Workspace:
             | dict.fromkeys(("largest", "picked", "used"), column)
             | dict.fromkeys(("wide_total", "total", "mass"), 2 * width)
             | {"wide": 2 * max(tiles), "rest": max(chunk, self.block * BAND), "ratios": column * width}
-            | {"row_of": self.circuit.categories + 1}
+            | {"row_of": self.circuit.categories + 1, "keys": 2 * column, "table": 8 * column}
         )
 
     def point(self, field: str, tensors: Sequence[Tensor], first_layer: int = 0) -> None:
@@ -112,7 +114,7 @@ class Workspace:
             together(lambda thread: run(jobs, thread, self.regions), range(min(tasks, len(jobs))))
 
     def forward(self, codes: Tensor) -> None:
-        self.codes = np.ascontiguousarray(codes.numpy(), np.int32)
+        self.codes = np.ascontiguousarray(codes.numpy().T, np.int32)
         self.jobs["codes"], self.jobs["batch"] = self.codes.ctypes.data, len(codes)
         self.run(FORWARD)
         if self.jobs["invalid"].any():
@@ -121,6 +123,7 @@ class Workspace:
     def backward(self, upstream: np.ndarray, unit: float) -> None:
         """Follow a forward pass with the flows `upstream` * `unit` [batch, heads] into the root."""
         self.upstream[: len(upstream), : self.circuit.heads], self.jobs["unit"] = upstream, unit
+        self.links[-1], self.regions["linked"][-1] = self.rows[self.regions["slot"][-1]].numpy(), len(upstream)
         self.run(BACKWARD)
 
     def _layer(self, number: int) -> tuple[Tensor, Tensor, Tensor]:
