@@ -1,5 +1,7 @@
 """Fast copies of the plain path, and the choice between the two. Numba and Triton are imported only when needed."""
 
+from importlib.util import find_spec
+
 import torch
 
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
@@ -13,8 +15,12 @@ FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
 
 def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
     """The fast evaluator if `path` allows it and there is one, else the plain one."""
-    if not _use_kernels(path, _no_kernel(scheme, dtype) or _no_backend(circuit.device)):
+    if not _use_kernels(path, _no_kernel(scheme, dtype), circuit.device):
         return PlainEvaluator(circuit, scheme, dtype)
+    if circuit.device.type == "cuda":
+        from pcnum.kernels.gpu.driver import GpuEvaluator
+
+        return GpuEvaluator(circuit, scheme)
     from pcnum.kernels.cpu.driver import CpuEvaluator
 
     return CpuEvaluator(circuit, scheme)
@@ -25,8 +31,12 @@ def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: A
 
     On the CPU, a scheme or dtype without kernels still has the fused optimiser under its plain walk.
     """
-    obstacle = _not_fusable(circuit) or _no_backend(circuit.device)
-    if _use_kernels(path, obstacle or _no_kernel(scheme, dtype)):
+    obstacle = _not_fusable(circuit)
+    if _use_kernels(path, obstacle or _no_kernel(scheme, dtype), circuit.device):
+        if circuit.device.type == "cuda":
+            from pcnum.kernels.gpu.driver import GpuStepper
+
+            return GpuStepper(circuit, scheme, adam)
         from pcnum.kernels.cpu.driver import CpuStepper
 
         return CpuStepper(circuit, scheme, adam)
@@ -43,10 +53,13 @@ def check_path(path: str) -> str:
     return path
 
 
-def _use_kernels(path: str, obstacle: str | None) -> bool:
-    if check_path(path) == "fast" and obstacle:
+def _use_kernels(path: str, obstacle: str | None, device: torch.device) -> bool:
+    if check_path(path) == "plain":
+        return False
+    obstacle = obstacle or _no_backend(device)
+    if path == "fast" and obstacle:
         raise ValueError(f"there is no fast path here: {obstacle}")
-    return path != "plain" and not obstacle
+    return not obstacle
 
 
 def _no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
@@ -56,7 +69,13 @@ def _no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
 
 
 def _no_backend(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else "there are no kernels for this device"
+    if device.type == "cpu":
+        return None
+    if find_spec("triton") is None:
+        return "the GPU kernels need Triton, which is not installed"
+    from pcnum.kernels.gpu.driver import obstacle
+
+    return obstacle(device)
 
 
 def _not_fusable(circuit: Circuit) -> str | None:

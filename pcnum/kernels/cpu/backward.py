@@ -97,7 +97,9 @@ def inner_backward(job: Any, region: Any) -> None:
         fill(weights + count * width, -count % LANES * width, 0.0)
         transpose(weights, width, transposed, BAND, count, outputs)
         multiply((p, step, across), (ratios, width), (counts, width), (count, batch, outputs), fresh, (first, wanted))
-        multiply((ratios, width, step), (transposed, band), (inflow, band), (batch, outputs, count), fresh, (second, wanted))
+        multiply(
+            (ratios, width, step), (transposed, band), (inflow, band), (batch, outputs, count), fresh, (second, wanted)
+        )
         for b in range(batch):
             for j in range(0, count, LANES):
                 store(p, b * across + j, load(p, b * across + j) * load(inflow, b * BAND + j))

@@ -12,7 +12,9 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _X86 = binding.get_process_triple().startswith("x86_64")
 _FEATURES = numba.config.CPU_FEATURES
-LANES = 16 if _X86 and "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES) else 8
+LANES = (
+    16 if _X86 and "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES) else 8
+)
 I32 = ir.IntType(32)
 
 Pointer = Any
@@ -20,7 +22,9 @@ Pointer = Any
 Lanes = Any
 """A vector. It takes + - * / << >> < >, with another vector or with a scalar on its right."""
 
-kernel: Callable[[Any], Any] = numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+kernel: Callable[[Any], Any] = numba.njit(
+    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 inlined: Callable[[Any], Any] = numba.njit(
     error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
 )

@@ -136,7 +136,9 @@ class Workspace:
     def read(self, number: int) -> Value:
         """A copy of a layer's values, as the plain scheme holds them. Without `every_value`, only the root's remain."""
         values, scales, rows = self._layer(number)
-        values, scales = (part.take_along_dim(rows.long(), 1) for part in (values[..., : self.shapes[number][2]], scales))
+        values, scales = (
+            part.take_along_dim(rows.long(), 1) for part in (values[..., : self.shapes[number][2]], scales)
+        )
         if self.scheme is LogSumExp:
             return values
         return LogScaled(values, scales.float()) if self.scheme is NoFlo else BinaryScaled(values, scales.int())
