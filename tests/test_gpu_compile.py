@@ -4,13 +4,16 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from gpu_compile import compiling, launch_everything
 
 import pcnum
+from pcnum.arithmetic.step import Adam
 from pcnum.kernels.gpu import backward, forward, update
+from pcnum.kernels.gpu.driver import GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES
 
 
@@ -68,3 +71,17 @@ def test_barriers_stand_between_the_stages(kernels):
         if kernel.name in stages:
             found = re.findall("|".join(letters), re.sub(r"loc\(.*", "", kernel.asm["ttgir"]))
             assert re.fullmatch(stages[kernel.name], "".join(map(letters.get, found)))
+
+
+def test_the_captured_step_never_reads_the_device(monkeypatch):
+    """Meta tensors have no values, so anything that would wait for one raises, as it would inside a capture."""
+    launched = []
+    for module in (forward, backward, update):
+        monkeypatch.setattr(module, "launch", lambda kernel, *_, **__: launched.append(kernel.__name__))
+    circuit = pcnum.Circuit.random(pcnum.Tree(1, (np.array([[0]]),)), 7, 3).to("meta")
+    for scheme in SCHEMES:
+        launched.clear()
+        steps = GpuStepper(circuit, scheme, Adam.start(circuit, 0.05))
+        steps._first_step(torch.zeros(3, 1, dtype=torch.int32), steps._state())
+        order = ["softmax", "softmax", "gather", "layer", "flow", "adam", "adam"]
+        assert launched == [f"{name}_kernel" for name in order]

@@ -4,8 +4,10 @@ import copy
 import functools
 import math
 import os
+import sys
 import warnings
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,7 +112,8 @@ def test_layer_takes_the_values_that_it_is_given(scheme):
     values = evaluator.values(draw(circuit, 2))
     evaluator.values(draw(circuit, 2, seed=1))  # must not overwrite the earlier result
     for number in range(1, len(values)):
-        assert same(parts(evaluator.layer(number, values[:number])), parts(values[number]))
+        result = evaluator.layer(number, values[:number])
+        assert type(result) is type(values[number]) and same(parts(result), parts(values[number]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -231,6 +234,33 @@ def test_a_step_sees_new_weights(moved):
     assert same(state(steps), state(fresh))
 
 
+def test_a_step_refuses_logits_transposed_where_they_lie():
+    circuit = trainable(make(variables=2, categories=7))
+    steps, codes = start(circuit), draw(circuit, 1)
+    steps.step(codes)
+    circuit.leaves.logits.data = circuit.leaves.logits.data.mT
+    with pytest.raises(ValueError, match="contiguous float32"):
+        steps.step(codes)
+
+
+def test_fit_and_log_likelihood_run_on_the_kernels(monkeypatch):
+    """The interpreter's tensors are on the CPU, so there the GPU's classes stand in for the CPU's."""
+    stand_in = SimpleNamespace(CpuEvaluator=GpuEvaluator, CpuStepper=GpuStepper)
+    monkeypatch.setitem(sys.modules, "pcnum.kernels.cpu.driver", stand_in)
+    circuit = trainable(make(variables=2))
+    x, scheme = draw(circuit, 8) % 2, pcnum.NoFlo()
+    history = pcnum.fit(circuit, x, batch_size=5, epochs=2, validation=0.25, path="fast", progress=False)
+    assert set(history["path"]) == {"fast"} and history["train_bpd"][1] < history["train_bpd"][0]
+
+    def results(dtype, path):
+        mean = pcnum.log_likelihood(circuit, x, scheme, dtype, path=path).mean()
+        return mean, *torch.autograd.grad(mean, list(circuit.parameters()))
+
+    allowed = 2 * selfcheck.flow_error(circuit, scheme, x)  # a gradient has two terms, each at most 1
+    for ours, theirs in zip(results(torch.float32, "fast"), results(torch.float64, "plain"), strict=True):
+        assert_within(ours, theirs.detach().cpu().numpy(), allowed)
+
+
 def test_a_step_invalidates_what_autograd_saved():
     circuit = trainable(make(variables=2))
     steps, codes = start(circuit), draw(circuit, 1)
@@ -316,7 +346,7 @@ FAULTS = {  # the module and its kernel, which argument is spoilt before the lau
     "TF32 weights": (forward, "layer_kernel", 4, to_tf32, "layer 1"),
     "lost flow": (backward, "flow_kernel", 0, lambda t: t[:, -1].zero_(), "the gradient"),
     "wrong softmax": (update, "softmax_kernel", 0, lambda t: t.detach()[-1, -1].add_(0.5), "a training step"),
-    "wrong rate": (update, "adam_kernel", 4, lambda t: t.mul_(1.001), "the logits"),
+    "wrong rate": (update, "adam_kernel", 4, lambda t: t[0].mul_(1.001), "the logits"),
     "no gate": (update, "adam_kernel", 5, lambda t: t.nan_to_num_(posinf=0), "the loss"),
     "no compiler": (forward, "gather_kernel", 0, explode, "could not be compiled or run .*ptxas is missing"),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import strict, unit_roundoff
-from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, Value
 from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON, Adam, PlainStepper
 from pcnum.arithmetic.walk import parts
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
@@ -36,7 +36,7 @@ def self_check(device: torch.device, width: int = 72, batch: int = 35) -> None:
         generator = torch.Generator().manual_seed(0)
         logits = [2 * torch.rand(n, width, width, generator=generator, dtype=torch.float32) for n in (4, 2, 1)]
         logits[0][0, 0] = -math.inf  # a category of probability 0,
-        logits[0][0, 1] -= 85  # one of subnormal probability,
+        logits[0][0, 1] -= 90 - math.log(width)  # one of subnormal probability, near e^-90,
         logits[1][0, 0] = -math.inf  # and weights of 0
         tree = Tree(4, (np.array([[0, -1, 1], [-1, 3, -1]]), np.array([[4, 2, 5]])))
         circuit = Circuit(tree, [(table.to(device), None) for table in logits])
@@ -58,7 +58,7 @@ def compare_values(circuit: Circuit, scheme: Scheme, codes: Tensor) -> None:
     for number, ours in enumerate(values):
         theirs = plain.layer(number, values[:number]) if number else next(plain.values(codes))
         what = f"layer {number} in {scheme.name}"
-        if [(part.shape, part.dtype) for part in parts(ours)] != [(part.shape, part.dtype) for part in parts(theirs)]:
+        if _layout(ours) != _layout(theirs):
             raise Mismatch(f"{what} is not stored as on the plain path")
         # The products are the same, bit for bit. Each side then rounds n times in a sum, and takes an exponential
         # (2 ulp, or 4u), a division, a logarithm (4u of its size) and a sum of logarithms.
@@ -128,6 +128,10 @@ def flow_error(circuit: Circuit, scheme: Scheme, codes: Tensor) -> float:
         logarithms = scheme.read(value).abs().nan_to_num(posinf=0).amax(2).sum(0).max().item()
         roundings += regions * (2 * inputs + outputs + 16) + 6 * logarithms
     return U * (2 * roundings + len(codes))
+
+
+def _layout(value: Value) -> list[object]:
+    return [type(value), *((part.shape, part.dtype, part.device) for part in parts(value))]
 
 
 def _state(circuit: Circuit, adam: Adam) -> list[Tensor]:

@@ -41,7 +41,7 @@ class GpuStepper:
         self.weights = [empty(layer.regions, layer.inputs, layer.outputs) for layer in shapes[1:]]
         self.rates, self.loss = empty(2), empty((), dtype=torch.float64)
         self.graphs: dict[int, tuple[Workspace, Callable[[], None]]] = {}
-        self.addresses: list[int] = []
+        self.addresses: list[tuple[int, tuple[int, ...]]] = []
 
     def reset(self) -> None:
         self._state()
@@ -77,7 +77,7 @@ class GpuStepper:
         """Each table's logits and moments. If any has moved, the graphs are dropped."""
         logits: list[Tensor] = [table.logits for table in self.tables]
         state = list(zip(logits, self.adam.first, self.adam.second, strict=True))
-        addresses = [tensor.data_ptr() for tensors in state for tensor in tensors]
+        addresses = [(tensor.data_ptr(), tensor.stride()) for tensors in state for tensor in tensors]
         if addresses != self.addresses:
             for tensors, table in zip(state, self.wiring.shapes, strict=True):
                 wanted = (torch.float32, self.wiring.device, (table.regions, table.inputs, table.outputs), True)
