@@ -136,7 +136,7 @@ def test_a_random_circuit_follows_its_seed_alone():
     assert [table.shape for table in tables(*first.to_arrays())] == [(12, 5, 7), (4, 5, 5), (2, 5, 5), (1, 1, 5)]
     for ours, theirs in zip(first.parameters(), other.parameters(), strict=True):
         assert ours.dtype == torch.float32
-        assert 0 <= ours.min() and ours.max() < 1
+        assert ours.min() >= 0 and ours.max() < 1
         assert not torch.equal(ours, theirs)
     for table in tables(*first.to_arrays()):
         assert np.abs(table.sum(-1) - 1).max() <= 2 * table.shape[-1] * 2.0**-53

@@ -27,7 +27,8 @@ class Adam:
 
     @classmethod
     def start(cls, circuit: Circuit, lr: float) -> Self:
-        return cls(lr, *([torch.zeros_like(table.logits) for table in circuit.tables] for _ in range(2)), 0)
+        first, second = ([torch.zeros_like(table.logits) for table in circuit.tables] for _ in range(2))
+        return cls(lr, first, second)
 
     def advance(self) -> tuple[float, float]:
         """Count a step. Returns (rate, gain), for the update -rate * first / (gain * sqrt(second) + EPSILON)."""

@@ -30,7 +30,7 @@ def map_parts(function: Callable[[Tensor], Tensor], value: Value) -> Value:
 def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
     """The rows [variables, batch, components] of `table` that the codes pick, and `one` where they marginalise."""
     variables, categories, components = table.shape
-    marginalised = codes.T == categories
+    marginalised = codes.T.eq(categories)
     rows = codes.T.masked_fill(marginalised, 0) + categories * torch.arange(variables, device=codes.device)[:, None]
     picked = table.reshape(-1, components).index_select(0, rows.reshape(-1)).view(variables, -1, components)
     return torch.where(marginalised[..., None], one, picked) if marginalised.any() else picked

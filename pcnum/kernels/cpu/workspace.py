@@ -46,6 +46,7 @@ class Workspace:
         work = sum(regions * outputs * (inputs + 16 * block) for regions, inputs, outputs in self.shapes)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
         self.schedule = schedule(circuit, threads)
+        self.regions = regions = self._describe_regions()
         slots = np.arange(circuit.starts[-1]) if every_value else self.schedule.slots
         shared, own, width = int(slots.max()) + 1, max(0, -int(slots.min())), widest(circuit)
         scratch = self._scratch_sizes(width)
@@ -58,7 +59,8 @@ class Workspace:
         self.held: dict[str, Sequence[Tensor]] = {}  # whatever the records point to
 
         self.jobs = jobs = np.zeros(threads, JOB)
-        jobs["scheme"], jobs["compensated"] = _SCHEMES.get(self.scheme, -1), getattr(scheme, "compensated", False)
+        jobs["scheme"] = _SCHEMES.get(self.scheme, -1)
+        jobs["compensated"] = isinstance(scheme, PowerOfTwo) and bool(scheme.compensated)
         jobs["block"], jobs["slot_size"] = block, block * width
         jobs["last_slot"], jobs["ticket"] = shared - 1 + own * np.arange(1, threads + 1), self.ticket.ctypes.data
         jobs["values"], jobs["scales"], jobs["rows"] = (t.data_ptr() for t in (self.values, self.scales, self.rows))
@@ -68,11 +70,7 @@ class Workspace:
         for buffer in self.held["job row_of"]:
             buffer.numpy().fill(-1)
 
-        self.regions = regions = np.zeros(len(slots), REGION)
-        counts, inputs, outputs = zip(*self.shapes, strict=True)
-        regions["inputs"], regions["outputs"] = np.repeat(inputs, counts), np.repeat(outputs, counts)
-        regions["slot"], regions["arity"] = slots, self.schedule.arities
-        regions["children"] = self.schedule.children.ctypes.data + 4 * (regions["arity"].cumsum() - regions["arity"])
+        regions["slot"] = slots
         if gradients:
             self.point("products", [_buffer(r, block, stride(i)) for r, i, _ in self.shapes[1:]], first_layer=1)
             self.point("sums", [_buffer(r, block, stride(o)) for r, _, o in self.shapes[1:]], first_layer=1)
@@ -81,6 +79,21 @@ class Workspace:
             regions["flows"][-1] = self.upstream.ctypes.data
             self.links = np.empty((len(regions), block), np.int32)
             regions["links"] = self.links.ctypes.data + 4 * block * np.arange(len(regions))
+
+    def _describe_regions(self) -> np.ndarray:
+        """Each region's sizes and children. The logits can have been replaced since the circuit was checked."""
+        counts, inputs, outputs = zip(*self.shapes, strict=True)
+        arities, children = self.schedule.arities, self.schedule.children
+        regions = np.zeros(sum(counts), REGION)
+        regions["inputs"], regions["outputs"] = np.repeat(inputs, counts), np.repeat(outputs, counts)
+        if not (
+            np.array_equal(counts, np.diff(self.circuit.starts))
+            and min(*inputs, *outputs) > 0
+            and np.array_equal(regions["outputs"][children], np.repeat(regions["inputs"], arities))
+        ):
+            raise ValueError(f"the logits no longer fit the circuit's wiring: their shapes are now {self.shapes}")
+        regions["arity"], regions["children"] = arities, children.ctypes.data + 4 * (arities.cumsum() - arities)
+        return regions
 
     def _scratch_sizes(self, width: int) -> dict[str, int]:
         """In words of four bytes."""
