@@ -1,13 +1,34 @@
-"""The numerical referee for probabilistic circuits."""
+"""The numerical referee for probabilistic circuits. `pcnum.plots`, `.experiments` and `.bench` load on first use."""
+
+from importlib import import_module
+from types import ModuleType
 
 from pcnum.arithmetic.precision import DTYPES
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.datasets import load_dataset
+from pcnum.hardware import describe
 from pcnum.inference import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
 from pcnum.model.circuit import Circuit
 from pcnum.model.structures import Tree, image_tree, table_tree
+from pcnum.probing.bounds import error_bound
+from pcnum.probing.probe import Examination, examine, probe
 from pcnum.reference.certified import Enclosure, certified_log_likelihood
 from pcnum.reference.exact import reference_layers, reference_log_likelihood
+from pcnum.results import read_results, write_results
 from pcnum.sampling import impute, sample
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.fit import fit
+
+__all__ = [
+    "DTYPES", "SCHEMES", "Circuit", "EdgeLogSumExp", "Enclosure", "Examination", "Linear", "LogSumExp", "NoFlo",
+    "NonFiniteLoss", "PowerOfTwo", "Scheme", "Tree", "bits_per_dimension", "certified_log_likelihood",
+    "conditional_log_likelihood", "describe", "error_bound", "examine", "fit", "image_tree", "impute", "layer_values",
+    "load_dataset", "log", "log_likelihood", "probe", "read_results", "reference_layers", "reference_log_likelihood",
+    "sample", "table_tree", "write_results",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("bench", "experiments", "plots"):
+        return import_module(f"pcnum.{name}")
+    raise AttributeError(f"module 'pcnum' has no attribute {name!r}")

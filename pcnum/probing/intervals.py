@@ -1,0 +1,80 @@
+"""Intervals around true log-probabilities, and how each kind of rounding widens them. See docs/bounds.md."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.schemes import EdgeLogSumExp
+
+_TRUSTED_SUM = 1e-150  # below it, terms that underflow in float64 could be a share of the sum
+
+
+class Interval(NamedTuple):
+    """The computed logarithm lies in [true - down - drift, true + up + drift]. `down` is inf if it may be lost.
+
+    All are float64 [regions, batch, components], except that `drift`, the error of a scale that a region's components
+    share, has one component. Where the truth is 0, so is the computed value, and `up` and `down` mean nothing.
+    """
+
+    true: Tensor
+    up: Tensor
+    down: Tensor
+    drift: Tensor
+
+    @classmethod
+    def at(cls, true: Tensor) -> Self:
+        return cls(true, torch.zeros_like(true), torch.zeros_like(true), torch.zeros_like(true[..., :1]))
+
+    @property
+    def top(self) -> Tensor:
+        """The most that a region's largest logarithm can be, drift aside."""
+        return (self.true + self.up).amax(-1, keepdim=True)
+
+    @property
+    def bottom(self) -> Tensor:
+        """The least that it can be."""
+        return (self.true - self.down).amax(-1, keepdim=True)
+
+    def widened(self, up: Tensor | float, down: Tensor | float) -> Self:
+        zero = self.true == -math.inf
+        up, down = ((old + new).nan_to_num_(math.inf, math.inf) for old, new in ((self.up, up), (self.down, down)))
+        return self._replace(up=up.masked_fill_(zero, 0), down=down.masked_fill_(zero, 0))
+
+    def times(self, other: Self) -> Self:
+        """The exact product."""
+        return self._replace(true=self.true + other.true, drift=self.drift + other.drift).widened(other.up, other.down)
+
+    def relative(self, error: float) -> Self:
+        """The probability is multiplied by a factor within `error` of 1."""
+        return self.widened(math.log1p(error), -math.log1p(-error) if error < 1 else math.inf)
+
+    def absolute(self, log_error: Tensor | float, log_share: Tensor | float = math.inf) -> Self:
+        """The probability moves by at most exp(log_error), and by at most exp(log_share) times itself."""
+        against_truth, most = log_error - self.true, torch.as_tensor(log_share, dtype=torch.float64)
+        gain, loss = (torch.fmin(against_truth + side, most.to(side.device)) for side in (-self.up, self.down))
+        return self.widened(gain.logaddexp(torch.zeros_like(gain)), -torch.log1p(-loss.exp()))
+
+    def logarithmic(self, error: float, origin: Tensor | float = 0) -> Self:
+        """The logarithm moves by at most `error` times its distance from `origin`."""
+        distance = self.true - origin
+        return self.widened(error * (distance + self.up).abs(), error * (distance - self.down).abs())
+
+    def mixed(self, weights: Tensor) -> Self:
+        """The exact weighted sum. Each input's error counts with its share of the sum, and never more than in full."""
+        largest = self.true.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        log_p = self.true - largest
+        sums = log_p.exp() @ weights.mT
+        true, doubtful = sums.log() + largest, sums < _TRUSTED_SUM
+        for region in doubtful.flatten(1).any(1).nonzero():
+            true[region] = EdgeLogSumExp().weighted_sum(weights[region].log(), self.true[region])
+
+        def mean(terms: Tensor) -> Tensor:
+            return (terms @ weights.mT / sums).masked_fill_(doubtful, math.nan)
+
+        gained = mean((log_p + self.up).exp() * -torch.expm1(-self.up))
+        lost, kept = mean(log_p.exp() * -torch.expm1(-self.down)), mean((log_p - self.down).exp())
+        up = torch.fmin(gained.log1p(), self.up.amax(-1, keepdim=True))
+        down = torch.fmin(-torch.where(lost < 0.5, torch.log1p(-lost), kept.log()), self.down.amax(-1, keepdim=True))
+        return self.at(true)._replace(drift=self.drift).widened(up, down)

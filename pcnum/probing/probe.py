@@ -1,0 +1,120 @@
+"""The probe: schemes and dtypes against a reference, in every layer."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name, strict
+from pcnum.arithmetic.schemes import SCHEMES, Scheme, check_scheme
+from pcnum.hardware import describe
+from pcnum.kernels import choose_evaluator
+from pcnum.limits import MAX_DIGITS, whole_number
+from pcnum.model.circuit import Circuit
+from pcnum.model.evidence import Evidence
+from pcnum.probing.measure import Trial
+from pcnum.probing.standard import establish
+from pcnum.probing.summary import input_table, layer_table, region_table, variable_table
+from pcnum.reference.exact import working_bits
+from pcnum.reference.truth import REFERENCES
+
+FEWEST_DIGITS = 25  # fewer would not leave the reference's own error far below float64's
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Examination:
+    """Tidy tables with a row for each scheme and dtype, and for each layer, region, variable or input."""
+
+    layers: pd.DataFrame
+    regions: pd.DataFrame
+    variables: pd.DataFrame
+    inputs: pd.DataFrame
+
+    @property
+    def root(self) -> pd.DataFrame:
+        """The rows of `layers` for the last layer: the error of log p itself."""
+        return self.layers[self.layers["layer"] == self.layers["layer"].max()].reset_index(drop=True)
+
+
+def probe(
+    circuit: Circuit,
+    x: Any,
+    schemes: Iterable[Scheme] = SCHEMES,
+    dtypes: Iterable[torch.dtype] = DTYPES,
+    **options: Any,
+) -> pd.DataFrame:
+    """A row for each scheme, dtype and layer: its errors, their bound, and what underflowed. Options are `examine`'s."""
+    return examine(circuit, x, schemes, dtypes, **options).layers
+
+
+def examine(
+    circuit: Circuit,
+    x: Any,
+    schemes: Iterable[Scheme] = SCHEMES,
+    dtypes: Iterable[torch.dtype] = DTYPES,
+    *,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+    reference: str = "flint",
+    digits: int = 30,
+    gradients: bool = True,
+    source: str = "unspecified",
+    progress: bool = False,
+) -> Examination:
+    """Compare every value of every layer with the reference, "flint" or "mpmath", which runs once on the CPU.
+
+    By default it examines the path that `log_likelihood` takes; the column `path` says which that was. `source`
+    labels the data. It holds about 80 bytes for each value of each input, and refuses what does not fit in memory.
+    """
+    evidence = Evidence(circuit, x, observed)
+    if not len(evidence):
+        raise ValueError("x holds no inputs")
+    if reference not in REFERENCES:
+        raise ValueError(f"reference must be one of {', '.join(REFERENCES)}, not {reference!r}")
+    bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
+    named = _names([check_scheme(scheme) for scheme in _listed(schemes, "schemes")])
+    plan = list(product(named, dict.fromkeys(map(as_dtype, _listed(dtypes, "dtypes")))))
+    context = {"inputs": len(evidence), "reference": reference, "source": source}
+    tables = []
+    with torch.no_grad():
+        circuit = circuit.on(device)
+        context |= {"device": circuit.device.type, "hardware": describe(circuit.device)}
+        for (_, scheme), dtype in plan:
+            choose_evaluator(circuit, scheme, dtype, path)  # a path that does not exist fails before the long wait
+        standard = establish(circuit, evidence, reference, bits, progress)
+        for (name, scheme), dtype in tqdm(plan, "schemes", disable=not progress):
+            with strict(circuit.device):
+                trial = Trial(
+                    circuit, evidence, standard, scheme, dtype, choose_evaluator(circuit, scheme, dtype, path)
+                )
+                readings = trial.readings()
+                layers, regions = layer_table(trial, readings, gradients), region_table(circuit, readings)
+            variables = variable_table(circuit, regions["contribution"].to_numpy())
+            keys = {"scheme": name, "dtype": dtype_name(dtype), "path": trial.evaluator.path}
+            found = (layers, regions, variables, input_table(trial, readings[-1]))
+            tables.append([table.assign(**keys, **context)[[*keys, *table, *context]] for table in found])
+    return Examination(*(pd.concat(group, ignore_index=True) for group in zip(*tables, strict=True)))
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    """One item stands for a list of one."""
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not items:
+        raise ValueError(f"{name} is empty, so there is nothing to probe")
+    return items
+
+
+def _names(schemes: Sequence[Scheme]) -> list[tuple[str, Scheme]]:
+    """Schemes that share a name are numbered, so that their rows stay apart."""
+    seen: Counter[str] = Counter()
+    named = []
+    for scheme in schemes:
+        seen[scheme.name] += 1
+        named.append((scheme.name + (f" ({seen[scheme.name]})" if seen[scheme.name] > 1 else ""), scheme))
+    return named
