@@ -12,7 +12,7 @@ _FORMULA = re.compile(r"\s*[=+\-@']")  # how a cell that a spreadsheet would exe
 
 
 def write_results(table: pd.DataFrame, path: StrPath) -> None:
-    """Write atomically, with every digit. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    """Write atomically, with every digit. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     marked = table.astype(object).map(_mark).rename(columns=_mark).assign(format_version=VERSION)
     with atomic(path) as temporary:
         marked.to_csv(temporary, index=False)
@@ -21,7 +21,7 @@ def write_results(table: pd.DataFrame, path: StrPath) -> None:
 def read_results(path: StrPath) -> pd.DataFrame:
     """Read what `write_results` wrote."""
     try:
-        table = pd.read_csv(path, float_precision="round_trip", keep_default_na=False, na_values=[""])
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     except ValueError as error:
         raise ValueError(f"{path} is not a table of results: {error}") from error
     if "format_version" not in table:

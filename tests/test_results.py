@@ -3,6 +3,7 @@
 import csv
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -19,6 +20,12 @@ def test_a_table_comes_back_whole_and_its_text_is_no_formula(tmp_path):
     with (tmp_path / "table.csv").open(newline="", encoding="utf-8") as file:
         first_cells = [row[0] for row in csv.reader(file)]
     assert first_cells[:5] == ["'=name", "'=1+1", "'@SUM(A1)", "'-x", "' +y"]
+
+
+def test_every_digit_survives(tmp_path):
+    table = pd.DataFrame({"error": np.exp(np.random.default_rng(0).normal(0, 30, 2000))})
+    pcnum.write_results(table, tmp_path / "table.csv")
+    assert pcnum.read_results(tmp_path / "table.csv")["error"].tolist() == table["error"].tolist()
 
 
 @pytest.mark.parametrize(

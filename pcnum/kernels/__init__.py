@@ -1,6 +1,6 @@
 """Fast copies of the plain path, and the choice between the two. Numba and Triton are imported only when needed."""
 
-from importlib.util import find_spec
+import warnings
 
 import torch
 
@@ -11,11 +11,12 @@ from pcnum.model.circuit import Circuit
 
 PATHS = ("auto", "plain", "fast")
 FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
+_WIDEST_ON_GPU = 8192  # components; a wider row does not fit in the registers
 
 
 def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
     """The fast evaluator if `path` allows it and there is one, else the plain one."""
-    if not _use_kernels(path, _no_kernel(scheme, dtype), circuit.device):
+    if not _use_kernels(path, _no_kernel(scheme, dtype), circuit):
         return PlainEvaluator(circuit, scheme, dtype)
     if circuit.device.type == "cuda":
         from pcnum.kernels.gpu.driver import GpuEvaluator
@@ -32,7 +33,7 @@ def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: A
     On the CPU, a scheme or dtype without kernels still has the fused optimiser under its plain walk.
     """
     obstacle = _not_fusable(circuit)
-    if _use_kernels(path, obstacle or _no_kernel(scheme, dtype), circuit.device):
+    if _use_kernels(path, obstacle or _no_kernel(scheme, dtype), circuit):
         if circuit.device.type == "cuda":
             from pcnum.kernels.gpu.driver import GpuStepper
 
@@ -53,10 +54,10 @@ def check_path(path: str) -> str:
     return path
 
 
-def _use_kernels(path: str, obstacle: str | None, device: torch.device) -> bool:
+def _use_kernels(path: str, obstacle: str | None, circuit: Circuit) -> bool:
     if check_path(path) == "plain":
         return False
-    obstacle = obstacle or _no_backend(device)
+    obstacle = obstacle or _no_backend(circuit)
     if path == "fast" and obstacle:
         raise ValueError(f"there is no fast path here: {obstacle}")
     return not obstacle
@@ -68,14 +69,18 @@ def _no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
     return None if dtype == torch.float32 else f"kernels compute in float32, not {dtype}"
 
 
-def _no_backend(device: torch.device) -> str | None:
-    if device.type == "cpu":
+def _no_backend(circuit: Circuit) -> str | None:
+    if circuit.device.type == "cpu":
         return None
-    if find_spec("triton") is None:
-        return "the GPU kernels need Triton, which is not installed"
-    from pcnum.kernels.gpu.driver import obstacle
-
-    return obstacle(device)
+    if max(table.logits.shape[2] for table in circuit.tables) > _WIDEST_ON_GPU:
+        return f"the GPU kernels hold at most {_WIDEST_ON_GPU:,} components"
+    try:
+        from pcnum.kernels.gpu.driver import obstacle
+    except (ImportError, AttributeError) as error:
+        reason = f"the GPU kernels need Triton 3.6 or later, and could not be imported ({error})"
+        warnings.warn(f"{reason}. pcnum takes the plain path.", RuntimeWarning, stacklevel=1)
+        return reason
+    return obstacle(circuit.device)
 
 
 def _not_fusable(circuit: Circuit) -> str | None:

@@ -68,6 +68,7 @@ class Trial:
             error = true.truth.error_of(log_p)
             local = true.truth.error_of(self._read(self.evaluator.layer(number, rounded), true)) if number else error
             size, local_size = (np.nan_to_num(np.abs(e), nan=math.inf, posinf=math.inf) for e in (error, local))
+            subnormal = torch.cat([_subnormal(part).reshape(*log_p.shape[:2], -1) for part in parts(value)], -1)
             survived, possible = np.isfinite(error), true.high > -math.inf
             yield {
                 "max_error": size.max(-1),
@@ -80,9 +81,7 @@ class Trial:
                 "contribution": np.abs((true.flow * np.where(np.isfinite(local), local, -1)).sum(-1)),
                 "bound": bound,
                 "underflowed": ((log_p == -math.inf) & possible).sum(-1),
-                "subnormal": sum(_subnormal(part).reshape(*log_p.shape[:2], -1).sum(-1) for part in parts(value))
-                .cpu()
-                .numpy(),
+                "subnormal": subnormal.sum(-1).cpu().numpy(),
                 "nan": np.isnan(log_p).sum(-1),
                 "spurious": ((log_p == math.inf) | ((log_p > -math.inf) & ~possible)).sum(-1),
             } | ({"root_error": error[0].T} if number == len(truths) - 1 else {})

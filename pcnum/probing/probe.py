@@ -48,7 +48,7 @@ def probe(
     dtypes: Iterable[torch.dtype] = DTYPES,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each scheme, dtype and layer: its errors, their bound, and what underflowed. Options are `examine`'s."""
+    """A row for each scheme, dtype and layer: its errors, their bound, what underflowed. Options are `examine`'s."""
     return examine(circuit, x, schemes, dtypes, **options).layers
 
 
@@ -80,7 +80,7 @@ def examine(
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
     named = _names([check_scheme(scheme) for scheme in _listed(schemes, "schemes")])
     plan = list(product(named, dict.fromkeys(map(as_dtype, _listed(dtypes, "dtypes")))))
-    context = {"inputs": len(evidence), "reference": reference, "source": source}
+    context: dict[str, Any] = {"inputs": len(evidence), "reference": reference, "source": source}
     tables = []
     with torch.no_grad():
         circuit = circuit.on(device)

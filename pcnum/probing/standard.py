@@ -40,7 +40,7 @@ class TrueLayer:
 
 @dataclass(frozen=True)
 class Standard:
-    """For each layer: its true values, its float64 weights, and their expected counts. The last two are as logits are."""
+    """For each layer: its true values, and its float64 weights and their expected counts, shaped like the logits."""
 
     layers: list[TrueLayer]
     weights: list[torch.Tensor]

@@ -1,0 +1,103 @@
+"""Figures of rounding and underflow."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pcnum.arithmetic.precision import as_dtype, dtype_name
+from pcnum.plots.style import legend, literal, panels, require, style
+
+_BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": ""}
+_LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
+
+
+def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
+    """The largest error in each layer of a `probe` table, beside its bound. With `local`, each layer's own error."""
+    column = "max_local_error" if local else "max_error"
+    require(table, "scheme", "dtype", "layer", column, "max_finite_error", "bound")
+    heading = "The error that each layer adds" if local else "Error against depth, beside its a priori bound"
+    return _errors(table, "layer", column, title or heading, "layer (0 = leaves)")[0]
+
+
+def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> Figure:
+    """The largest error of log p against the column `by`, in a table with one root row for each of its values."""
+    require(table, "scheme", "dtype", by, "max_error", "max_finite_error", "bound")
+    figure, axes = _errors(table, by, "max_error", title or f"The error of log p against {by}", by)
+    sizes = table[by].unique()
+    for panel in axes:
+        if sizes.max() > 10 * sizes.min() > 0:
+            panel.set_xscale("log", base=2)
+        panel.set_xticks(sizes, list(map(str, sizes)))
+    return figure
+
+
+def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) -> tuple[Figure, list[Axes]]:
+    if table.duplicated(["scheme", "dtype", x]).any():
+        raise ValueError(f"the table has several rows for one scheme, dtype and {x}; select one run")
+    figure, axes = panels(table, title, table["dtype"].nunique(), (3.2, 3.6))
+    accumulated, schemes = column == "max_error", table["scheme"].unique().tolist()
+    for panel, (dtype, part) in zip(axes, table.groupby("dtype", sort=False), strict=True):
+        panel.set(title=literal(dtype), xlabel=literal(label), yscale="log")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
+            look, lost = style(str(scheme)), rows[x][rows[column] == math.inf]
+            panel.plot(rows[x], _drawable(rows["max_finite_error" if accumulated else column]), **look)
+            if accumulated:
+                panel.plot(rows[x], _drawable(rows["bound"]), **look | _BOUND)
+            height = np.full(len(lost), 0.98 - 0.03 * schemes.index(scheme))
+            panel.plot(lost, height, transform=panel.get_xaxis_transform(), **look | _LOST)
+        if (part[column] == math.inf).any():  # room for the crosses
+            low, high = np.log10(panel.get_ylim())
+            panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.04 * (len(schemes) + 1)))
+        panel.grid(alpha=0.25)
+    axes[0].set_ylabel("largest finite error (nats)")
+    extras = {"bound, where it is finite": _BOUND} if accumulated else {}
+    legend(figure, table, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
+    return figure, axes
+
+
+def _drawable(errors: pd.Series) -> pd.Series:
+    return errors.where((errors > 0) & (errors < math.inf))
+
+
+def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, title: str | None = None) -> Figure:
+    """Where the error of log p arises, from `Examination.variables`: a picture for each scheme, on its own scale."""
+    require(table, "scheme", "dtype", "row", "column", "contribution")
+    name = dtype_name(as_dtype(dtype))
+    table = table[table["dtype"] == name]
+    if table.empty:
+        raise ValueError(f"the table has no rows for {name}")
+    heading = title or f"Where in the image the error arises, in {name}"
+    figure, axes = panels(table, heading, table["scheme"].nunique(), (2.7, 2.9))
+    for panel, (scheme, rows) in zip(axes, table.groupby("scheme", sort=False), strict=True):
+        picture = rows.pivot(index="row", columns="column", values="contribution")
+        drawn = panel.imshow(picture, cmap="magma", vmin=0, aspect="equal" if len(picture) > 1 else "auto")
+        panel.set_title(literal(scheme), color=style(str(scheme))["color"], fontsize=10)
+        panel.set_axis_off()
+        figure.colorbar(drawn, ax=panel, location="bottom", shrink=0.8, label="nats a pixel", format="%.2g",
+                        ticks=MaxNLocator(2))  # fmt: skip
+    return figure
+
+
+def magnitudes(table: pd.DataFrame, *, title: str = "Probabilities fall out of every format's range") -> Figure:
+    """The range of the true log-probabilities in each layer, from `experiments.magnitudes`, and each dtype's floor."""
+    require(table, "layer", "smallest", "largest")
+    figure, (panel,) = panels(table, title, 1, (8, 3.6))
+    panel.fill_between(table["layer"], table["smallest"], table["largest"], color="black", alpha=0.12, linewidth=0)
+    panel.plot(table["layer"], table["largest"], "k.-", label="largest value in the layer")
+    panel.plot(table["layer"], table["smallest"], "k.:", label="smallest")
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        floor = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
+        panel.axhline(floor, color=style("Linear")["color"], linewidth=1)
+        panel.annotate(f"smallest {dtype_name(dtype)}", (0, floor), (4, 2), ("axes fraction", "data"), "offset points")
+    panel.set_yscale("symlog", linthresh=1)
+    panel.set(xlabel="layer (0 = leaves)", ylabel="true log p (nats)", ylim=(None, 0))
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.legend(frameon=False, loc="upper right")
+    return figure

@@ -1,0 +1,81 @@
+"""What all figures share: a colour for each scheme, titles, and saving."""
+
+import io
+import textwrap
+import zlib
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from pcnum.files import StrPath, atomic
+
+_STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
+    "Linear": ("#999999", "v"),
+    "LogSumExp": ("#0072B2", "o"),
+    "EdgeLogSumExp": ("#56B4E9", "s"),
+    "NoFlo": ("#D55E00", "^"),
+    "PowerOfTwo": ("#009E73", "D"),
+    "PowerOfTwo(compensated=False)": ("#E69F00", "d"),
+}
+_OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C510A") for marker in "P*hp<>"]
+_CONTEXT = {"source": "{}", "inputs": "{:,} inputs", "reference": "against {}", "hardware": "{}"}
+
+
+class Picture(Figure):
+    """A figure that a notebook can show without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=90)
+        return buffer.getvalue()
+
+
+def style(scheme: str) -> dict[str, Any]:
+    """A scheme's colour and marker. A user's scheme keeps its own too, by its name."""
+    colour, marker = _STYLES.get(scheme) or _OTHERS[zlib.crc32(str(scheme).encode()) % len(_OTHERS)]
+    return {"color": colour, "marker": marker, "markersize": 4}
+
+
+def literal(text: object) -> str:
+    """Text that matplotlib will not read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def require(table: pd.DataFrame, *columns: str) -> None:
+    if missing := [name for name in columns if name not in table]:
+        raise ValueError(f"this figure needs a table with the columns {', '.join(missing)}")
+    if table.empty:
+        raise ValueError("the table has no rows, so there is nothing to draw")
+
+
+def panels(table: pd.DataFrame, title: str, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
+    """A row of panels, each of `size` inches, under a title and a line that says where the table comes from."""
+    width = max(8, count * size[0])
+    figure = Picture((width, size[1] + 1.2), layout="constrained")
+    origin = [", ".join(map(form.format, table[name].unique())) for name, form in _CONTEXT.items() if name in table]
+    lines = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
+    figure.suptitle(literal(title) + "\n" * len(lines), fontweight="bold")
+    figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(lines)), ha="center", va="top", size=9)
+    axes = [figure.add_subplot(1, count, place + 1) for place in range(count)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def legend(figure: Figure, table: pd.DataFrame, extras: dict[str, dict[str, Any]]) -> None:
+    """The table's schemes, then the meaning of some kinds of line."""
+    entries = {literal(scheme): style(scheme) for scheme in table["scheme"].unique()}
+    entries |= {name: {"color": "black"} | line for name, line in extras.items()}
+    handles = [Line2D([], [], **line) for line in entries.values()]
+    columns = min(len(entries), int(figure.get_figwidth() / 2.3))
+    figure.legend(handles, list(entries), loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+
+
+def save(figure: Figure, path: StrPath) -> None:
+    """Write a figure atomically, in the format that the suffix names."""
+    with atomic(path) as temporary:
+        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120)
