@@ -10,13 +10,11 @@ import numpy as np
 
 from pcnum.kernels.cpu.elementary import exp, log
 from pcnum.kernels.cpu.layout import CHUNK, LOG_SUM_EXP, NOFLO, POWER_OF_TWO, stride
-from pcnum.kernels.cpu.matrix import multiply
 from pcnum.kernels.cpu.rows import list_categories, list_combinations, slot
 from pcnum.kernels.cpu.simd import (
     LANES,
     Pointer,
     floats,
-    floor,
     integers,
     kernel,
     largest_lane,
@@ -26,6 +24,7 @@ from pcnum.kernels.cpu.simd import (
     store,
     where,
 )
+from pcnum.kernels.cpu.sums import split_weights, weighted_sums
 from pcnum.kernels.cpu.weights import fill, prepare, weight_row, weight_rows
 
 
@@ -148,33 +147,6 @@ def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Poi
 
 
 @kernel
-def _split(values: Pointer, count: int, size: int, grid: float, high: Pointer, low: Pointer) -> None:
-    for b in range(count):
-        for j in range(b * stride(size), b * stride(size) + size, LANES):
-            value = load(values, j)
-            truncated = floor(value * (1 / grid)) * grid
-            store(high, j, truncated)
-            store(low, j, value - truncated)
-
-
-@kernel
-def _sums(job: Any, region: Any, p: Pointer, count: int, sums: Pointer, wanted: tuple[Pointer, int]) -> None:
-    across, width, shape = stride(region.inputs), stride(region.outputs), (count, region.inputs, region.outputs)
-    weights, step = (floats(job.weights), width), np.int64(1)
-    if not job.compensated:
-        multiply((p, across, step), weights, (sums, width), shape, np.bool_(False), wanted)
-        return
-    high, low, rest, nothing = floats(job.p_high), floats(job.p_low), floats(job.rest), (p, np.int64(0))
-    _split(p, count, region.inputs, 2.0**-11, high, low)
-    multiply((low, across, step), weights, (rest, width), shape, np.bool_(False), wanted)
-    multiply((high, across, step), (floats(job.low), width), (rest, width), shape, np.bool_(True), nothing)
-    multiply((high, across, step), (floats(job.high), width), (sums, width), shape, np.bool_(False), nothing)
-    for b in range(count):
-        for j in range(b * width, b * width + region.outputs, LANES):
-            store(sums, j, load(sums, j) + load(rest, j))
-
-
-@kernel
 def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
     values, scales, _ = slot(job, region)
     list_combinations(job, regions, region)
@@ -182,12 +154,12 @@ def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
     prepare(job, region)
     weight_rows(job, region, np.int64(0), region.inputs)
     if job.compensated:
-        _split(floats(job.weights), region.inputs, region.outputs, 2.0**-12, floats(job.high), floats(job.low))
+        split_weights(job, region)
     for start in range(0, region.distinct, CHUNK):
         count = min(CHUNK, region.distinct - start)
         p = floats(region.products) + start * across if region.products else floats(job.p)
         sums = floats(region.sums) + start * width if region.products else floats(job.sums)
         wanted = upcoming.inputs * upcoming.outputs if start + 2 * CHUNK > region.distinct else 0
         _product(job, regions, region, start, count, p, scales + start)
-        _sums(job, region, p, count, sums, (floats(upcoming.logits), wanted))
+        weighted_sums(job, region, p, count, sums, (floats(upcoming.logits), wanted))
         _to_value(job, sums, scales + start, values + start * width, count, region.outputs)

@@ -1,5 +1,6 @@
 """Small float32 matrix products and transposes. Every row is padded to a whole number of vectors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -24,7 +25,19 @@ _WIDE = 4 if LANES == 16 else 2  # vectors in a row of a tile: six such rows fil
 _DEPTH = 64  # rows of the right factor that stay in the first-level cache
 
 
-def _tile(rows: int, vectors: int) -> Any:
+def _add_product(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", _VECTOR, left, right, total)
+
+
+def _add_two_products(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    """Each lane's bits hold two int16 in the factors, and one int32 in the total. x86 has an instruction for it."""
+    short, long, whole = (ir.VectorType(ir.IntType(bits), n * LANES) for bits, n in ((16, 2), (32, 2), (32, 1)))
+    products = builder.mul(*(builder.sext(builder.bitcast(factor, short), long) for factor in (left, right)))
+    pairs = builder.add(*(shuffle(builder, products, products, list(range(odd, 2 * LANES, 2))) for odd in (0, 1)))
+    return builder.bitcast(builder.add(builder.bitcast(total, whole), pairs), _VECTOR)
+
+
+def _tile(rows: int, vectors: int, step: Callable[..., Any]) -> Any:
     """A block of a product whose sums stay in registers. Each step also prefetches, `pace` floats further on."""
 
     def emit(builder: Any, a: Any, a_row: Any, a_step: Any, b: Any, b_row: Any, c: Any, c_row: Any, *rest: Any) -> None:
@@ -43,16 +56,15 @@ def _tile(rows: int, vectors: int) -> Any:
             for (i, j), total in zip(cells, sums, strict=True):
                 if j == 0:
                     left = spread(builder, builder.load(builder.gep(a_column, [builder.mul(a_row, index(i))])), _VECTOR)
-                added = call(builder, f"llvm.fma.v{LANES}f32", _VECTOR, left, right[j], builder.load(total))
-                builder.store(added, total)
+                builder.store(step(builder, left, right[j], builder.load(total)), total)
         for place, total in zip(places, sums, strict=True):
             builder.store(builder.load(total), place, align=4)
 
     return instruction(lambda *_: types.none)(emit)
 
 
-def _panel(vectors: int) -> Any:
-    six, four, two, one = (_tile(rows, vectors) for rows in (6, 4, 2, 1))
+def _panel(vectors: int, step: Callable[..., Any]) -> Any:
+    six, four, two, one = (_tile(rows, vectors, step) for rows in (6, 4, 2, 1))
 
     @kernel
     def panel(a: Any, b: Any, c: Any, rows: int, depth: int, add: bool, ahead: Pointer, pace: int) -> Pointer:
@@ -78,28 +90,33 @@ def _panel(vectors: int) -> Any:
     return panel
 
 
-_wide_panel, _narrow_panel = _panel(_WIDE), _panel(1)
+def _product(step: Callable[..., Any]) -> Any:
+    wide_panel, narrow_panel = _panel(_WIDE, step), _panel(1, step)
+
+    @kernel
+    def multiply(a: Any, b: Any, c: Any, shape: tuple[int, int, int], add: bool, wanted: tuple[Pointer, int]) -> None:
+        """c = a @ b, or c += a @ b, with `shape` = (rows, depth, columns). Each sum takes its terms in order.
+
+        `a` is (pointer, row stride, column stride); `b` and `c` are (pointer, row stride). The arithmetic hides the
+        wait for `wanted` = (pointer, floats), which is fetched from memory meanwhile.
+        """
+        rows, depth, columns = shape
+        ahead, size = wanted
+        steps = (rows + 5) // 6 * depth * ((columns + _WIDE * LANES - 1) // (_WIDE * LANES))
+        pace = min(16, (size + steps - 1) // steps)
+        column = 0
+        while column < columns:
+            wide = columns - column > (_WIDE - 1) * LANES
+            for start in range(0, depth, _DEPTH):
+                left, right = (a[0] + start * a[2], a[1], a[2]), (b[0] + (start * b[1] + column), b[1])
+                arguments = (left, right, (c[0] + column, c[1]), rows, min(_DEPTH, depth - start), add or start > 0)
+                ahead = wide_panel(*arguments, ahead, pace) if wide else narrow_panel(*arguments, ahead, pace)
+            column += _WIDE * LANES if wide else LANES
+
+    return multiply
 
 
-@kernel
-def multiply(a: Any, b: Any, c: Any, shape: tuple[int, int, int], add: bool, wanted: tuple[Pointer, int]) -> None:
-    """c = a @ b, or c += a @ b, with `shape` = (rows, depth, columns). Each sum takes its terms in order.
-
-    `a` is (pointer, row stride, column stride); `b` and `c` are (pointer, row stride). The arithmetic hides the wait
-    for `wanted` = (pointer, floats), which is fetched from memory meanwhile.
-    """
-    rows, depth, columns = shape
-    ahead, size = wanted
-    steps = (rows + 5) // 6 * depth * ((columns + _WIDE * LANES - 1) // (_WIDE * LANES))
-    pace = min(16, (size + steps - 1) // steps)
-    column = 0
-    while column < columns:
-        wide = columns - column > (_WIDE - 1) * LANES
-        for start in range(0, depth, _DEPTH):
-            left, right = (a[0] + start * a[2], a[1], a[2]), (b[0] + (start * b[1] + column), b[1])
-            arguments = (left, right, (c[0] + column, c[1]), rows, min(_DEPTH, depth - start), add or start > 0)
-            ahead = _wide_panel(*arguments, ahead, pace) if wide else _narrow_panel(*arguments, ahead, pace)
-        column += _WIDE * LANES if wide else LANES
+multiply, multiply_pairs = _product(_add_product), _product(_add_two_products)
 
 
 @instruction(lambda *_: types.none)

@@ -101,7 +101,7 @@ class Workspace:
         matrix, chunk, column = max(*tiles[1:], BAND * width), CHUNK * width, max(self.block, CHUNK) + LANES
         return (
             dict.fromkeys(("weights", "high", "low"), matrix)
-            | dict.fromkeys(("p", "p_high", "p_low", "sums"), chunk)
+            | dict.fromkeys(("p", "p_high", "p_low", "p_pairs", "sums"), chunk)
             | dict.fromkeys(("largest", "picked", "used"), column)
             | dict.fromkeys(("wide_total", "total", "mass"), 2 * width)
             | {"wide": 2 * max(tiles), "rest": max(chunk, self.block * BAND), "ratios": column * width}
