@@ -40,6 +40,17 @@ def assert_bpd(bpd, circuit, x, scheme, dtype=torch.float32, observed=None):
     assert abs(bpd * circuit.variables * math.log(2) + log_p.mean()) <= tolerance(circuit, scheme, dtype, log_p).mean()
 
 
+def test_best_weights_that_wait_on_disk_come_back_the_same(monkeypatch):
+    x, results = torch.randint(3, (60, 6), generator=torch.Generator().manual_seed(0)), []
+    for largest in (2**26, 1):
+        monkeypatch.setattr("pcnum.training.state._LARGEST_IN_MEMORY", largest)
+        circuit = pcnum.Circuit.random(pcnum.table_tree(6), 8, 3)
+        history = pcnum.fit(circuit, x, batch_size=5, patience=2, validation=0.3, progress=False)
+        assert not history["kept"].iloc[-1]
+        results.append(circuit.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_the_defaults_are_the_papers_recipe(capsys):
     recipe = {"scheme": pcnum.NoFlo(), "lr": 0.05, "batch_size": 50, "epochs": 50, "patience": 5, "validation": 0.05}
     parameters = inspect.signature(pcnum.fit).parameters

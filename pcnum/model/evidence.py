@@ -43,8 +43,11 @@ class Evidence:
 
     def codes(self, rows: slice | np.ndarray = slice(None)) -> Tensor:
         x = self.x[rows]
-        codes = np.full(x.shape, self.categories, np.int32)
-        np.copyto(codes, x, casting="unsafe", where=True if self.observed is None else self.observed[rows])
+        if self.observed is None:
+            codes = x.astype(np.int32, order="C")
+        else:
+            codes = np.full(x.shape, self.categories, np.int32)
+            np.copyto(codes, x, casting="unsafe", where=self.observed[rows])
         return torch.from_numpy(codes.reshape(len(x), self.variables))
 
     def _check_values(self, rows: slice) -> None:

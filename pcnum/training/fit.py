@@ -3,6 +3,7 @@
 import math
 import time
 import zlib
+from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from pcnum.limits import MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
-from pcnum.training.state import Run
+from pcnum.training.state import Run, shelf
 
 PAPER_SCHEME = NoFlo()
 
@@ -65,14 +66,15 @@ def fit(
     _check_trainable(circuit)
     home, target = circuit.device, resolve_device(device, circuit.device)
     size = sum(table.logits.nbytes for table in circuit.tables)
-    require_memory((3 + (target != home)) * size, "training this circuit", target)
+    require_memory((2 + (checkpoint is not None) + (target != home)) * size, "training this circuit", target)
     recipe: dict[str, Any] = {
         "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": float(lr), "batch_size": batch_size,
         "validation": float(validation), "seed": seed,
     }  # fmt: skip
-    try:
+    with ExitStack() as cleanup:
+        cleanup.callback(circuit.to, home)
         circuit.to(target)
-        run = Run(circuit, Adam.start(circuit, float(lr)), recipe, [_snapshot(t.logits) for t in circuit.tables])
+        run = Run(circuit, Adam.start(circuit, float(lr)), recipe, cleanup.enter_context(shelf()))
         stepper = choose_stepper(circuit, scheme, dtype, run.adam, path)
         if checkpoint is not None:
             recipe |= _fingerprints(circuit, evidence)
@@ -129,8 +131,6 @@ def fit(
                         run.save(checkpoint)
         finally:
             run.restore_kept()
-    finally:
-        circuit.to(home)
     history = pd.DataFrame(run.history).assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
     history.insert(3, "kept", history["epoch"] == run.kept_epoch)
     return history
@@ -149,10 +149,6 @@ def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np
 
 def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(rows, range(size, len(rows), size))
-
-
-def _snapshot(logits: torch.Tensor) -> torch.Tensor:
-    return logits.detach().clone()
 
 
 def _check_trainable(circuit: Circuit) -> None:

@@ -1,8 +1,10 @@
 """Where a training run stands, and its checkpoint file."""
 
 import math
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,12 @@ from pcnum.files import StrPath, read_tensors, write_tensors
 from pcnum.model.circuit import Circuit
 
 FORMAT, VERSION = "pcnum checkpoint", 1
+_LARGEST_IN_MEMORY = 2**26  # bytes
+
+
+def shelf() -> IO[bytes]:
+    """A place for the best weights. They are touched once an epoch, so large ones wait in a temporary file."""
+    return tempfile.SpooledTemporaryFile(_LARGEST_IN_MEMORY)
 
 
 @dataclass
@@ -21,9 +29,12 @@ class Run:
     circuit: Circuit
     adam: Adam
     recipe: dict[str, Any]
-    kept: list[Tensor]
+    kept: IO[bytes]
     kept_epoch: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._keep(self.logits)
 
     @property
     def logits(self) -> list[Tensor]:
@@ -34,15 +45,17 @@ class Run:
         best = self.history[self.kept_epoch - 1]["validation_bpd"] if self.kept_epoch else math.inf
         self.history.append(row)
         if math.isnan(row["validation_bpd"]) or row["validation_bpd"] < best:
-            _copy(self.logits, self.kept)
+            self._keep(self.logits)
             self.kept_epoch = len(self.history)
 
     def restore_kept(self) -> None:
-        _copy(self.kept, self.logits)
+        self._recall(self.logits)
 
     def save(self, path: StrPath) -> None:
         header = {"recipe": self.recipe, "steps": self.adam.steps, "kept": self.kept_epoch, "history": self.history}
-        write_tensors(path, FORMAT, VERSION, self._tensors(), header)
+        kept = [torch.empty(table.shape, dtype=table.dtype, device="cpu") for table in self.logits]
+        self._recall(kept)
+        write_tensors(path, FORMAT, VERSION, self._tensors() | _named("kept", kept), header)
 
     def resume(self, path: StrPath, epochs: int) -> None:
         """Take up the state in a checkpoint, which must come from this very recipe, and be within `epochs`."""
@@ -56,15 +69,34 @@ class Run:
         if len(header["history"]) > epochs:
             raise ValueError(f"the checkpoint {path} holds {len(header['history'])} epochs, more than epochs={epochs}")
         ours = self._tensors()
-        _copy([saved[name] for name in ours], list(ours.values()))
+        with torch.no_grad():
+            for name, tensor in ours.items():
+                tensor.copy_(saved[name])
+        self._keep([saved[name] for name in _named("kept", self.logits)])
         self.adam.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
 
     def _tensors(self) -> dict[str, Tensor]:
-        groups = {"logits": self.logits, "kept": self.kept, "first": self.adam.first, "second": self.adam.second}
-        return {f"{number}.{name}": tensor for name, group in groups.items() for number, tensor in enumerate(group)}
+        return _named("logits", self.logits) | _named("first", self.adam.first) | _named("second", self.adam.second)
+
+    def _keep(self, tables: list[Tensor]) -> None:
+        self.kept.seek(0)
+        try:
+            for piece in _pieces(tables):
+                self.kept.write(piece.cpu().contiguous().numpy().data)
+            self.kept.flush()
+        except OSError as error:
+            raise OSError(f"cannot keep the best weights in a temporary file (see TMPDIR): {error}") from error
+
+    def _recall(self, tables: list[Tensor]) -> None:
+        self.kept.seek(0)
+        for piece in _pieces(tables):
+            piece.copy_(torch.frombuffer(bytearray(self.kept.read(piece.nbytes)), dtype=piece.dtype).view(piece.shape))
 
 
-@torch.no_grad()
-def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target.copy_(source)
+def _pieces(tables: list[Tensor]) -> Iterator[Tensor]:
+    """Views of a few megabytes each, in order."""
+    return (piece for table in tables for piece in table.detach().split(1 + 2**22 // table[0].nbytes))
+
+
+def _named(group: str, tables: list[Tensor]) -> dict[str, Tensor]:
+    return {f"{number}.{group}": table for number, table in enumerate(tables)}

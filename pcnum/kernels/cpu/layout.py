@@ -38,7 +38,7 @@ REGION = np.dtype(
     ]
 )
 
-_SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot")
+_SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot", "variables")
 _SHARED = ("codes", "values", "scales", "rows", "order", "bounds", "tasks", "ticket")
 SCRATCH = ("weights", "high", "low", "wide", "wide_total", "p", "p_high", "p_low", "p_pairs", "sums", "rest",
            "largest", "picked", "row_of", "used", "keys", "table", "ratios", "total", "mass")  # fmt: skip

@@ -21,10 +21,10 @@ def slot(job: Any, region: Any) -> tuple[Pointer, Pointer, Pointer]:
 @kernel
 def list_categories(job: Any, region: Any, variable: int, rows: Pointer) -> int:
     """Number the codes that occur, in `job.row_of`, `job.used` and `rows`, and count them. `row_of` starts at -1."""
-    codes, row_of, used = integers(job.codes) + variable * job.batch, integers(job.row_of), integers(job.used)
+    codes, row_of, used = integers(job.codes) + variable, integers(job.row_of), integers(job.used)
     count = 0
     for b in range(job.batch):
-        code = codes[b]
+        code = codes[b * job.variables]
         if row_of[code] < 0:
             row_of[code], used[count] = count, code
             count += 1

@@ -1,5 +1,6 @@
 """The buffers of one circuit's kernels. The kernels check no bounds, so every size and address is settled here."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,10 @@ def widest(circuit: Circuit) -> int:
 
 
 def _buffer(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    """From NumPy, which asks for huge pages: they are far cheaper to touch first. It starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
 
 
 class Workspace:
@@ -61,7 +65,7 @@ class Workspace:
         self.jobs = jobs = np.zeros(threads, JOB)
         jobs["scheme"] = _SCHEMES.get(self.scheme, -1)
         jobs["compensated"] = isinstance(scheme, PowerOfTwo) and bool(scheme.compensated)
-        jobs["block"], jobs["slot_size"] = block, block * width
+        jobs["block"], jobs["slot_size"], jobs["variables"] = block, block * width, circuit.variables
         jobs["last_slot"], jobs["ticket"] = shared - 1 + own * np.arange(1, threads + 1), self.ticket.ctypes.data
         jobs["values"], jobs["scales"], jobs["rows"] = (t.data_ptr() for t in (self.values, self.scales, self.rows))
         for name in SCRATCH:
@@ -127,7 +131,7 @@ class Workspace:
             together(lambda thread: run(jobs, thread, self.regions), range(min(tasks, len(jobs))))
 
     def forward(self, codes: Tensor) -> None:
-        self.codes = np.ascontiguousarray(codes.numpy().T, np.int32)
+        self.codes = np.ascontiguousarray(codes.numpy(), np.int32)
         self.jobs["codes"], self.jobs["batch"] = self.codes.ctypes.data, len(codes)
         self.run(FORWARD)
         if self.jobs["invalid"].any():
