@@ -56,7 +56,7 @@ def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) ->
             low, high = np.log10(panel.get_ylim())
             panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.04 * (len(schemes) + 1)))
         panel.grid(alpha=0.25)
-    axes[0].set_ylabel("largest finite error (nats)")
+    axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest local error (nats)")
     extras = {"bound, where it is finite": _BOUND} if accumulated else {}
     legend(figure, table, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
     return figure, axes
@@ -95,7 +95,9 @@ def magnitudes(table: pd.DataFrame, *, title: str = "Probabilities fall out of e
     for dtype in (torch.float16, torch.float32, torch.float64):
         floor = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
         panel.axhline(floor, color=style("Linear")["color"], linewidth=1)
-        panel.annotate(f"smallest {dtype_name(dtype)}", (0, floor), (4, 2), ("axes fraction", "data"), "offset points")
+        panel.annotate(
+            f"smallest {dtype_name(dtype)}", (0, floor), (4, -11), ("axes fraction", "data"), "offset points"
+        )
     panel.set_yscale("symlog", linthresh=1)
     panel.set(xlabel="layer (0 = leaves)", ylabel="true log p (nats)", ylim=(None, 0))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,0 +1,82 @@
+"""The `pcnum` command, as a user types it."""
+
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+
+import pcnum
+from pcnum import bench, cli
+
+SAMPLE = "fashion-mnist-sample"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, capsys):
+    """Returns the exit code, which is the message if there is one, and what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["pcnum", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_train_then_probe(run, tmp_path):
+    code, said = run(f"train {SAMPLE} --out c.st --history h.csv --components 2 --epochs 1 --scheme logsumexp --seed 3")
+    data, twin = pcnum.load_dataset(SAMPLE), pcnum.Circuit.random(pcnum.image_tree(28, 28), 2, seed=3)
+    pcnum.fit(twin, data.train.x, pcnum.LogSumExp(), epochs=1, seed=3, progress=False)
+    assert code == 0
+    torch.testing.assert_close(pcnum.Circuit.load("c.st").state_dict(), twin.state_dict(), rtol=0, atol=0)
+    bpd = pcnum.bits_per_dimension(pcnum.log_likelihood(twin, data.test.x, pcnum.LogSumExp()), 784)
+    assert f"(bundled sample): {bpd:.4f}" in said
+    assert pcnum.read_results("h.csv")["source"].tolist() == [data.label]
+
+    code, said = run(f"probe c.st {SAMPLE} --images 2 --scheme NoFlo --dtype float32 --out p.csv --figures f --quiet")
+    expected = pcnum.probe(twin, data.test.x[:2], [pcnum.NoFlo()], [torch.float32])
+    assert code == 0 and "bundled sample" in said
+    assert pcnum.read_results("p.csv")["max_error"].tolist() == expected["max_error"].tolist()
+    assert len(list((tmp_path / "f").glob("*.png"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"train {SAMPLE} --out old.st", "old.st exists"),
+        (f"train {SAMPLE} --out new.st --checkpoint ./new.st", "given twice"),
+        (f"train {SAMPLE} --out old.st/new.st", "old.st"),
+        (f"train {SAMPLE} --out new.st --scheme fast", "unknown scheme 'fast'"),
+        (f"train {SAMPLE} --out new.st --components 1000000", "GB of memory"),
+        (f"train {SAMPLE} --out new.st --components 2 --scheme Linear", "Linear in float32 underflows to 0 in layer"),
+        ("train cifar --out new.st", "cifar"),
+        (f"probe missing.st {SAMPLE}", "missing.st"),
+        (f"probe old.st {SAMPLE} --out old.st", "given twice"),
+        (f"probe old.st {SAMPLE} --images -1", "--images must be"),
+        (f"probe old.st {SAMPLE}", "this circuit takes"),
+        ("bench --device tpu", "tpu"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_loses_nothing(run, tmp_path, line, message):
+    pcnum.Circuit.random(pcnum.table_tree(3), 2, 2).save("old.st")
+    before = (tmp_path / "old.st").read_bytes()
+    assert message in run(line)[0]
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"old.st": before}
+
+
+def test_bench_writes_the_table_that_it_prints(run):
+    code, said = run("bench references --components 1 --quiet")
+    table = pcnum.read_results("bench-references.csv")
+    assert code == 0 and bench.render(table) in said
+    pd.testing.assert_series_equal(table["speedup"], table["mpmath_s"] / table["flint_s"], check_names=False)
+
+
+def test_importing_pcnum_loads_no_optional_library():
+    script = (
+        "import sys, pcnum; print(*{'numba', 'flint', 'pooch', 'triton', 'matplotlib', 'typer'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
