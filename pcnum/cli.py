@@ -12,12 +12,13 @@ from typer import Argument, Option
 import pcnum
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.datasets import DATASETS
+from pcnum.kernels import FAST_SCHEMES
 from pcnum.limits import whole_number
 from pcnum.model.structures import IMAGE_TREES
 
 SCHEMES = {scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False))}
 DTYPE_NAMES = ", ".join(map(dtype_name, pcnum.DTYPES))
-ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "gradient_error", "first_failed_layer"]
+ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 
 Data = Annotated[str, Argument(help=f"One of {', '.join(DATASETS)}.")]
 Device = Annotated[str, Option(help="cpu or cuda.")]
@@ -65,7 +66,7 @@ def train(
     chosen, precision = _scheme(scheme), as_dtype(dtype)
     if out.is_file() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
-    _check_outputs(out, checkpoint, history)
+    _check_outputs(out, checkpoint, table=history)
     images = pcnum.load_dataset(data)
     _, height, width = images.train.x.shape
     circuit = pcnum.Circuit.random(pcnum.image_tree(height, width, tree), components, seed=seed)
@@ -96,11 +97,12 @@ def probe(
     path: PathName = "auto",
     quiet: Quiet = False,
 ) -> None:
-    """Measure a circuit's error in every layer. Without --scheme and --dtype, try them all."""
-    schemes = [_scheme(name) for name in scheme or SCHEMES]
-    dtypes = [as_dtype(name) for name in dtype] if dtype else pcnum.DTYPES
+    """Measure a circuit's error in every layer. Without --scheme and --dtype, try all that --path has."""
+    usual = [name for name in SCHEMES if path != "fast" or type(SCHEMES[name]) in FAST_SCHEMES]
+    schemes = [_scheme(name) for name in scheme or usual]
+    dtypes = [as_dtype(name) for name in dtype or (["float32"] if path == "fast" else DTYPE_NAMES.split(", "))]
     loaded, source = pcnum.Circuit.load(circuit), pcnum.load_dataset(data)
-    _check_outputs(circuit, out, figures and figures / "error-by-layer.png")
+    _check_outputs(circuit, figures and figures / "error-by-layer.png", table=out)
     x = source.test.x[: whole_number("--images", images, most=len(source.test.x))]
     found = pcnum.examine(
         loaded, x, schemes, dtypes, device=device, path=path, reference=reference, source=source.label,
@@ -109,7 +111,9 @@ def probe(
     if out:
         pcnum.write_results(found.layers, out)
     print(f"Error of log p in nats, on {len(x):,} test images of {source.label}, against {reference}")
-    print(found.root[ROOT_COLUMNS].to_string(index=False, float_format="{:.2g}".format).replace("<NA>", "none"))
+    worst = found.layers.groupby(["scheme", "dtype"], sort=False)["gradient_error"].max().to_numpy()
+    summary = found.root.assign(worst_gradient=worst)
+    print(summary[ROOT_COLUMNS].to_string(index=False, float_format="{:.2g}".format).replace("<NA>", "none"))
     if figures:
         from pcnum import plots
 
@@ -134,7 +138,7 @@ def bench(
     from pcnum import bench
 
     out = out or Path(f"bench-{suite}.csv")
-    _check_outputs(out)
+    _check_outputs(table=out)
     size = 64 if components is None else components
     if suite is Suite.compare:
         sizes = [64, 256] if components is None else [components]
@@ -159,9 +163,9 @@ def _scheme(name: str) -> pcnum.Scheme:
     raise ValueError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")
 
 
-def _check_outputs(*paths: Path | None) -> None:
-    """Before any long work: no file has two uses, and each has a folder to go in."""
-    files = [path.resolve() for path in paths if path]
+def _check_outputs(*paths: Path | None, table: Path | None) -> None:
+    """Before any long work: no file has two uses, each has a folder, and a table replaces only a table."""
+    files = [path.resolve() for path in (*paths, table) if path]
     for file in files:
         if files.count(file) > 1:
             raise ValueError(f"{file} is given twice, and one use would overwrite the other")
@@ -170,6 +174,8 @@ def _check_outputs(*paths: Path | None) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         if not file.exists() and not os.access(file.parent, os.W_OK):
             raise PermissionError(f"cannot write in {file.parent}")
+    if table and table.exists() and table.suffix.lower() != ".csv":
+        raise ValueError(f"{table} exists and is not a .csv file, so a table will not replace it")
 
 
 def main() -> None:

@@ -9,10 +9,12 @@ from pcnum.files import StrPath, atomic
 
 VERSION = 1
 _FORMULA = re.compile(r"\s*[=+\-@']")  # how a cell that a spreadsheet would execute begins, and the mark against it
+_NO_TEXT = re.compile(r"\s*([\d.]+(e[+-]?\d+)?|inf(inity)?|true|false)\s*$", re.IGNORECASE)
 
 
 def write_results(table: pd.DataFrame, path: StrPath) -> None:
-    """Write atomically, with every digit. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write atomically, with every digit and any named index. Text that looks like a formula or a number is marked."""
+    table = table.reset_index(drop=not any(table.index.names))
     marked = table.astype(object).map(_mark).rename(columns=_mark).assign(format_version=VERSION)
     with atomic(path) as temporary:
         marked.to_csv(temporary, index=False)
@@ -38,7 +40,7 @@ def read_results(path: StrPath) -> pd.DataFrame:
 
 
 def _mark(cell: Any) -> Any:
-    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    return "'" + cell if isinstance(cell, str) and (_FORMULA.match(cell) or _NO_TEXT.match(cell)) else cell
 
 
 def _unmark(cell: Any) -> Any:

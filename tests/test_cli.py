@@ -53,6 +53,7 @@ def test_train_then_probe(run, tmp_path):
         (f"train {SAMPLE} --out new.st --scheme fast", "unknown scheme 'fast'"),
         (f"train {SAMPLE} --out new.st --components 1000000", "GB of memory"),
         (f"train {SAMPLE} --out new.st --components 2 --scheme Linear", "Linear in float32 underflows to 0 in layer"),
+        (f"train {SAMPLE} --out new.st --history old.st", "old.st exists and is not a .csv"),
         ("train cifar --out new.st", "cifar"),
         (f"probe missing.st {SAMPLE}", "missing.st"),
         (f"probe old.st {SAMPLE} --out old.st", "given twice"),

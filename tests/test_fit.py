@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from circuits import assert_within, each, each_dtype, each_path, each_scheme, to
 import pcnum
 from pcnum.arithmetic import plain
 from pcnum.model.evidence import Evidence
+from pcnum.training import state
 from pcnum.training.fit import split_rows
 
 X = np.random.default_rng(0).integers(4, size=(40, 5))  # noise, on which a circuit soon overfits
@@ -296,3 +298,38 @@ def test_a_nan_gradient_stops_training_with_the_last_good_weights(step, validati
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         fit(**{"circuit": fresh()} | options)
+
+
+def test_an_interrupt_while_the_best_weights_are_written_leaves_one_whole_epoch(monkeypatch):
+    x = torch.randint(3, (60, 6), generator=torch.Generator().manual_seed(0))
+    first, circuit = (pcnum.Circuit.random(pcnum.table_tree(6), 4, 3) for _ in range(2))
+    pcnum.fit(first, x, epochs=1, validation=0, progress=False)
+    real, calls = state._pieces, []
+
+    def pieces(tables):
+        calls.append(tables)
+        for number, piece in enumerate(real(tables)):
+            if len(calls) == 3 and number == 1:  # the starting weights, epoch 1, and now epoch 2
+                raise KeyboardInterrupt
+            yield piece
+
+    monkeypatch.setattr(state, "_pieces", pieces)
+    with pytest.raises(KeyboardInterrupt):
+        pcnum.fit(circuit, x, epochs=3, validation=0, progress=False)
+    torch.testing.assert_close(circuit.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_a_checkpoint_notices_other_starting_weights_and_other_settings_of_a_scheme(tmp_path):
+    @dataclass(frozen=True)
+    class Tuned(pcnum.NoFlo):
+        knob: int = 0
+
+    def train(seed, knob):
+        circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2, seed)
+        pcnum.fit(circuit, [[0, 1], [1, 1]], Tuned(knob), epochs=1, checkpoint=tmp_path / "run", progress=False)
+
+    train(0, 0)
+    with pytest.warns(UserWarning, match="began from other weights"):
+        train(1, 0)
+    with pytest.raises(ValueError, match="knob=0.*knob=1"):
+        train(0, 1)

@@ -156,6 +156,52 @@ def test_a_users_scheme_is_probed_and_namesakes_stay_apart(small):
     assert table["max_local_error"].between(1e-10, 8 * 64 * 2**-24).all()
 
 
+def test_local_error_without_encode_blames_the_leaves_for_a_fault_in_the_leaves(patches):
+    class Floored(Naive):
+        def leaf(self, stored):
+            return (stored + 0.01).log()
+
+    table = pcnum.probe(*patches, [Floored()], [F64])
+    assert table["max_local_error"][0] > 0.01 and table["max_error"].iloc[-1] > 0.1
+    assert table["max_local_error"][1:].max() < 1e-13
+
+
+def test_an_inherited_encode_is_not_used_for_another_form_of_value(patches):
+    class Halved(pcnum.LogSumExp):
+        def leaf(self, stored):
+            return super().leaf(stored) / 2
+
+        def weighted_sum(self, weights, value):
+            return super().weighted_sum(weights, 2 * value) / 2
+
+        def read(self, value):
+            return 2 * value.double()
+
+    assert pcnum.probe(*patches, [Halved()], [F64])["max_local_error"].max() < 1e-13
+
+
+def test_true_zeros_do_not_dilute_the_median_or_the_bias():
+    circuit = pcnum.Circuit.from_arrays([[[0.3, 0.7, 0]]], [([[0]], [[[1]]])])
+    table = pcnum.probe(circuit, [[0], [2], [2]], [pcnum.Linear()], [torch.bfloat16])
+    error = math.log(float(torch.tensor(0.3).bfloat16()) / 0.3)
+    np.testing.assert_allclose(table[["median_error", "median_local_error", "bias"]], error, rtol=1e-9)
+
+
+def test_a_gradient_that_overflows_or_does_not_exist_is_reported(patches):
+    leaf = [[0.5, 0.5], [0.5 * math.exp(-46), 1]]
+    circuit = pcnum.Circuit.from_arrays([leaf, leaf], [([[0, 1]], [[[0, 1]]])])
+    with torch.inference_mode():
+        plain, fast = (pcnum.probe(circuit, [[0, 0]], [pcnum.NoFlo()], [F32], path=p) for p in ("plain", "fast"))
+    assert plain["gradient_error"].max() == math.inf and fast["gradient_error"].max() < 1e-4
+
+    class Detached(Naive):
+        def read(self, value):
+            return value.detach().double()
+
+    with pytest.warns(UserWarning, match="Detached gives no gradient"):
+        assert pcnum.probe(*patches, [Detached()], [F32])["gradient_error"].isna().all()
+
+
 def test_true_gradients_equal_finite_differences_in_mpmath():
     circuit = random_circuit(5, variables=3, components=2, categories=2, zeros=0.2, spread=300, heads=2)
     codes = Evidence(circuit, all_states(circuit), np.arange(24).reshape(8, 3) % 5 > 0).codes().numpy()

@@ -22,6 +22,14 @@ def test_a_table_comes_back_whole_and_its_text_is_no_formula(tmp_path):
     assert first_cells[:5] == ["'=name", "'=1+1", "'@SUM(A1)", "'-x", "' +y"]
 
 
+def test_a_named_index_and_text_that_looks_like_numbers_survive(tmp_path):
+    table = pd.DataFrame(
+        {"scheme": ["a", "b"], "source": ["007", "1e5"], "flag": ["True", "false"], "kept": [True, False]}
+    )
+    pcnum.write_results(table.set_index("scheme"), tmp_path / "table.csv")
+    pd.testing.assert_frame_equal(pcnum.read_results(tmp_path / "table.csv"), table)
+
+
 def test_every_digit_survives(tmp_path):
     table = pd.DataFrame({"error": np.exp(np.random.default_rng(0).normal(0, 30, 2000))})
     pcnum.write_results(table, tmp_path / "table.csv")

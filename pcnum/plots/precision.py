@@ -20,7 +20,7 @@ _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
 def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
     """The largest error in each layer of a `probe` table, beside its bound. With `local`, each layer's own error."""
     column = "max_local_error" if local else "max_error"
-    require(table, "scheme", "dtype", "layer", column, "max_finite_error", "bound")
+    require(table, "scheme", "dtype", "layer", column, column.replace("max", "max_finite"), "bound")
     heading = "The error that each layer adds" if local else "Error against depth, beside its a priori bound"
     return _errors(table, "layer", column, title or heading, "layer (0 = leaves)")[0]
 
@@ -38,8 +38,7 @@ def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> F
 
 
 def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) -> tuple[Figure, list[Axes]]:
-    if table.duplicated(["scheme", "dtype", x]).any():
-        raise ValueError(f"the table has several rows for one scheme, dtype and {x}; select one run")
+    _require_one_run(table, x)
     figure, axes = panels(table, title, table["dtype"].nunique(), (3.2, 3.6))
     accumulated, schemes = column == "max_error", table["scheme"].unique().tolist()
     for panel, (dtype, part) in zip(axes, table.groupby("dtype", sort=False), strict=True):
@@ -47,7 +46,7 @@ def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) ->
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
             look, lost = style(str(scheme)), rows[x][rows[column] == math.inf]
-            panel.plot(rows[x], _drawable(rows["max_finite_error" if accumulated else column]), **look)
+            panel.plot(rows[x], _drawable(rows[column.replace("max", "max_finite")]), **look)
             if accumulated:
                 panel.plot(rows[x], _drawable(rows["bound"]), **look | _BOUND)
             height = np.full(len(lost), 0.98 - 0.03 * schemes.index(scheme))
@@ -56,10 +55,17 @@ def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) ->
             low, high = np.log10(panel.get_ylim())
             panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.04 * (len(schemes) + 1)))
         panel.grid(alpha=0.25)
-    axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest local error (nats)")
+    axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest finite local error (nats)")
     extras = {"bound, where it is finite": _BOUND} if accumulated else {}
     legend(figure, table, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
     return figure, axes
+
+
+def _require_one_run(table: pd.DataFrame, *axes: str) -> None:
+    if not all(pd.api.types.is_numeric_dtype(table[axis]) for axis in axes):
+        raise ValueError(f"an axis needs numbers, which {' or '.join(axes)} does not hold")
+    if table.duplicated(["scheme", "dtype", *axes]).any():
+        raise ValueError(f"the table has several rows for one scheme, dtype and {' and '.join(axes)}; select one run")
 
 
 def _drawable(errors: pd.Series) -> pd.Series:
@@ -68,7 +74,8 @@ def _drawable(errors: pd.Series) -> pd.Series:
 
 def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, title: str | None = None) -> Figure:
     """Where the error of log p arises, from `Examination.variables`: a picture for each scheme, on its own scale."""
-    require(table, "scheme", "dtype", "row", "column", "contribution")
+    require(table, "scheme", "dtype", "row", "column", "contribution", "root_failed")
+    _require_one_run(table, "row", "column")
     name = dtype_name(as_dtype(dtype))
     table = table[table["dtype"] == name]
     if table.empty:
@@ -78,7 +85,8 @@ def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, 
     for panel, (scheme, rows) in zip(axes, table.groupby("scheme", sort=False), strict=True):
         picture = rows.pivot(index="row", columns="column", values="contribution")
         drawn = panel.imshow(picture, cmap="magma", vmin=0, aspect="equal" if len(picture) > 1 else "auto")
-        panel.set_title(literal(scheme), color=style(str(scheme))["color"], fontsize=10)
+        note = "\n(log p itself is lost)" if rows["root_failed"].any() else ""
+        panel.set_title(literal(scheme) + note, color=style(str(scheme))["color"], fontsize=10)
         panel.set_axis_off()
         figure.colorbar(drawn, ax=panel, location="bottom", shrink=0.8, label="nats a pixel", format="%.2g",
                         ticks=MaxNLocator(2))  # fmt: skip

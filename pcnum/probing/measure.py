@@ -1,6 +1,7 @@
 """One scheme in one dtype against the standard: raw measurements for each layer."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import Evaluator, block_size, stored_walk
 from pcnum.arithmetic.precision import round_to
-from pcnum.arithmetic.schemes import Scheme, Value
-from pcnum.arithmetic.walk import map_parts, parts
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme, Value
+from pcnum.arithmetic.walk import apply_layer, map_parts, parts
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
 from pcnum.probing.bounds import bound_for
 from pcnum.probing.standard import Standard, TrueLayer
+from pcnum.reference.truth import Truth
 
 Readings = dict[str, np.ndarray]
 """One layer's measurements, each [regions, inputs] or, for a whole layer, [1, inputs]."""
@@ -35,7 +37,8 @@ class Trial:
 
     def readings(self) -> list[Readings]:
         layers: list[dict[str, list[np.ndarray]]] = [defaultdict(list) for _ in self.standard.layers]
-        size = min(self.evaluator.block, max(1, block_size(self.circuit, self.scheme) // _COPIES))
+        widest = self.scheme if _encodes(self.scheme) else EdgeLogSumExp()
+        size = min(self.evaluator.block, max(1, block_size(self.circuit, widest) // _COPIES))
         for rows in self.evidence.slices(size):
             for layer, block in zip(layers, self._block(rows), strict=True):
                 for name, array in block.items():
@@ -45,9 +48,12 @@ class Trial:
     def gradient_errors(self) -> list[float]:
         """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
         ones = torch.ones(len(self.evidence), self.circuit.heads, dtype=torch.float64, device=self.circuit.device)
-        flows = self.evaluator.flows(
-            (self.evidence.codes(r), ones[r]) for r in self.evidence.slices(self.evaluator.block)
-        )
+        blocks = ((self.evidence.codes(rows), ones[rows]) for rows in self.evidence.slices(self.evaluator.block))
+        try:
+            flows = self.evaluator.flows(blocks)
+        except RuntimeError as failure:
+            warnings.warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}", stacklevel=4)
+            return [math.nan] * len(self.standard.counts)
         errors = []
         for flow, true in zip(flows, self.standard.counts, strict=True):
             error = (flow.cpu() - true).abs_().sum()
@@ -62,22 +68,26 @@ class Trial:
 
     def _block(self, rows: slice) -> Iterator[Readings]:
         codes, truths = self.evidence.codes(rows), [layer[rows] for layer in self.standard.layers]
-        rounded, bounds = self._rounded_truth(codes, truths), self._bounds(codes)
-        for number, (value, true, bound) in enumerate(zip(self.evaluator.values(codes), truths, bounds, strict=False)):
+        layers = zip(
+            self.evaluator.values(codes), truths, self._local_errors(codes, truths), self._bounds(codes), strict=True
+        )
+        for number, (value, true, alone, bound) in enumerate(layers):
             log_p = self._read(value, true)
             error = true.truth.error_of(log_p)
-            local = true.truth.error_of(self._read(self.evaluator.layer(number, rounded), true)) if number else error
+            local = error if alone is None else alone
             size, local_size = (np.nan_to_num(np.abs(e), nan=math.inf, posinf=math.inf) for e in (error, local))
             subnormal = torch.cat([_subnormal(part).reshape(*log_p.shape[:2], -1) for part in parts(value)], -1)
-            survived, possible = np.isfinite(error), true.high > -math.inf
+            possible = true.high > -math.inf
+            survived, local_survived = np.isfinite(error) & possible, np.isfinite(local) & possible
             yield {
                 "max_error": size.max(-1),
                 "max_finite_error": np.where(survived, size, -math.inf).max(-1),
-                "median_error": np.median(size, (0, 2))[None],
+                "median_error": _medians(size, possible),
                 "error_sum": np.where(survived, error, 0).sum(-1),
                 "survivors": survived.sum(-1),
                 "max_local_error": local_size.max(-1),
-                "median_local_error": np.median(local_size, (0, 2))[None],
+                "max_finite_local_error": np.where(local_survived, local_size, -math.inf).max(-1),
+                "median_local_error": _medians(local_size, possible),
                 "contribution": np.abs((true.flow * np.where(np.isfinite(local), local, -1)).sum(-1)),
                 "bound": bound,
                 "underflowed": ((log_p == -math.inf) & possible).sum(-1),
@@ -95,14 +105,27 @@ class Trial:
             )
         return log_p.cpu().numpy()
 
-    def _rounded_truth(self, codes: Tensor, truths: Sequence[TrueLayer]) -> list[Value]:
-        """Every layer's true values in the scheme's own form. Without `encode`, its float64 values stand in."""
-        encoded = [self.scheme.encode(true.exact(self.circuit.device), self.dtype) for true in truths]
-        if encoded[0] is not None:
-            return encoded
+    def _local_errors(self, codes: Tensor, truths: Sequence[TrueLayer]) -> Iterator[np.ndarray | None]:
+        """Each layer's error when it is fed correctly rounded inputs. The leaves have none to be fed."""
+        yield None
+        if _encodes(self.scheme):
+            fed = [self.scheme.encode(true.exact(self.circuit.device), self.dtype) for true in truths]
+            targets = [true.truth for true in truths[1:]]
+        else:
+            fed, targets = self._own_values(codes)
+        for number, target in enumerate(targets, start=1):
+            yield target.error_of(self._read(self.evaluator.layer(number, fed), truths[number]))
+
+    def _own_values(self, codes: Tensor) -> tuple[list[Value], list[Truth]]:
+        """The scheme's float64 values, rounded, and what each layer should make of them, faulty as they may be."""
         stored = [self.scheme.store(table, torch.float64) for table in self.standard.weights]
-        wide = stored_walk(self.circuit, self.scheme, stored, codes)
-        return [map_parts(lambda p: round_to(p, self.dtype) if p.is_floating_point() else p, value) for value in wide]
+        wide = list(stored_walk(self.circuit, self.scheme, stored, codes))
+        logs, targets = [self.scheme.read(value) for value in wide], []
+        for layer, weights in zip(self.circuit.layers, self.standard.weights[1:], strict=True):
+            target = apply_layer(EdgeLogSumExp(), layer, weights.log(), logs).cpu().numpy()
+            targets.append(Truth(target, np.zeros_like(target)))
+        rounded = [map_parts(lambda p: round_to(p, self.dtype) if p.is_floating_point() else p, v) for v in wide]
+        return rounded, targets
 
     def _bounds(self, codes: Tensor) -> Iterator[np.ndarray]:
         bound = bound_for(self.scheme, self.dtype)
@@ -110,6 +133,18 @@ class Trial:
             return (np.full((len(table), len(codes)), math.nan) for table in self.standard.weights)
         intervals = stored_walk(self.circuit, bound, self.standard.weights, codes)
         return (bound.read(interval).amax(-1).cpu().numpy() for interval in intervals)
+
+
+def _encodes(scheme: Scheme) -> bool:
+    """An `encode` inherited from above the scheme's `read` belongs to another form of value."""
+    nearest = next(vars(kind) for kind in type(scheme).__mro__ if "encode" in vars(kind) or "read" in vars(kind))
+    return "encode" in nearest
+
+
+def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
+    """Each input's median [1, inputs], without the true zeros that are computed as such. NaN if there are no others."""
+    counted = (sizes[:, b][possible[:, b] | (sizes[:, b] > 0)] for b in range(sizes.shape[1]))
+    return np.array([[np.median(some) if len(some) else math.nan for some in counted]])
 
 
 def _subnormal(values: Tensor) -> Tensor:

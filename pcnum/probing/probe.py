@@ -82,7 +82,7 @@ def examine(
     plan = list(product(named, dict.fromkeys(map(as_dtype, _listed(dtypes, "dtypes")))))
     context: dict[str, Any] = {"inputs": len(evidence), "reference": reference, "source": source}
     tables = []
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         circuit = circuit.on(device)
         context |= {"device": circuit.device.type, "hardware": describe(circuit.device)}
         for (_, scheme), dtype in plan:
@@ -96,6 +96,7 @@ def examine(
                 readings = trial.readings()
                 layers, regions = layer_table(trial, readings, gradients), region_table(circuit, readings)
             variables = variable_table(circuit, regions["contribution"].to_numpy())
+            variables["root_failed"] = layers["failure"].iloc[-1] != "none"
             keys = {"scheme": name, "dtype": dtype_name(dtype), "path": trial.evaluator.path}
             found = (layers, regions, variables, input_table(trial, readings[-1]))
             tables.append([table.assign(**keys, **context)[[*keys, *table, *context]] for table in found])

@@ -22,12 +22,13 @@ def layer_table(trial: Trial, readings: list[Readings], gradients: bool) -> pd.D
         row: dict[str, Any] = {
             "layer": number,
             "max_error": layer["max_error"].max(),
-            "median_error": np.median(layer["median_error"]),
-            "max_finite_error": largest.max() if survivors else math.nan,
+            "median_error": _median(layer["median_error"]),
+            "max_finite_error": _largest(largest),
             "bias": layer["error_sum"].sum() / survivors if survivors else math.nan,
             "bits_lost": math.log2(1 + layer["max_error"].max() / u),
             "max_local_error": layer["max_local_error"].max(),
-            "median_local_error": np.median(layer["median_local_error"]),
+            "median_local_error": _median(layer["median_local_error"]),
+            "max_finite_local_error": _largest(layer["max_finite_local_error"]),
             "local_bits_lost": math.log2(1 + layer["max_local_error"].max() / u),
             "bound": layer["bound"].max(),
             "values_probed": trial.standard.layers[number].high.size,
@@ -41,6 +42,14 @@ def layer_table(trial: Trial, readings: list[Readings], gradients: bool) -> pd.D
     first = next((row["layer"] for row in rows if row["failure"] != "none"), None)
     table = pd.DataFrame(rows).assign(first_failed_layer=pd.array([first] * len(rows), dtype="Int64"))
     return table.assign(gradient_error=trial.gradient_errors()) if gradients else table
+
+
+def _median(medians: np.ndarray) -> float:
+    return 0.0 if np.isnan(medians).all() else float(np.nanmedian(medians))
+
+
+def _largest(errors: np.ndarray) -> float:
+    return float(errors.max()) if errors.max() >= 0 else math.nan
 
 
 def region_table(circuit: Circuit, readings: list[Readings]) -> pd.DataFrame:

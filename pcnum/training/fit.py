@@ -23,7 +23,7 @@ from pcnum.limits import MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
-from pcnum.training.state import Run, shelf
+from pcnum.training.state import Run, fingerprint, shelf
 
 PAPER_SCHEME = NoFlo()
 
@@ -75,9 +75,11 @@ def fit(
         cleanup.callback(circuit.to, home)
         circuit.to(target)
         run = Run(circuit, Adam.start(circuit, float(lr)), recipe, cleanup.enter_context(shelf()))
+        cleanup.callback(run.restore_kept)
         stepper = choose_stepper(circuit, scheme, dtype, run.adam, path)
         if checkpoint is not None:
-            recipe |= _fingerprints(circuit, evidence)
+            recipe |= _fingerprints(circuit, evidence) | {"scheme's settings": repr(scheme)}
+            run.start = fingerprint(run.logits)
             if Path(checkpoint).exists():
                 run.resume(checkpoint, epochs)
             else:
@@ -122,15 +124,12 @@ def fit(
 
         steps = math.ceil(len(train_rows) / batch_size)
         bar = tqdm(total=epochs * steps, initial=len(run.history) * steps, unit="step", disable=not progress)
-        try:
-            with bar, torch.no_grad(), strict(target):
-                while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
-                    run.finish_epoch(train_epoch(len(run.history) + 1, bar))
-                    bar.set_postfix({name: run.history[-1][name] for name in ("epoch", "train_bpd", "validation_bpd")})
-                    if checkpoint is not None:
-                        run.save(checkpoint)
-        finally:
-            run.restore_kept()
+        with bar, torch.no_grad(), strict(target):
+            while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
+                run.finish_epoch(train_epoch(len(run.history) + 1, bar))
+                bar.set_postfix({name: run.history[-1][name] for name in ("epoch", "train_bpd", "validation_bpd")})
+                if checkpoint is not None:
+                    run.save(checkpoint)
     history = pd.DataFrame(run.history).assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
     history.insert(3, "kept", history["epoch"] == run.kept_epoch)
     return history

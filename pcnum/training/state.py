@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.step import Adam
-from pcnum.files import StrPath, read_tensors, write_tensors
+from pcnum.files import StrPath, checksum, read_tensors, write_tensors
 from pcnum.model.circuit import Circuit
 
 FORMAT, VERSION = "pcnum checkpoint", 1
@@ -30,7 +31,9 @@ class Run:
     adam: Adam
     recipe: dict[str, Any]
     kept: IO[bytes]
+    kept_at: int = -1  # bytes into `kept`; nothing is there yet
     kept_epoch: int = 0
+    start: str = ""  # the checksum of the starting weights, in a run with a checkpoint
     history: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -53,6 +56,7 @@ class Run:
 
     def save(self, path: StrPath) -> None:
         header = {"recipe": self.recipe, "steps": self.adam.steps, "kept": self.kept_epoch, "history": self.history}
+        header["start"] = self.start
         kept = [torch.empty(table.shape, dtype=table.dtype, device="cpu") for table in self.logits]
         self._recall(kept)
         write_tensors(path, FORMAT, VERSION, self._tensors() | _named("kept", kept), header)
@@ -68,29 +72,41 @@ class Run:
                 )
         if len(header["history"]) > epochs:
             raise ValueError(f"the checkpoint {path} holds {len(header['history'])} epochs, more than epochs={epochs}")
-        ours = self._tensors()
+        ours, kept = self._tensors(), [saved[name] for name in _named("kept", self.logits)]
+        if self.start not in (header["start"], fingerprint(kept)):
+            warnings.warn(
+                f"the checkpoint {path} began from other weights than this circuit's, and replaces them", stacklevel=3
+            )
+        self.start = header["start"]
         with torch.no_grad():
             for name, tensor in ours.items():
                 tensor.copy_(saved[name])
-        self._keep([saved[name] for name in _named("kept", self.logits)])
+        self._keep(kept)
         self.adam.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
 
     def _tensors(self) -> dict[str, Tensor]:
         return _named("logits", self.logits) | _named("first", self.adam.first) | _named("second", self.adam.second)
 
     def _keep(self, tables: list[Tensor]) -> None:
-        self.kept.seek(0)
+        """Write beside the last copy and then switch, so that an interrupt leaves one of the two whole."""
+        place = 0 if self.kept_at else sum(table.nbytes for table in tables)
+        self.kept.seek(place)
         try:
             for piece in _pieces(tables):
                 self.kept.write(piece.cpu().contiguous().numpy().data)
             self.kept.flush()
         except OSError as error:
             raise OSError(f"cannot keep the best weights in a temporary file (see TMPDIR): {error}") from error
+        self.kept_at = place
 
     def _recall(self, tables: list[Tensor]) -> None:
-        self.kept.seek(0)
+        self.kept.seek(self.kept_at)
         for piece in _pieces(tables):
             piece.copy_(torch.frombuffer(bytearray(self.kept.read(piece.nbytes)), dtype=piece.dtype).view(piece.shape))
+
+
+def fingerprint(tables: list[Tensor]) -> str:
+    return checksum(_named("logits", tables))
 
 
 def _pieces(tables: list[Tensor]) -> Iterator[Tensor]:
