@@ -129,6 +129,7 @@ def bench(
     out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
     components: Annotated[int | None, Option(help="One size, in place of the usual 64 and 256.")] = None,
     repeats: Annotated[int, Option(help="Timed turns for each contestant, in compare and scaling.")] = 5,
+    noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
     cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
     compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
     device: Device = "cpu",
@@ -144,7 +145,7 @@ def bench(
         sizes = [64, 256] if components is None else [components]
         table = bench.benchmark(
             step_components=sizes, evaluation_components=sizes[:1], memory_components=sizes[-1:], repeats=repeats,
-            cirkit=cirkit, compile_cirkit=compile_cirkit, device=device, progress=not quiet,
+            noise=noise, cirkit=cirkit, compile_cirkit=compile_cirkit, device=device, progress=not quiet,
         )  # fmt: skip
     elif suite is Suite.scaling:
         table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)

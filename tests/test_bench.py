@@ -56,7 +56,7 @@ def test_all_contestants_run_the_same_model(device):
     random_state = torch.get_rng_state()
     table = bench.benchmark(**TINY, device=device)
     assert torch.equal(random_state, torch.get_rng_state()) and gc.isenabled()
-    assert table["task"].value_counts().to_dict() == {"step": 7, "evaluate": 8}
+    assert table["task"].value_counts().to_dict() == {"step": 7, "evaluate": 10}
     assert (table["status"] == "ok").all()
     assert (table["error"] <= table["tolerance"]).all()
     assert ((table["q1"] > 0) & (table["q1"] <= table["value"]) & (table["value"] <= table["q3"])).all()
@@ -222,3 +222,9 @@ def test_references(monkeypatch):
     monkeypatch.setattr(waits, "certified_log_likelihood", shifted)
     with pytest.raises(bench.Disagreement, match="outside"):
         bench.references(**options)
+
+
+def test_noise_is_labelled_and_costs_eight_bits_a_pixel():
+    table = bench.benchmark(**PLAIN | {"memory_components": [], "step_components": []}, noise=True, cirkit=False)
+    assert set(table["source"]) == {"uniform noise"}
+    assert table["bpd"].between(8 - 1 / np.log(2), 8 + 1 / np.log(2)).all()  # logits start within 1 of each other

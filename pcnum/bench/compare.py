@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
 from pcnum.bench import rival
 from pcnum.bench.contestants import PATHS, SCHEMES, Contestant, Ours, Theirs, check_entries, label
 from pcnum.bench.fresh import run_fresh, training_memory
@@ -23,6 +23,7 @@ COLUMNS = [
     "unit", "value", "q1", "q3", "samples", "vs_cirkit", "vs_best_cirkit", "vs_plain", "floor_ms", "limit",
     "over_floor", "compile_s", "first_call_s", "baseline_mb", "bpd", "error", "tolerance",
 ]  # fmt: skip
+_UNCOMPENSATED = PowerOfTwo(compensated=False)
 TURN_SECONDS, MOST_STEPS = 0.1, 10  # a turn holds as many steps as the floor allows in this time
 
 
@@ -34,6 +35,7 @@ def benchmark(
     batch_size: int = 50,
     images: int = 2000,
     image_shape: tuple[int, int] = (28, 28),
+    noise: bool = False,
     schemes: Sequence[Scheme] = SCHEMES,
     paths: Sequence[str] = PATHS,
     cirkit: bool = True,
@@ -53,13 +55,16 @@ def benchmark(
     `vs_cirkit` is against the library as released. `vs_best_cirkit` is against the best of its rows, which include
     "cirkit patched", altered to normalise its weights once for a whole evaluation, and with `compile_cirkit`
     "cirkit compiled", under `torch.compile`, which takes minutes. Raises `Disagreement` if a likelihood is wrong.
+
+    Evaluation also times PowerOfTwo without its compensation. `noise` takes uniform noise in place of real images,
+    which is the CPU kernels' worst case, since no two inputs share a value.
     """
     target = resolve_device(device, CPU)
     check_entries(schemes, paths)
     batch_size, images = whole_number("batch_size", batch_size), whole_number("images", images)
     warmup, repeats = whole_number("warmup", warmup, least=0), whole_number("repeats", repeats)
     sizes = {"step": step_components, "evaluate": evaluation_components, "memory": memory_components}
-    plan = [(task, Workload(image_shape, size, target)) for task in sizes for size in dict.fromkeys(sizes[task])]
+    plan = [(task, Workload(image_shape, size, target, noise)) for task in sizes for size in dict.fromkeys(sizes[task])]
     if not plan:
         raise ValueError("there is nothing to measure: give a number of components for at least one task")
     if cirkit:
@@ -67,6 +72,8 @@ def benchmark(
 
     def enter(task: str, work: Workload) -> list[Contestant]:
         contestants: list[Contestant] = [Ours(work, path, scheme) for path in paths for scheme in schemes]
+        if task == "evaluate" and PowerOfTwo() in schemes and _UNCOMPENSATED not in schemes:
+            contestants += [Ours(work, path, _UNCOMPENSATED) for path in paths]
         if cirkit:
             contestants.append(Theirs(work, "cirkit"))
         if cirkit and task == "evaluate":
@@ -93,9 +100,8 @@ def benchmark(
         table += _with_ratios(rows, {} if task == "memory" else {"floor_ms": 1e3 * floor, "limit": limit})
     frame = pd.DataFrame(table, columns=COLUMNS)
     frame["over_floor"] = frame["value"] / frame["floor_ms"]
-    return stamp(
-        frame.assign(bandwidth_gb_s=rates.bandwidth / 1e9, gflop_s=rates.arithmetic / 1e9), target, image_shape
-    )
+    frame = frame.assign(bandwidth_gb_s=rates.bandwidth / 1e9, gflop_s=rates.arithmetic / 1e9)
+    return stamp(frame, target, image_shape).assign(**({"source": "uniform noise"} if noise else {}))
 
 
 def _memory(contestant: Contestant, batch_size: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Rates:
 
         An Adam step reads and writes each parameter and its two moments, 24 bytes; evaluation reads it, 4 bytes.
         Only the matrix products' operations count: 2 for each weight and image, and 4 more in the backward pass.
-        A circuit that fits in the caches can beat the memory floor.
+        A circuit that fits in the caches can beat the memory floor, and inputs that share values the arithmetic one.
         """
         moved, operations = (24, 6) if training else (4, 2)
         return max(

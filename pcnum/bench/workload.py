@@ -16,11 +16,12 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Workload:
-    """A float32 circuit on the `neighbor` tree, with 256 categories."""
+    """A float32 circuit on the `neighbor` tree, with 256 categories. With `noise`, its images have no background."""
 
     shape: tuple[int, int]
     components: int
     device: torch.device = CPU
+    noise: bool = False
 
     def __post_init__(self) -> None:
         if np.shape(self.shape) != (2,):
@@ -52,6 +53,8 @@ class Workload:
         """
         height, width = self.shape
         require_memory(count * height * width, f"holding {count:,} images")
+        if self.noise:
+            return np.random.default_rng(0).integers(CATEGORIES, size=(count, height, width), dtype=np.uint8)
         sample = load_dataset(DATASET).train.x.numpy()
         down, across = -(-height // SIDE), -(-width // SIDE)
         y, x = np.ogrid[:height, :width]
