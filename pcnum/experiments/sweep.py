@@ -1,0 +1,105 @@
+"""Long lists of jobs whose results are kept in CSV files, so that a sweep can be killed and started again."""
+
+import shutil
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from pcnum.files import StrPath
+from pcnum.hardware import describe
+from pcnum.results import read_results, write_results
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where jobs run: on `device`, with checkpoints and trained circuits in the folder `work`."""
+
+    work: Path
+    device: str = "cpu"
+    progress: bool = True
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    """One unit of work. Its fields are its settings, and become columns of every table that it adds to."""
+
+    table: ClassVar[str]
+    """The job is finished once this table has a row with its settings."""
+
+    @abstractmethod
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        """The rows for each table, by the table's name."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, (self.table, *self.settings.values())))
+
+    def matches(self, table: pd.DataFrame) -> pd.Series:
+        """Which rows are this job's."""
+        return (table.reindex(columns=list(self.settings)) == pd.Series(self.settings)).all(axis=1)
+
+
+def read_table(results: StrPath, name: str) -> pd.DataFrame:
+    """A table in a folder of results, which is empty if nothing has been recorded."""
+    path = Path(results) / f"{name}.csv"
+    return read_results(path) if path.exists() else pd.DataFrame()
+
+
+def unfinished(jobs: Iterable[Job], results: StrPath) -> list[Job]:
+    read = cache(lambda name: read_table(results, name))
+    return [job for job in dict.fromkeys(jobs) if not job.matches(read(job.table)).any()]
+
+
+def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
+    """Perform each unfinished job and add its rows to the tables in `results`. Returns the jobs that it performed.
+
+    Several processes can share a sweep if they share `place.work`: each passes over a job that another has in hand.
+    """
+    performed = []
+    Path(results).mkdir(parents=True, exist_ok=True)  # so that a folder that cannot be made costs no run
+    for job in unfinished(jobs, results):
+        try:
+            claim = FileLock(place.work / "locks" / job.name).acquire(blocking=False)
+        except Timeout:
+            continue
+        with claim:
+            if not unfinished([job], results):
+                continue
+            origin = {"commit": commit(), "hardware": describe(place.device)}
+            tables = {name: rows.assign(**origin) for name, rows in job.perform(place).items()}
+            with FileLock(place.work / "locks" / "tables"):
+                for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
+                    _record(job, tables[name], results, name)
+            performed.append(job)
+    return performed
+
+
+def _record(job: Job, rows: pd.DataFrame, results: StrPath, name: str) -> None:
+    """Any rows that the job has there already come from a try that was killed between two tables."""
+    old, new = read_table(results, name), pd.DataFrame(job.settings, index=rows.index).join(rows)
+    write_results(pd.concat([old[~job.matches(old)], new], ignore_index=True), Path(results) / f"{name}.csv")
+
+
+@cache
+def commit() -> str:
+    """The last commit that changed the package, or its version outside a checkout."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(Path(__file__).parents[1]), *arguments, "--", "."]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    if shutil.which("git") and (last := git("log", "-1", "--format=%h")):
+        return last + (" with changes" if git("status", "--porcelain") else "")
+    return f"version {version('pcnum')}"
