@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.kernels.cpu.simd import Lanes, double, fma, inlined, ldexp, reinterpret, single, where
+from pcnum.kernels.cpu.simd import Lanes, double, fma, inlined, reinterpret, single, where
 
 _LOG_2_HIGH = float.fromhex("0x1.62e4p-1")  # short, so that its product with an exponent is exact
 _LOG_2_LOW = float.fromhex("0x1.7f7d1cf79abcap-20")
-_EXP_SINGLE, _EXP_DOUBLE = (tuple(1 / math.factorial(n) for n in range(degree, -1, -1)) for degree in (7, 12))
+LARGEST_EXPONENT = 64.0
+_LIFT = 32  # exp multiplies e^r / 2^32 by 2^(n + 32). Both are normal numbers, so a subnormal result is rounded once.
+_ROUNDER = (
+    1.5 * 2**23 + 127 + _LIFT
+)  # adding it rounds to an integer n, and leaves 2^(n + 32)'s exponent in the low bits
+_EXP_SINGLE = tuple(2.0**-_LIFT / math.factorial(n) for n in range(7, -1, -1))
+_EXP_DOUBLE = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
 _SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
 
 
@@ -36,11 +42,11 @@ def _horner(x: Lanes, coefficients: tuple[float, ...]) -> Lanes:
 
 @inlined
 def exp(x: Lanes) -> Lanes:
-    """e^x in float32, for x up to 88. Below -104 the nearest float32 is 0."""
-    vanishes = x < -104.0
-    x = where(vanishes, 0.0, x)
-    n = fma(x, 1 / math.log(2), 1.5 * 2**23) - 1.5 * 2**23  # the integer nearest to x / log 2
-    return where(vanishes, 0.0, ldexp(_horner(fma(n, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x)), _EXP_SINGLE), n))
+    """e^x in float32, for x up to `LARGEST_EXPONENT`. Below -104 the nearest float32 is 0."""
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER  # the integer nearest to x / log 2
+    lowered = _horner(fma(n, -_LOG_2_LOW, fma(n, -_LOG_2_HIGH, x)), _EXP_SINGLE)
+    return where(x < -104.0, 0.0, lowered * reinterpret(reinterpret(shifted) << 23))
 
 
 @inlined

@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from pcnum.kernels.cpu.simd import (
+    AVX512,
     LANES,
     Pointer,
     call,
@@ -21,7 +22,7 @@ from pcnum.kernels.cpu.simd import (
 )
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_WIDE = 4 if LANES == 16 else 2  # vectors in a row of a tile: six such rows fill three quarters of the registers
+_WIDE = 4 if AVX512 else 1  # vectors in a row of a tile: six such rows fill three quarters of the registers
 _DEPTH = 64  # rows of the right factor that stay in the first-level cache
 
 

@@ -12,9 +12,8 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _X86 = binding.get_process_triple().startswith("x86_64")
 _FEATURES = numba.config.CPU_FEATURES
-LANES = (
-    16 if _X86 and "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES) else 8
-)
+AVX512 = _X86 and "+avx512f" in (binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES)
+LANES = 16  # Where that takes two registers, their operations alternate, which hides each one's latency.
 I32 = ir.IntType(32)
 
 Pointer = Any
@@ -171,20 +170,6 @@ def fma(builder: Any, *abc: Any) -> Any:
 
 sqrt = instruction(_first)(lambda builder, a: _math(builder, "sqrt", a))
 floor = instruction(_first)(lambda builder, a: _math(builder, "floor", a))
-
-
-@instruction(_first)
-def ldexp(builder: Any, a: Any, n: Any) -> Any:
-    """a * 2**n in float32, rounded once, for a near 1 and a whole number n from -200 to 128."""
-    if LANES == 16:
-        return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", a.type, a, n, a, ir.IntType(16)(-1), I32(4))
-    whole = ir.VectorType(I32, LANES)
-    power = builder.fptosi(n, whole)
-    half = builder.ashr(power, whole([1] * LANES))
-    for part in (half, builder.sub(power, half)):
-        bits = builder.shl(builder.add(part, whole([127] * LANES)), whole([23] * LANES))
-        a = builder.fmul(a, builder.bitcast(bits, a.type))
-    return a
 
 
 @instruction(lambda mask, a, b: a if isinstance(a, Vector) else b)

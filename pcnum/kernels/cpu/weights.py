@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON
-from pcnum.kernels.cpu.elementary import exp, exp_wide
+from pcnum.kernels.cpu.elementary import LARGEST_EXPONENT, exp, exp_wide
 from pcnum.kernels.cpu.layout import EXACT, RUNNING, stride
 from pcnum.kernels.cpu.simd import (
     LANES,
@@ -128,7 +128,7 @@ def adam_row(job: Any, region: Any, i: int, weights: Pointer, counts: Pointer) -
     for j in range(0, outputs, LANES):
         prefetch(logits + (j + _AHEAD))
         moved = load(weights, j)
-        store(mass, j, load(mass, j) + where(moved > 80.0, math.inf, exp(moved)))
+        store(mass, j, load(mass, j) + where(moved > LARGEST_EXPONENT, math.inf, exp(moved)))
 
 
 @kernel
