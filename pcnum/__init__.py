@@ -17,11 +17,13 @@ from pcnum.reference.exact import reference_layers, reference_log_likelihood
 from pcnum.results import read_results, write_results
 from pcnum.sampling import impute, sample
 from pcnum.training.diagnosis import NonFiniteLoss
+from pcnum.training.em import EM
 from pcnum.training.fit import fit
+from pcnum.training.smoothing import Smoothing
 
 __all__ = [
-    "DTYPES", "SCHEMES", "Circuit", "EdgeLogSumExp", "Enclosure", "Examination", "Linear", "LogSumExp", "NoFlo",
-    "NonFiniteLoss", "PowerOfTwo", "Scheme", "Tree", "bits_per_dimension", "certified_log_likelihood",
+    "DTYPES", "EM", "SCHEMES", "Circuit", "EdgeLogSumExp", "Enclosure", "Examination", "Linear", "LogSumExp", "NoFlo",
+    "NonFiniteLoss", "PowerOfTwo", "Scheme", "Smoothing", "Tree", "bits_per_dimension", "certified_log_likelihood",
     "conditional_log_likelihood", "describe", "error_bound", "examine", "fit", "image_tree", "impute", "layer_values",
     "load_dataset", "log", "log_likelihood", "probe", "read_results", "reference_layers", "reference_log_likelihood",
     "sample", "table_tree", "write_results",

@@ -1,6 +1,8 @@
 """Limits of size, and the checks that refuse a request before anything large is allocated."""
 
 import operator
+import sys
+from numbers import Real
 
 import torch
 
@@ -20,6 +22,14 @@ def whole_number(name: str, value: int, least: int = 1, most: int | None = None)
         allowed = f"of at least {least}" if most is None else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}")
     return number
+
+
+def positive_number(name: str, value: float, most: float = sys.float_info.max) -> float:
+    """Return `value` as a float, or say why the argument `name` cannot take it."""
+    if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) <= most):
+        allowed = "a positive, finite number" if most == sys.float_info.max else f"above 0 and at most {most}"
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")
+    return float(value)
 
 
 def require_memory(size: int, purpose: str, device: torch.device | None = None) -> None:

@@ -35,9 +35,24 @@ class Adam:
         self.steps += 1
         return self.lr / (1 - BETA_1**self.steps), 1 / math.sqrt(1 - BETA_2**self.steps)
 
+    @property
+    def tables(self) -> dict[str, list[Tensor]]:
+        return {"first": self.first, "second": self.second}
+
+    @torch.no_grad()
+    def apply(self, logits: list[Tensor], gradients: dict[int, Tensor]) -> None:
+        """A step of torch's own Adam, on the tables that `gradients` numbers."""
+        parameters, first, second = ([tables[n] for n in gradients] for tables in (logits, self.first, self.second))
+        steps = [torch.full((), float(self.steps), device=table.device, dtype=torch.float32) for table in parameters]
+        torch_adam(
+            parameters, list(gradients.values()), first, second, [], steps, fused=True, amsgrad=False,
+            beta1=BETA_1, beta2=BETA_2, lr=self.lr, weight_decay=0, eps=EPSILON, maximize=False,
+        )  # fmt: skip
+        self.advance()
+
 
 class Stepper(Protocol):
-    """Trains one circuit in place, and keeps an `Adam` up to date."""
+    """Trains one circuit in place, and keeps its optimiser's state up to date."""
 
     path: str
 
@@ -45,7 +60,7 @@ class Stepper(Protocol):
         """Derive afresh whatever is kept between steps. Call it before the first step, and after changing weights."""
 
     def step(self, codes: Tensor) -> float:
-        """Take a step on the mean of -log p, and return that loss. If it is not finite, change nothing."""
+        """Take a step on the mean of -log p, and return that loss. If it is not finite, change no weight."""
 
 
 def training_weights(circuit: Circuit, dtype: torch.dtype) -> list[Tensor]:
@@ -81,14 +96,5 @@ class PlainStepper:
                     return loss
                 new = torch.autograd.grad(share, logits, retain_graph=len(block) < len(codes), materialize_grads=True)
                 gradients = new if gradients is None else tuple(map(Tensor.add_, gradients, new))
-        steps = [
-            torch.full((), float(self.adam.steps), device=self.circuit.device, dtype=torch.float32) for _ in logits
-        ]
-        with torch.no_grad():
-            torch_adam(
-                logits, list(gradients or ()), [self.adam.first[n] for n in self.trained],
-                [self.adam.second[n] for n in self.trained], [], steps, fused=True, amsgrad=False,
-                beta1=BETA_1, beta2=BETA_2, lr=self.adam.lr, weight_decay=0, eps=EPSILON, maximize=False,
-            )  # fmt: skip
-        self.adam.advance()
+        self.adam.apply([table.logits for table in tables], dict(zip(self.trained, gradients or (), strict=True)))
         return loss

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from pcnum.arithmetic.schemes import EdgeLogSumExp, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.datasets import Dataset
+from pcnum.experiments.images import centre
 from pcnum.inference import layer_values
-from pcnum.limits import require_memory, whole_number
+from pcnum.limits import whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.structures import image_tree
 from pcnum.probing.probe import examine
@@ -57,12 +57,6 @@ def _train_and_probe(
 ) -> pd.DataFrame:
     images = whole_number("images", images, most=len(data.test.x))
     circuit = Circuit.random(image_tree(side, side), components).to(resolve_device(device, torch.device("cpu")))
-    fit(circuit, _centre(data.train.x, side), epochs=epochs, progress=False)
-    found = examine(circuit, _centre(data.test.x[:images], side), schemes, dtypes, gradients=False, source=data.label)
+    fit(circuit, centre(data.train.x, side), epochs=epochs, progress=False)
+    found = examine(circuit, centre(data.test.x[:images], side), schemes, dtypes, gradients=False, source=data.label)
     return found.root.assign(side=side, components=components, depth=len(circuit.layers))
-
-
-def _centre(images: Tensor, side: int) -> Tensor:
-    require_memory(len(images) * side**2, f"cutting {len(images):,} images to {side}×{side}")
-    margin = side - images.shape[-1]
-    return torch.nn.functional.pad(images, (margin // 2, margin - margin // 2) * 2)

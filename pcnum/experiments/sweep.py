@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -28,15 +27,15 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Job(ABC):
+class Job:
     """One unit of work. Its fields are its settings, and become columns of every table that it adds to."""
 
     table: ClassVar[str]
     """The job is finished once this table has a row with its settings."""
 
-    @abstractmethod
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         """The rows for each table, by the table's name."""
+        raise NotImplementedError(f"{type(self).__name__} only holds settings, and adds to no table")
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import warnings
 
 import torch
 
+from pcnum.arithmetic.counts import Counter, EvaluatingCounter
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.step import Adam, PlainStepper, Stepper
@@ -46,6 +47,19 @@ def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: A
 
         return WalkStepper(circuit, scheme, dtype, adam)
     return PlainStepper(circuit, scheme, dtype, adam)
+
+
+def choose_counter(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Counter:
+    """The fastest way to expected counts that `path` allows."""
+    if (
+        circuit.device.type == "cpu"
+        and _use_kernels(path, _no_kernel(scheme, dtype), circuit)
+        and not _not_fusable(circuit)
+    ):
+        from pcnum.kernels.cpu.driver import CpuCounter
+
+        return CpuCounter(circuit, scheme)
+    return EvaluatingCounter(lambda: choose_evaluator(circuit, scheme, dtype, path))
 
 
 def check_path(path: str) -> str:

@@ -15,30 +15,34 @@ from tqdm import tqdm
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
-from pcnum.arithmetic.step import Adam
+from pcnum.arithmetic.step import Adam, Stepper
 from pcnum.files import StrPath, checksum
 from pcnum.inference import bits_per_dimension
-from pcnum.kernels import choose_evaluator, choose_stepper
-from pcnum.limits import MAX_SEED, require_memory, whole_number
+from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
+from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
+from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
+from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
 from pcnum.training.state import Run, fingerprint, shelf
 
-PAPER_SCHEME = NoFlo()
+PAPER_SCHEME, PAPER_LR = NoFlo(), 0.05
 
 
 def fit(
     circuit: Circuit,
     x: Any,
     scheme: Scheme = PAPER_SCHEME,
-    lr: float = 0.05,
+    lr: float = PAPER_LR,
     batch_size: int = 50,
     epochs: int = 50,
     patience: int = 5,
     validation: float = 0.05,
     seed: int = 0,
     *,
+    em: EM | None = None,
+    smoothing: Smoothing | None = None,
     observed: Any = None,
     dtype: torch.dtype | None = None,
     device: str | torch.device | None = None,
@@ -47,7 +51,10 @@ def fit(
     progress: bool = True,
     source: str = "unspecified",
 ) -> pd.DataFrame:
-    """Maximise the likelihood of `x` with Adam, in place, and return one row for each epoch.
+    """Maximise the likelihood of `x`, in place, and return one row for each epoch.
+
+    The optimiser is Adam, or mini-batch EM if `em` is given. With either, `smoothing` shares the leaves' counts between
+    neighbouring categories.
 
     The share `validation` of the inputs is held out. Training stops after `patience` epochs without a better
     validation loss, and the circuit keeps the best epoch's weights; with `validation=0` it keeps the last. It keeps
@@ -60,23 +67,38 @@ def fit(
     scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
     batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
     patience, seed = whole_number("patience", patience), whole_number("seed", seed, 0, MAX_SEED)
-    if isinstance(lr, bool) or not (isinstance(lr, Real) and 0 < float(lr) < math.inf):
-        raise ValueError(f"lr must be a positive, finite number, not {lr!r}")
+    lr = positive_number("lr", lr)
+    _check_options(lr, em, smoothing)
     train_rows, validation_rows = split_rows(len(evidence), validation, seed)
+    steps = math.ceil(len(train_rows) / batch_size)
     _check_trainable(circuit)
     home, target = circuit.device, resolve_device(device, circuit.device)
     size = sum(table.logits.nbytes for table in circuit.tables)
-    require_memory((2 + (checkpoint is not None) + (target != home)) * size, "training this circuit", target)
+    copies = (4 if smoothing and not em else 2) + (checkpoint is not None) + (target != home)
+    require_memory(copies * size, "training this circuit", target)
     recipe: dict[str, Any] = {
-        "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": float(lr), "batch_size": batch_size,
+        "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": lr, "batch_size": batch_size,
         "validation": float(validation), "seed": seed,
+        "optimiser": f"{em} over {epochs} epochs" if em else "Adam", "smoothing": repr(smoothing),
     }  # fmt: skip
     with ExitStack() as cleanup:
         cleanup.callback(circuit.to, home)
         circuit.to(target)
-        run = Run(circuit, Adam.start(circuit, float(lr)), recipe, cleanup.enter_context(shelf()))
+        stepper: Stepper
+        state: Adam | RunningCounts
+        if em or smoothing:
+            counter = choose_counter(circuit, scheme, dtype, path)
+            frequencies = category_frequencies(evidence, _batches(train_rows, 1024))
+            spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
+        if em:
+            state = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
+            stepper = EmStepper(circuit, counter, spread, em, state, frequencies, len(train_rows), epochs * steps - 1)
+        elif smoothing and spread:
+            stepper = SmoothedAdamStepper(circuit, counter, spread, state := Adam.start(circuit, lr))
+        else:
+            stepper = choose_stepper(circuit, scheme, dtype, state := Adam.start(circuit, lr), path)
+        run = Run(circuit, state, recipe, cleanup.enter_context(shelf()))
         cleanup.callback(run.restore_kept)
-        stepper = choose_stepper(circuit, scheme, dtype, run.adam, path)
         if checkpoint is not None:
             recipe |= _fingerprints(circuit, evidence) | {"scheme's settings": repr(scheme)}
             run.start = fingerprint(run.logits)
@@ -122,7 +144,6 @@ def fit(
                 "device": target.type,
             }
 
-        steps = math.ceil(len(train_rows) / batch_size)
         bar = tqdm(total=epochs * steps, initial=len(run.history) * steps, unit="step", disable=not progress)
         with bar, torch.no_grad(), strict(target):
             while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
@@ -148,6 +169,14 @@ def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np
 
 def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(rows, range(size, len(rows), size))
+
+
+def _check_options(lr: float, em: EM | None, smoothing: Smoothing | None) -> None:
+    for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing)):
+        if not (option is None or isinstance(option, kind)):
+            raise ValueError(f"{name} must be None or made by pcnum.{kind.__name__}(), not {option!r}")
+    if em and lr != PAPER_LR:
+        raise ValueError("lr is Adam's, and EM does not use it; give EM its first_step and last_step instead")
 
 
 def _check_trainable(circuit: Circuit) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from pcnum.arithmetic.step import Adam
 from pcnum.files import StrPath, checksum, read_tensors, write_tensors
 from pcnum.model.circuit import Circuit
+from pcnum.training.em import RunningCounts
 
 FORMAT, VERSION = "pcnum checkpoint", 1
 _LARGEST_IN_MEMORY = 2**26  # bytes
@@ -28,7 +29,7 @@ class Run:
     """A run between two epochs. `kept` holds the best weights so far, or the starting ones before any epoch."""
 
     circuit: Circuit
-    adam: Adam
+    optimiser: Adam | RunningCounts
     recipe: dict[str, Any]
     kept: IO[bytes]
     kept_at: int = -1  # bytes into `kept`; nothing is there yet
@@ -55,7 +56,12 @@ class Run:
         self._recall(self.logits)
 
     def save(self, path: StrPath) -> None:
-        header = {"recipe": self.recipe, "steps": self.adam.steps, "kept": self.kept_epoch, "history": self.history}
+        header = {
+            "recipe": self.recipe,
+            "steps": self.optimiser.steps,
+            "kept": self.kept_epoch,
+            "history": self.history,
+        }
         header["start"] = self.start
         kept = [torch.empty(table.shape, dtype=table.dtype, device="cpu") for table in self.logits]
         self._recall(kept)
@@ -82,10 +88,11 @@ class Run:
             for name, tensor in ours.items():
                 tensor.copy_(saved[name])
         self._keep(kept)
-        self.adam.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
+        self.optimiser.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
 
     def _tensors(self) -> dict[str, Tensor]:
-        return _named("logits", self.logits) | _named("first", self.adam.first) | _named("second", self.adam.second)
+        groups = {"logits": self.logits} | self.optimiser.tables
+        return {name: table for group, tables in groups.items() for name, table in _named(group, tables).items()}
 
     def _keep(self, tables: list[Tensor]) -> None:
         """Write beside the last copy and then switch, so that an interrupt leaves one of the two whole."""

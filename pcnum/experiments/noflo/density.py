@@ -1,77 +1,69 @@
-"""Tables 2 to 6: train a circuit, and score the test set once."""
+"""Tables 2 to 6: train a circuit, score the test set once, and confirm the score."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
-from pcnum.arithmetic.schemes import SCHEMES, Scheme
-from pcnum.datasets import Dataset, load_dataset
-from pcnum.experiments.sweep import Job, Place
-from pcnum.inference import bits_per_dimension, log_likelihood
+from pcnum.experiments.noflo.recipes import PATIENCE
+from pcnum.experiments.noflo.run import Run
+from pcnum.experiments.sweep import Place
+from pcnum.inference import bits_per_dimension
 from pcnum.model.circuit import Circuit
-from pcnum.model.structures import image_tree
-from pcnum.training.fit import fit
+from pcnum.reference.certified import certified_log_likelihood
+from pcnum.sampling import sample
 
-PATIENCE = 5
+CERTIFIED_IMAGES, DIGITS, SAMPLES = 32, 20, 12
 
 
-def train_once(circuit: Circuit, x: Any, file: Path, place: Place, **options: Any) -> tuple[Circuit, pd.DataFrame]:
-    """`fit`, resumed from a checkpoint beside `file`. Once that file holds the result, it is only read."""
-    checkpoint = file.with_suffix(".checkpoint")
-    if not file.exists():
-        history = fit(circuit, x, checkpoint=checkpoint, device=place.device, progress=place.progress, **options)
-        circuit.notes["history"] = history.to_dict("list")
-        circuit.save(file)
-    checkpoint.unlink(missing_ok=True)
-    trained = Circuit.load(file)
-    return trained, pd.DataFrame(trained.notes["history"])
+def certified(circuit: Circuit, x: Tensor) -> np.ndarray:
+    """log p of the first `CERTIFIED_IMAGES` images, from the certified reference."""
+    return np.array(certified_log_likelihood(circuit, x[:CERTIFIED_IMAGES], DIGITS), float)
+
+
+def total_mass(circuit: Circuit) -> float:
+    """The sum over all states, by summing each leaf over its categories and carrying the sums to the root."""
+    leaves, layers = circuit.to_arrays()
+    masses = list(leaves.sum(-1))
+    for children, weights in layers:
+        masses += [w @ np.prod([masses[c] for c in row if c >= 0], 0) for row, w in zip(children, weights, strict=True)]
+    return float(masses[-1].item())
 
 
 @dataclass(frozen=True)
-class Density(Job):
-    """One run. `max_epochs` is 50 in the paper; the column `stopped_by` says whether a run reached it."""
+class Density(Run):
+    """A row of `density` and the run's `curves`. `certified_error` is the largest on the first test images, in nats."""
 
     table: ClassVar[str] = "density"
 
-    dataset: str
-    tree: str = "neighbor"
-    components: int = 64
-    scheme: str = "NoFlo"
-    recipe: str = "paper"
-    lr: float = 0.05
-    max_epochs: int = 50
-    seed: int = 0
-
-    @property
-    def arithmetic(self) -> Scheme:
-        return {scheme.name: scheme for scheme in SCHEMES}[self.scheme]
-
-    def train(self, data: Dataset, place: Place) -> tuple[Circuit, pd.DataFrame]:
-        _, height, width = data.train.x.shape
-        circuit = Circuit.random(image_tree(height, width, self.tree), self.components, seed=self.seed)
-        return train_once(
-            circuit, data.train.x, place.work / f"{self.name}.safetensors", place, scheme=self.arithmetic, lr=self.lr,
-            epochs=self.max_epochs, patience=PATIENCE, seed=self.seed, source=data.label,
-        )  # fmt: skip
-
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        data = load_dataset(self.dataset)
-        circuit, history = self.train(data, place)
-        with torch.no_grad():
-            log_p = log_likelihood(circuit, data.test.x, self.arithmetic, device=place.device)
+        run = self.train(place)
+        history, log_p = run.history, run.log_p(run.test, self.arithmetic, self.dtype).numpy()
         kept = history[history["kept"]].iloc[0]
         row = {
-            "test_bpd": bits_per_dimension(log_p, circuit.variables),
+            "test_bpd": bits_per_dimension(log_p, run.circuit.variables),
             "validation_bpd": kept["validation_bpd"],
             "kept_epoch": kept["epoch"],
             "epochs": len(history),
             "stopped_by": "patience" if len(history) - kept["epoch"] >= PATIENCE else "max_epochs",
             "seconds": history["seconds"].sum(),
+            "certified_error": np.abs(log_p[:CERTIFIED_IMAGES] - certified(run.circuit, run.test)).max(),
+            "total_mass": total_mass(run.circuit),
             "path": kept["path"],
-            "source": data.label,
         }
-        curve = history[["epoch", "train_bpd", "validation_bpd", "kept", "seconds", "source"]]
-        return {"curves": curve, self.table: pd.DataFrame([row])}
+        tables = {"curves": history[["epoch", "train_bpd", "validation_bpd", "kept"]], self.table: pd.DataFrame([row])}
+        return {name: rows.assign(source=run.source) for name, rows in tables.items()}
+
+
+@dataclass(frozen=True)
+class Samples(Run):
+    """The first draws from the trained circuit. `image` holds the pixels row by row, two hexadecimal digits each."""
+
+    table: ClassVar[str] = "samples"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        run = self.train(place)
+        images = [image.byte().numpy().tobytes().hex() for image in sample(run.circuit, SAMPLES).cpu()]
+        return {self.table: pd.DataFrame({"draw": range(SAMPLES), "image": images, "source": run.source})}

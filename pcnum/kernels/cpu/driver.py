@@ -1,4 +1,4 @@
-"""The CPU's `Evaluator` and `Stepper`s."""
+"""The CPU's `Evaluator`, `Counter` and `Stepper`s."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -88,13 +88,44 @@ class CpuEvaluator:
         return counts
 
 
+def _normalisers(circuit: Circuit) -> list[Tensor]:
+    shapes = ((len(table.logits), 2, stride(table.logits.shape[2])) for table in circuit.tables)
+    return [torch.zeros(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+
+
+class CpuCounter:
+    """One pass forward and one back, from a float32 softmax, in buffers that it keeps."""
+
+    path = "fast"
+
+    def __init__(self, circuit: Circuit, scheme: Scheme) -> None:
+        self.circuit, self.scheme, self.normalisers = circuit, scheme, _normalisers(circuit)
+        self.space = Workspace(circuit, scheme, 1, gradients=True)
+
+    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float) -> float:
+        batch, loss = len(codes), 0.0
+        blocks = codes.tensor_split(math.ceil(batch / _gradient_block(self.circuit)))
+        if self.space.block < len(blocks[0]):
+            self.space = Workspace(self.circuit, self.scheme, len(blocks[0]), gradients=True)
+        space = self.space
+        space.jobs["source"] = RUNNING
+        space.point("logits", [table.logits for table in self.circuit.tables])
+        space.point("normaliser", self.normalisers)
+        space.point("counts", counts)
+        space.run(NORMALISE)
+        for block in blocks:
+            space.forward(block)
+            loss -= float(self.scheme.read(space.read(len(self.circuit.layers))).sum()) / batch
+            space.backward(np.full((len(block), 1), FLOW_SCALE / batch), weight / FLOW_SCALE)
+        return loss
+
+
 class _FusedAdam:
     """Softmax gradient and Adam in one pass over each table, which also leaves the next step's normaliser."""
 
     def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam) -> None:
         self.circuit, self.scheme, self.adam = circuit, scheme, adam
-        shapes = ((len(table.logits), 2, stride(table.logits.shape[2])) for table in circuit.tables)
-        self.normalisers = [torch.zeros(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+        self.normalisers = _normalisers(circuit)
         self.counts: list[Tensor] = []
         self.space = Workspace(circuit, scheme, 1, gradients=True)
 

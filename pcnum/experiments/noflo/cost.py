@@ -1,0 +1,127 @@
+"""Figure 3, and a model of a training step's time from the machine's bandwidth and arithmetic."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.optimize import nnls
+
+from pcnum.arithmetic.precision import strict
+from pcnum.bench.contestants import Ours
+from pcnum.bench.fresh import run_fresh, training_memory
+from pcnum.bench.heats import time_steps
+from pcnum.bench.timing import race
+from pcnum.bench.workload import DATASET, Workload
+from pcnum.datasets import load_dataset
+from pcnum.experiments.noflo.operations import cycles, paper_operations
+from pcnum.experiments.noflo.recipes import BATCH_SIZES
+from pcnum.experiments.noflo.run import BY_NAME
+from pcnum.experiments.sweep import Job, Place
+from pcnum.model.circuit import resolve_device
+
+BATCH = BATCH_SIZES["paper"]
+STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
+TERMS = ["steps", "bytes", "flops", "values"]
+
+
+def _workload(components: int, place: Place) -> Workload:
+    return Workload((28, 28), components, resolve_device(place.device, torch.device("cpu")))
+
+
+@dataclass(frozen=True)
+class Timing(Job):
+    """Each scheme's step on the plain and the tuned path, in turns, and its peak memory in a fresh process.
+
+    `epoch_s` is extrapolated from the median of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a
+    CPU it is the resident set, and `baseline_mb` is what the imports take.
+    """
+
+    table: ClassVar[str] = "timing"
+
+    components: int
+    schemes: str = "NoFlo LogSumExp PowerOfTwo"
+    device: str = "cpu"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        work = _workload(self.components, place)
+        entries = [Ours(work, path, BY_NAME[name]) for path in ("auto", "plain") for name in self.schemes.split()]
+        work.require_room(len(entries), training=True)
+        steps = pd.DataFrame(time_steps(entries, 1000, BATCH, warmup=1, repeats=3, steps=1 + 64 // self.components))
+        memory = pd.DataFrame([run_fresh(training_memory, entry, BATCH) for entry in entries])
+        rows = {
+            "scheme": steps["scheme"],
+            "path": steps["contestant"].replace("auto", "tuned"),
+            "step_ms": steps["value"],
+            "q1_ms": steps["q1"],
+            "q3_ms": steps["q3"],
+            "steps": steps["samples"],
+            "epoch_s": steps["value"] * STEPS_IN_AN_EPOCH / 1e3,
+            "peak_mb": memory["value"],
+            "baseline_mb": memory["baseline_mb"],
+            "source": load_dataset(DATASET).label,
+        }
+        return {self.table: pd.DataFrame(rows)}
+
+
+@dataclass(frozen=True)
+class Cost(Job):
+    """`NoFlo`'s tuned step at several C, all in turns, for `fit_cost_model`.
+
+    The sizes in `fitted` are timed at batches of 25 and 100, and those in `held_out` at the paper's 50.
+    """
+
+    table: ClassVar[str] = "cost"
+
+    fitted: str
+    held_out: str
+    device: str = "cpu"
+
+    @torch.no_grad()
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        sizes = [(int(c), batch, "fitted") for c in self.fitted.split() for batch in (BATCH // 2, 2 * BATCH)]
+        sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
+        largest = _workload(max(sizes)[0], place)
+        largest.require_room(3, training=True)
+        x, calls = largest.images(12 * 2 * BATCH), {}
+        for size in sizes:
+            entry = Ours(_workload(size[0], place), "auto", BY_NAME["NoFlo"])
+            entry.build()
+            calls[size] = partial(lambda step, batch, n: step(batch * n + np.arange(batch)), entry.stepper(x), size[1])
+        with strict(largest.device):
+            race(largest.device, calls, [[0, 1]])
+            seconds, _ = race(largest.device, calls, [[n, n + 1] for n in range(2, 12, 2)])
+        rows = [(*size, 1e3 * np.median(times), len(times)) for size, times in seconds.items()]
+        table = pd.DataFrame(rows, columns=["components", "batch", "role", "step_ms", "samples"])
+        return {self.table: table.assign(source=load_dataset(DATASET).label)}
+
+
+def work_in_a_step(components: int, batch: int) -> list[float]:
+    """The `TERMS`: one step, 24 bytes a parameter, 6 operations a weight and image, and the values in all regions."""
+    work = Workload((28, 28), components)
+    regions = work.tree.variables + sum(map(len, work.tree.layers))
+    return [1, 24 * work.parameters, 6 * work.weights * batch, regions * components * batch]
+
+
+def fit_cost_model(cost: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
+    """Price the `TERMS` on the fitted rows of one `Cost` job, by non-negative least squares on the relative error.
+
+    Returns the table with each row's `model_ms` and relative `miss`, and the prices in seconds. `paper_ms` is Equation
+    24 for every image, times the one factor that suits the same rows best, since clock cycles are not seconds.
+    """
+    work = np.array([work_in_a_step(c, batch) for c, batch in zip(cost["components"], cost["batch"], strict=True)])
+    paper = np.polyval(cycles(paper_operations()).loc["NoFlo, as printed"], cost["components"]) * cost["batch"]
+    fitted, seconds = (cost["role"] == "fitted").to_numpy(), cost["step_ms"].to_numpy() / 1e3
+    if fitted.sum() < len(TERMS):
+        raise ValueError(f"{len(TERMS)} prices need as many fitted rows, and the table has {fitted.sum()}")
+
+    def price(terms: np.ndarray) -> np.ndarray:
+        relative = (terms / seconds[:, None])[fitted]
+        return nnls(relative / relative.max(0), np.ones(len(relative)))[0] / relative.max(0)
+
+    prices, paper_work = price(work), paper.to_numpy(float)[:, None]
+    table = cost.assign(model_ms=1e3 * work @ prices, paper_ms=1e3 * paper_work @ price(paper_work))
+    return table.assign(miss=table["model_ms"] / table["step_ms"] - 1), pd.Series(prices, TERMS)

@@ -1,0 +1,53 @@
+"""The paper's own numbers, from its Tables 2 to 6, and ours beside them."""
+
+from pathlib import Path
+
+import pandas as pd
+
+TREES = {"cross": "neighbor", "neighbor": "halves"}
+"""From the paper's name for a tree to ours for the one whose likelihoods match it. The docs give the evidence."""
+
+SCHEMES = ["NoFlo", "LogSumExp"]
+CELL = ["dataset", "tree", "components", "lr", "scheme"]
+NOT_RUN = "not run"
+
+
+def paper_tables() -> pd.DataFrame:
+    """One row for each cell. `named_tree` is the paper's name, and `paper_bpd` its mean over five runs."""
+    wide = pd.read_csv(Path(__file__).with_name("paper.csv"))
+    cells = wide.melt(wide.columns.difference(SCHEMES).tolist(), SCHEMES, "scheme", "paper_bpd", ignore_index=False)
+    return cells.sort_index(kind="stable").reset_index(drop=True).assign(tree=lambda t: t["named_tree"].map(TREES))
+
+
+def summarise(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
+    """Each cell's test bpd: its mean and deviation over the seeds. `cap` is 0 unless it cut a run short."""
+    columns = [*CELL, "recipe", "test_bpd", "max_epochs", "stopped_by"]
+    runs = density.reindex(columns=columns).query("recipe == @recipe")
+    runs = runs[runs["max_epochs"] == runs.groupby(CELL)["max_epochs"].transform("max")]
+    runs = runs.assign(cap=runs["max_epochs"].where(runs["stopped_by"] == "max_epochs", 0))
+    return runs.groupby(CELL, as_index=False).agg(
+        bpd=("test_bpd", "mean"), sd=("test_bpd", "std"), seeds=("test_bpd", "size"), cap=("cap", "max")
+    )
+
+
+def spread(cell: pd.Series) -> str:
+    """A row of `summarise` in words."""
+    if pd.isna(cell["bpd"]):
+        return NOT_RUN
+    seeds = f" ± {cell['sd']:.4f} ({cell['seeds']:.0f} seeds" if cell["seeds"] > 1 else " (1 seed"
+    return f"{cell['bpd']:.4f}{seeds}" + (f", stopped at {cell['cap']:.0f} epochs)" if cell["cap"] else ")")
+
+
+def beside_the_paper(density: pd.DataFrame) -> pd.DataFrame:
+    """Every cell of Tables 2 to 6, with ours where it was run."""
+    ours = summarise(density)
+    cells = paper_tables().merge(ours.astype(paper_tables()[CELL].dtypes), "left", on=CELL)
+    return cells.assign(ours=cells.apply(spread, axis=1))
+
+
+def density_table(density: pd.DataFrame, number: int) -> pd.DataFrame:
+    """One of Tables 2 to 6 for reading: a row for each data set and C, with the paper's columns and ours."""
+    cells = beside_the_paper(density).query("table == @number").rename(columns={"paper_bpd": "the paper's"})
+    if cells.empty:
+        raise ValueError(f"the paper's density tables are numbered 2 to 6, not {number!r}")
+    return cells.set_index(["dataset", "components", "scheme"])[["the paper's", "ours"]].unstack(sort=False)

@@ -1,0 +1,112 @@
+"""The three sizes of the reproduction, and how long they take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+import pandas as pd
+
+from pcnum.datasets import load_dataset
+from pcnum.datasets.catalog import SAMPLE
+from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
+from pcnum.experiments.noflo.cost import Cost, Timing
+from pcnum.experiments.noflo.density import Density, Samples
+from pcnum.experiments.noflo.paper import SCHEMES, paper_tables
+from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION
+from pcnum.experiments.noflo.run import PAPER_EPOCHS, Run
+from pcnum.experiments.noflo.slips import SUSPECT
+from pcnum.experiments.sweep import Job
+from pcnum.training.fit import fit
+
+PROFILES = ("quick", "full", "paper")
+SETS = ("mnist", "fashion-mnist")
+TRAINED_WITH = (*SCHEMES, SUSPECT.name)
+PATCHES = ("3x5", "4x4")
+TRAINING_IMAGES = {
+    "mnist": 60_000, "fashion-mnist": 60_000, "emnist-mnist": 60_000, "emnist-letters": 124_800,
+    "emnist-balanced": 112_800, "emnist-byclass": 697_932, SAMPLE: 6_000,
+}  # fmt: skip
+USUAL_EPOCHS = 9  # of the paper's recipe at its learning rate: the best is about the fourth, and patience is five
+
+
+def jobs(profile: str, device: str = "cpu") -> list[Job]:
+    """`quick` needs only the bundled sample, `full` is what is recorded, and `paper` is all of Tables 2 to 6."""
+    if profile not in PROFILES:
+        raise ValueError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
+    return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device.partition(":")[0])
+
+
+def _quick(device: str) -> list[Job]:
+    small = Density(SAMPLE, components=16, max_epochs=3)
+    better = replace(small, recipe="em", lr=0.8, smoothing=6.0, max_epochs=12)
+    return [
+        Cost("16 48 80", "32 64 96", device),
+        *(Timing(components, " ".join(SCHEMES), device) for components in (16, 32)),
+        small, replace(small, scheme="LogSumExp"), replace(small, tree="cross"), replace(small, tree="halves"), better,
+        Samples(**small.settings), Samples(**better.settings),
+        *(Ablation(SAMPLE, components=4, scheme=name, max_epochs=1) for name in TRAINED_WITH),
+        *(Forensics(SAMPLE, components=4, max_epochs=1, pixels=pixels) for pixels in ("28x28", "32x32")),
+        *(Mass(SAMPLE, components=4, max_epochs=1, pixels=patch, categories=2) for patch in PATCHES),
+    ]  # fmt: skip
+
+
+def _full(device: str) -> list[Job]:
+    """The runs that the findings rest on come first, and those that repeat or extend them last."""
+    firsts = [Density(name, tree) for tree in ("neighbor", "halves", "cross") for name in SETS]
+    better = [Density(name, recipe="em", lr=0.8, smoothing=2.0, max_epochs=12) for name in SETS]
+    small = [Run("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
+    wider = [
+        Density("mnist", components=128),
+        Density("mnist", components=256, max_epochs=5 if device == "cpu" else PAPER_EPOCHS),
+    ]
+    return [
+        *firsts, *(Density(name, scheme="LogSumExp") for name in SETS), *better,
+        *(Samples(**run.settings) for run in (*firsts[:2], *better)),
+        *(Forensics(**run.settings) for run in (*firsts[:4], *small[::3])),
+        Forensics("mnist", components=8, max_epochs=2, pixels="32x32"),
+        *(Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
+          for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))),
+        *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name) for name in SCHEMES),
+        *(Ablation(**run.settings | {"dtype": "float64"}) for run in small),
+        Cost("16 48 96 192", "32 64 128 256", device),
+        *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
+        *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
+        *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((1, 2), SETS, SCHEMES)),
+        *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)), *wider,
+    ]  # fmt: skip
+
+
+def _paper() -> list[Job]:
+    cells = paper_tables().sort_values("components", kind="stable").to_dict("records")
+    return [
+        Density(cell["dataset"], cell["tree"], cell["components"], cell["scheme"], lr=cell["lr"], seed=seed)
+        for seed, cell in product(range(5), cells)
+    ]
+
+
+def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
+    """Hours of training for each data set and C, from a few steps of each kind of run on this machine.
+
+    `hours` assumes `USUAL_EPOCHS` for a run that patience can stop, and `hours_at_most` that none stops early. Jobs
+    that share a circuit count once. Scoring and the timing jobs are left out.
+    """
+    images = load_dataset(SAMPLE).train.x
+
+    @cache
+    def seconds_an_image(run: Run) -> float:
+        x = run.cut(images[: max(2 * BATCH_SIZES[run.recipe], 200)])
+        circuit, options = run.start(x)
+        history = fit(circuit, x, **options | {"epochs": 2, "validation": 0}, device=device, progress=False)
+        return history["seconds"].min() / len(x)
+
+    rows = []
+    for run in dict.fromkeys(Run(**job.settings) for job in todo if isinstance(job, Run)):
+        kind = Run(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)
+        kind = replace(kind, dtype=run.dtype, pixels=run.pixels, categories=run.categories)
+        epoch = seconds_an_image(kind) * math.ceil(TRAINING_IMAGES[run.dataset] * (1 - VALIDATION)) / 3600
+        likely = min(run.max_epochs, USUAL_EPOCHS) if run.recipe == "paper" else run.max_epochs
+        rows.append((run.dataset, run.components, 1, epoch * likely, epoch * run.max_epochs))
+    table = pd.DataFrame(rows, columns=["dataset", "components", "runs", "hours", "hours_at_most"])
+    return table.groupby(["dataset", "components"], as_index=False, sort=False).sum()

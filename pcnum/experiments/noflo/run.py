@@ -1,0 +1,105 @@
+"""One training run. Jobs with the same settings share its trained circuit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from pcnum.arithmetic.precision import as_dtype
+from pcnum.arithmetic.schemes import SCHEMES, Scheme
+from pcnum.datasets import load_dataset
+from pcnum.experiments.images import centre
+from pcnum.experiments.noflo.recipes import prepare
+from pcnum.experiments.noflo.slips import SLIPS
+from pcnum.experiments.sweep import Job, Place
+from pcnum.inference import log_likelihood
+from pcnum.model.circuit import Circuit
+from pcnum.model.structures import image_tree
+from pcnum.training.fit import fit
+
+BY_NAME = {scheme.name: scheme for scheme in (*SCHEMES, *SLIPS)}
+PAPER_EPOCHS = 50
+
+
+@dataclass(frozen=True)
+class Run(Job):
+    """The defaults are the paper's. `smoothing` is a width, `pixels` the middle that is kept, `dtype` training's."""
+
+    dataset: str
+    tree: str = "neighbor"
+    components: int = 64
+    scheme: str = "NoFlo"
+    recipe: str = "paper"
+    lr: float = 0.05
+    smoothing: float = 0.0
+    max_epochs: int = PAPER_EPOCHS
+    seed: int = 0
+    dtype: str = "float32"
+    pixels: str = "28x28"
+    categories: int = 256
+
+    @property
+    def arithmetic(self) -> Scheme:
+        if self.scheme not in BY_NAME:
+            raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(BY_NAME)}")
+        return BY_NAME[self.scheme]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        height, width = map(int, self.pixels.split("x"))
+        return height, width
+
+    def cut(self, images: Tensor) -> Tensor:
+        """The middle of the images, with the 256 grey levels in `categories` equal bins."""
+        return (centre(images, *self.shape).int() * self.categories // 256).byte()
+
+    def start(self, x: Tensor) -> tuple[Circuit, dict[str, Any]]:
+        """The untrained circuit, and the options of `fit` that train it on `x`."""
+        circuit = Circuit.random(image_tree(*self.shape, self.tree), self.components, self.categories, self.seed)
+        options = prepare(self.recipe, circuit, x, self.lr, self.smoothing, self.seed)
+        return circuit.to(as_dtype(self.dtype)), options | {"scheme": self.arithmetic, "epochs": self.max_epochs}
+
+    def train(self, place: Place) -> "Trained":
+        """Train, resume from a checkpoint, or read the finished circuit, whichever `place.work` allows."""
+        data = load_dataset(self.dataset)
+        file = place.work / ("-".join(map(str, self.settings.values())) + ".safetensors")
+        checkpoint = file.with_suffix(".checkpoint")
+        with FileLock(place.work / "locks" / file.name):
+            if not file.exists():
+                x = self.cut(data.train.x)
+                circuit, options = self.start(x)
+                history = fit(
+                    circuit,
+                    x,
+                    checkpoint=checkpoint,
+                    device=place.device,
+                    progress=place.progress,
+                    source=data.label,
+                    **options,
+                )
+                circuit.notes = {"history": history.to_dict("list")}
+                circuit.save(file)
+            checkpoint.unlink(missing_ok=True)
+        return Trained(Circuit.load(file).to(place.device), self.cut(data.test.x))
+
+
+@dataclass(frozen=True)
+class Trained:
+    circuit: Circuit
+    test: Tensor
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        return pd.DataFrame(self.circuit.notes["history"])
+
+    @property
+    def source(self) -> str:
+        return self.history["source"][0]
+
+    @torch.no_grad()
+    def log_p(self, x: Tensor, scheme: Scheme, dtype: str) -> Tensor:
+        return log_likelihood(self.circuit, x, scheme, as_dtype(dtype)).cpu()

@@ -1,0 +1,127 @@
+"""Steps that start from expected counts: mini-batch EM, and Adam on smoothed counts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.counts import Counter
+from pcnum.arithmetic.step import Adam
+from pcnum.limits import positive_number
+from pcnum.model.circuit import Circuit
+
+Spread = Callable[[Tensor], Tensor]
+_PIECE = 2**17  # values that the CPU updates together, in its cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class EM:
+    """Mini-batch expectation maximisation: each row of weights is a running mean of its expected counts, normalised.
+
+    The mean is scaled to the whole training set. Its step falls geometrically from `first_step` to `last_step` over
+    all the `epochs` of `fit`. Each row also gets `pseudo_count`, which a sum shares evenly and a leaf by the
+    categories' frequencies. With steps of 1, no pseudo-count and one batch an epoch, this is classical EM.
+    """
+
+    first_step: float = 0.8
+    last_step: float = 0.08
+    pseudo_count: float = 0.1
+
+    def __post_init__(self) -> None:
+        positive_number("first_step", self.first_step, most=1)
+        positive_number("last_step", self.last_step, most=1)
+        if self.pseudo_count != 0:
+            positive_number("pseudo_count, unless it is 0,", self.pseudo_count)
+
+
+@dataclass
+class RunningCounts:
+    """EM's state, shaped like each table's logits."""
+
+    counts: list[Tensor]
+    steps: int = 0
+
+    @property
+    def tables(self) -> dict[str, list[Tensor]]:
+        return {"counts": self.counts}
+
+
+@dataclass
+class EmStepper:
+    """A weight that is exactly 0 stays so, and a row without any count keeps its weights."""
+
+    circuit: Circuit
+    counter: Counter
+    spread: Spread | None
+    em: EM
+    state: RunningCounts
+    frequencies: Tensor
+    inputs: int
+    last: int  # the number of the last step, counted from 0
+
+    def __post_init__(self) -> None:
+        self.path, self.finite = self.counter.path, True
+
+    def reset(self) -> None:
+        self.has_zeros = [bool(table.logits.min() == -math.inf) for table in self.circuit.tables]
+
+    def step(self, codes: Tensor) -> float:
+        if not self.finite:  # the last step's counts overflowed
+            return math.nan
+        em, counts = self.em, self.state.counts
+        step = em.first_step * (em.last_step / em.first_step) ** (self.state.steps / max(1, self.last))
+        for total in counts:
+            total.mul_(1 - step)
+        loss = self.counter.add(codes, counts, step * self.inputs)
+        if not math.isfinite(loss):
+            return loss
+        for number, (table, total) in enumerate(zip(self.circuit.tables, counts, strict=True)):
+            if not self.state.steps:  # the mean starts from the circuit's own weights, with each row's total
+                total.addcmul_(table.logits.softmax(1), total.sum(1, keepdim=True), value=(1 - step) / step)
+            if table.logits.requires_grad:
+                self._maximise(number, table.logits, total)
+        self.state.steps += 1
+        return loss
+
+    def _maximise(self, number: int, logits: Tensor, counts: Tensor) -> None:
+        shares = torch.full_like(logits[0, :, 0], 1 / logits.shape[1]) if number else self.frequencies.to(logits)
+        prior = self.em.pseudo_count * shares[:, None]
+        size = 1 + _PIECE // logits[0].numel() if logits.is_cpu else len(logits)
+        for old, piece in zip(logits.detach().split(size), counts.split(size), strict=True):
+            new = self.spread(piece).add_(prior) if self.spread and not number else piece + prior
+            if self.has_zeros[number]:
+                new.masked_fill_(old == -math.inf, 0)
+            total = new.sum(1, keepdim=True)
+            self.finite &= bool(total.isfinite().all())
+            if total.all():
+                torch.log(new.div_(total), out=old)
+            else:
+                old.copy_(torch.where(total == 0, old, new.div_(total).log_()))
+
+
+class SmoothedAdamStepper:
+    """Adam, on the gradient that the smoothed counts give: weight * (the row's total count) - count."""
+
+    def __init__(self, circuit: Circuit, counter: Counter, spread: Spread, adam: Adam) -> None:
+        self.circuit, self.counter, self.spread, self.adam, self.path = circuit, counter, spread, adam, counter.path
+        self.finite = True
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, codes: Tensor) -> float:
+        logits: list[Tensor] = [table.logits for table in self.circuit.tables]
+        counts = [torch.zeros_like(table) for table in logits]
+        loss = self.counter.add(codes, counts, 1) if self.finite else math.nan
+        if math.isfinite(loss):
+            counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
+            totals = [count.sum(1, keepdim=True) for count in counts]
+            self.finite = all(total.isfinite().all() for total in totals)
+            gradients = (
+                count.neg_().addcmul_(table.softmax(1), total)
+                for table, count, total in zip(logits, counts, totals, strict=True)
+            )
+            self.adam.apply(logits, {n: gradient for n, gradient in enumerate(gradients) if logits[n].requires_grad})
+        return loss
