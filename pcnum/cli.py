@@ -12,6 +12,7 @@ from typer import Argument, Option
 import pcnum
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.datasets import DATASETS
+from pcnum.files import atomic
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.limits import whole_number
 from pcnum.model.structures import IMAGE_TREES
@@ -24,6 +25,8 @@ Data = Annotated[str, Argument(help=f"One of {', '.join(DATASETS)}.")]
 Device = Annotated[str, Option(help="cpu or cuda.")]
 PathName = Annotated[str, Option("--path", help="plain, fast, or auto for the fast one where it exists.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress bar.")]
+Results = Annotated[Path, Option(help="The folder of result tables.")]
+RESULTS = Path("data/results")
 
 app = typer.Typer(
     help="The numerical referee for probabilistic circuits.",
@@ -155,6 +158,82 @@ def bench(
         table = bench.references(components=size, progress=not quiet)
     pcnum.write_results(table, out)
     print(f"{bench.render(table)}\n\nWrote {out}.")
+
+
+@app.command()
+def sweep(
+    profile: Annotated[str, Argument(help="quick, full or paper.")],
+    results: Annotated[
+        Path | None, Option(help="The tables' folder: data/results, or build/results for quick.")
+    ] = None,
+    work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
+    table: Annotated[list[str] | None, Option(help="Only the jobs for this table; repeat it for several.")] = None,
+    dataset: Annotated[list[str] | None, Option(help="Only the jobs on this data set; repeat it for several.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Estimate the time of what is left, and record nothing.")
+    ] = False,
+    device: Device = "cpu",
+    quiet: Quiet = False,
+) -> None:
+    """Run the NoFlo paper's experiments that are not yet in the results. If killed, the same command goes on."""
+    from pcnum.experiments import sweep
+    from pcnum.experiments.noflo import profiles
+
+    results = results or Path("build/results" if profile == "quick" else RESULTS)
+    if profile == "quick" and results.resolve() in (RESULTS.resolve(), sweep.RECORDED):
+        raise ValueError(f"{results} holds the recorded results, which a quick run never changes; give another folder")
+    hardware, planned = (
+        pcnum.describe(device),
+        profiles.select(profile, device, tables=table or (), datasets=dataset or ()),
+    )
+    todo = sweep.unfinished(planned, results)
+    print(f"{len(todo):,} of {len(planned):,} jobs are not yet in {results}.")
+    if dry_run:
+        hours = profiles.estimate(todo, device)
+        if len(hours):
+            print(hours.to_string(index=False, float_format="{:,.2f}".format))
+        print(
+            "Training takes about {hours:,.1f} hours, and at most {hours_at_most:,.1f}, on {}.".format(
+                hardware, **hours.sum()
+            )
+        )
+        return
+    possible, reasons = profiles.with_data(todo)
+    for reason in reasons:
+        print(reason, file=sys.stderr)
+    performed = sweep.sweep(possible, results, sweep.Place(work, device, progress=not quiet))
+    print(f"Performed {len(performed):,}.")
+    if reasons:
+        raise FileNotFoundError(f"{len(todo) - len(possible):,} jobs were not run, for want of their data")
+
+
+@app.command()
+def figures(
+    results: Results = RESULTS, out: Annotated[Path, Option(help="The figures' folder.")] = Path("figures")
+) -> None:
+    """Redraw every figure from the results, as PNG and PDF."""
+    from pcnum.gallery import redraw
+
+    for name, drawn in redraw(results, out):
+        print(f"Wrote {out / name}.png and .pdf" if drawn else f"Left out {name}: not run")
+
+
+@app.command()
+def claims(
+    results: Results = RESULTS, out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None
+) -> None:
+    """Set each claim of the NoFlo paper beside the results."""
+    from pcnum.experiments.noflo.page import page
+
+    if not results.is_dir():
+        raise FileNotFoundError(f"there is no folder of results at {results}")
+    if out is None:
+        print(page(results), end="")
+        return
+    if out.suffix.lower() != ".md":
+        raise ValueError(f"--out must name a .md file, not {out}")
+    with atomic(out) as temporary:
+        temporary.write_text(page(results), encoding="utf-8")
 
 
 def _scheme(name: str) -> pcnum.Scheme:

@@ -16,6 +16,9 @@ from pcnum.files import StrPath
 from pcnum.hardware import describe
 from pcnum.results import read_results, write_results
 
+RECORDED = Path(__file__).parents[2] / "data" / "results"
+"""The project's recorded results, in a checkout."""
+
 
 @dataclass(frozen=True)
 class Place:

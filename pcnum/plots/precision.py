@@ -57,7 +57,7 @@ def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) ->
         panel.grid(alpha=0.25)
     axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest finite local error (nats)")
     extras = {"bound, where it is finite": _BOUND} if accumulated else {}
-    legend(figure, table, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
+    legend(figure, schemes, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
     return figure, axes
 
 

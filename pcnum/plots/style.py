@@ -3,6 +3,7 @@
 import io
 import textwrap
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,17 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "NoFlo": ("#D55E00", "^"),
     "PowerOfTwo": ("#009E73", "D"),
     "PowerOfTwo(compensated=False)": ("#E69F00", "d"),
+    "SumInThreeWay": ("#6A3D9A", "X"),
 }
 _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C510A") for marker in "P*hp<>"]
+POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
+HOLLOW = POINT | {"markerfacecolor": "none"}
+PAPER = "#777777"
 _CONTEXT = {"source": "{}", "inputs": "{:,} inputs", "reference": "against {}", "hardware": "{}"}
+
+
+class NothingToDraw(ValueError):
+    """The table has none of the rows that a figure shows."""
 
 
 class Picture(Figure):
@@ -49,14 +58,16 @@ def require(table: pd.DataFrame, *columns: str) -> None:
     if missing := [name for name in columns if name not in table]:
         raise ValueError(f"this figure needs a table with the columns {', '.join(missing)}")
     if table.empty:
-        raise ValueError("the table has no rows, so there is nothing to draw")
+        raise NothingToDraw("the table has no rows, so there is nothing to draw")
 
 
 def panels(table: pd.DataFrame, title: str, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
     """A row of panels, each of `size` inches, under a title and a line that says where the table comes from."""
     width = max(8, count * size[0])
     figure = Picture((width, size[1] + 1.2), layout="constrained")
-    origin = [", ".join(map(form.format, table[name].unique())) for name, form in _CONTEXT.items() if name in table]
+    origin = [
+        ", ".join(map(form.format, table[name].dropna().unique())) for name, form in _CONTEXT.items() if name in table
+    ]
     lines = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
     figure.suptitle(literal(title) + "\n" * len(lines), fontweight="bold")
     figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(lines)), ha="center", va="top", size=9)
@@ -66,9 +77,9 @@ def panels(table: pd.DataFrame, title: str, count: int, size: tuple[float, float
     return figure, axes
 
 
-def legend(figure: Figure, table: pd.DataFrame, extras: dict[str, dict[str, Any]]) -> None:
-    """The table's schemes, then the meaning of some kinds of line."""
-    entries = {literal(scheme): style(scheme) for scheme in table["scheme"].unique()}
+def legend(figure: Figure, schemes: Iterable[str], extras: dict[str, dict[str, Any]]) -> None:
+    """The schemes, then the meaning of some kinds of line."""
+    entries = {literal(scheme): style(scheme) for scheme in schemes}
     entries |= {name: {"color": "black"} | line for name, line in extras.items()}
     handles = [Line2D([], [], **line) for line in entries.values()]
     columns = min(len(entries), int(figure.get_figwidth() / 2.3))
@@ -77,5 +88,6 @@ def legend(figure: Figure, table: pd.DataFrame, extras: dict[str, dict[str, Any]
 
 def save(figure: Figure, path: StrPath) -> None:
     """Write a figure atomically, in the format that the suffix names."""
+    dated = {"CreationDate": None} if Path(path).suffix == ".pdf" else None  # the same figure gives the same bytes
     with atomic(path) as temporary:
-        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120)
+        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120, metadata=dated)

@@ -10,6 +10,7 @@ TREES = {"cross": "neighbor", "neighbor": "halves"}
 SCHEMES = ["NoFlo", "LogSumExp"]
 CELL = ["dataset", "tree", "components", "lr", "scheme"]
 NOT_RUN = "not run"
+SPARSE_HCLT = {"mnist": 1.14, "fashion-mnist": 3.27}  # test bpd in Dang, Liu and Van den Broeck (2022)
 
 
 def paper_tables() -> pd.DataFrame:
@@ -17,6 +18,12 @@ def paper_tables() -> pd.DataFrame:
     wide = pd.read_csv(Path(__file__).with_name("paper.csv"))
     cells = wide.melt(wide.columns.difference(SCHEMES).tolist(), SCHEMES, "scheme", "paper_bpd", ignore_index=False)
     return cells.sort_index(kind="stable").reset_index(drop=True).assign(tree=lambda t: t["named_tree"].map(TREES))
+
+
+def paper_gaps() -> pd.DataFrame:
+    """The paper's LogSumExp bpd less its NoFlo bpd, as `gap`, for each pair of cells."""
+    pairs = paper_tables().pivot(index=["table", "named_tree", *CELL[:-1]], columns="scheme", values="paper_bpd")
+    return (pairs["LogSumExp"] - pairs["NoFlo"]).round(2).reset_index(name="gap")
 
 
 def summarise(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:

@@ -9,7 +9,7 @@ from itertools import product
 import pandas as pd
 
 from pcnum.datasets import load_dataset
-from pcnum.datasets.catalog import SAMPLE
+from pcnum.datasets.catalog import SAMPLE, canonical_name
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import Cost, Timing
 from pcnum.experiments.noflo.density import Density, Samples
@@ -38,6 +38,31 @@ def jobs(profile: str, device: str = "cpu") -> list[Job]:
     return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device.partition(":")[0])
 
 
+def select(profile: str, device: str = "cpu", *, tables: Sequence[str] = (), datasets: Sequence[str] = ()) -> list[Job]:
+    """A profile's jobs, or those that add to one of `tables`, or train on one of `datasets`."""
+    chosen = jobs(profile, device)
+    filters = {"table": list(tables), "dataset": [canonical_name(name, sample=False) for name in datasets]}
+    for field, wanted in filters.items():
+        known = dict.fromkeys(getattr(job, field) for job in chosen if hasattr(job, field))
+        if unknown := [name for name in wanted if name not in known]:
+            raise ValueError(
+                f"the profile {profile} has no job with the {field} {unknown[0]}; it has {', '.join(known)}"
+            )
+        chosen = [job for job in chosen if not wanted or getattr(job, field, None) in wanted]
+    return chosen
+
+
+def with_data(todo: Sequence[Job]) -> tuple[list[Job], list[str]]:
+    """The jobs whose data set can be loaded, and for each other data set the reason."""
+    missing = {}
+    for name in dict.fromkeys(job.dataset for job in todo if isinstance(job, Run)):
+        try:
+            load_dataset(name)
+        except FileNotFoundError as error:
+            missing[name] = str(error)
+    return [job for job in todo if not (isinstance(job, Run) and job.dataset in missing)], list(missing.values())
+
+
 def _quick(device: str) -> list[Job]:
     small = Density(SAMPLE, components=16, max_epochs=3)
     better = replace(small, recipe="em", lr=0.8, smoothing=6.0, max_epochs=12)
@@ -56,7 +81,7 @@ def _full(device: str) -> list[Job]:
     """The runs that the findings rest on come first, and those that repeat or extend them last."""
     firsts = [Density(name, tree) for tree in ("neighbor", "halves", "cross") for name in SETS]
     better = [Density(name, recipe="em", lr=0.8, smoothing=2.0, max_epochs=12) for name in SETS]
-    small = [Run("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
+    small = [Density("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
     wider = [
         Density("mnist", components=128),
         Density("mnist", components=256, max_epochs=5 if device == "cpu" else PAPER_EPOCHS),
@@ -102,8 +127,8 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
         return history["seconds"].min() / len(x)
 
     rows = []
-    for run in dict.fromkeys(Run(**job.settings) for job in todo if isinstance(job, Run)):
-        kind = Run(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)
+    for run in dict.fromkeys(Density(**job.settings) for job in todo if isinstance(job, Run)):
+        kind = Density(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)
         kind = replace(kind, dtype=run.dtype, pixels=run.pixels, categories=run.categories)
         epoch = seconds_an_image(kind) * math.ceil(TRAINING_IMAGES[run.dataset] * (1 - VALIDATION)) / 3600
         likely = min(run.max_epochs, USUAL_EPOCHS) if run.recipe == "paper" else run.max_epochs

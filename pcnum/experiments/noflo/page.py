@@ -1,0 +1,70 @@
+"""The claims page, as Markdown."""
+
+import pandas as pd
+
+from pcnum.experiments.noflo.claims import ROUNDING, claims
+from pcnum.experiments.noflo.paper import NOT_RUN
+from pcnum.experiments.noflo.profiles import jobs
+from pcnum.experiments.sweep import read_table, unfinished
+from pcnum.files import StrPath
+
+_RUN_COLUMNS = {
+    "dataset": "Data set", "tree": "Tree", "components": "C", "scheme": "Scheme", "recipe": "Recipe", "lr": "lr",
+    "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)", "total_mass": "Mass − 1",
+}  # fmt: skip
+_PAGE = """# The NoFlo paper's claims
+
+`pcnum claims` writes this page from the recorded results. [noflo.md](noflo.md) has the method and the explanation.
+
+“The paper” is *The Normalized Float Trick: Numerical Stability for Probabilistic Circuits without the LogSumExp Trick*.
+Its “cross” is compared with our `neighbor` and its “neighbor” with our `halves`, for [these reasons](noflo.md#the-trees).
+Ours is the mean ± the standard deviation over seeds. A bpd counts as reproduced within {rounding} (the paper's rounding)
+and two deviations, a gap within {twice}, an exponent within 0.25, and a memory ratio within 15%.
+
+{claims}
+
+## The density runs
+
+“Error” is the largest distance from the certified reference on the first 32 test images. For the recipe `em`, `lr` is the
+first step. A run that its cap on epochs stopped is marked †.
+
+{runs}
+
+{missing}
+"""
+
+
+def page(results: StrPath) -> str:
+    table = claims(results)
+    table["notebook"] = [f"[{name[:2]}](../notebooks/{name}.ipynb)" for name in table["notebook"]]
+    table["verdict"] = [verdict if verdict == NOT_RUN else f"**{verdict}**" for verdict in table["verdict"]]
+    planned = jobs("full")
+    left = pd.Series([job.table for job in unfinished(planned, results)]).value_counts(sort=False)
+    missing = f"All {len(planned)} jobs of the `full` profile have run."
+    if len(left):
+        kinds = ", ".join(f"{count} in `{name}`" for name, count in left.items())
+        missing = f"Of the {len(planned)} jobs of the `full` profile, {left.sum()} have not run: {kinds}."
+    return _PAGE.format(
+        rounding=ROUNDING, twice=2 * ROUNDING, claims=_markdown(table.rename(columns=str.capitalize)),
+        runs=_runs(read_table(results, "density")), missing=missing,
+    )  # fmt: skip
+
+
+def _runs(density: pd.DataFrame) -> str:
+    if density.empty:
+        return "None has run."
+    runs = density.sort_values(["dataset", "recipe", "tree", "components", "lr", "scheme", "seed"])
+    runs = runs.assign(
+        test_bpd=runs["test_bpd"].map("{:.4f}".format),
+        epochs=[f"{r.kept_epoch} of {r.epochs}" + " †" * (r.stopped_by == "max_epochs") for r in runs.itertuples()],
+        certified_error=runs["certified_error"].map("{:.0e}".format),
+        total_mass=(runs["total_mass"] - 1).map("{:.0e}".format),
+    )
+    return _markdown(runs[list(_RUN_COLUMNS)].rename(columns=_RUN_COLUMNS))
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    rows = [list(table.columns), ["---"] * len(table.columns), *table.astype(str).to_numpy().tolist()]
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|").replace("<", "&lt;") for cell in row) + " |" for row in rows
+    )

@@ -1,0 +1,75 @@
+"""Every figure that is drawn from a folder of results."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from pcnum import plots
+from pcnum.experiments.noflo.cost import fit_cost_model
+from pcnum.experiments.sweep import read_table
+from pcnum.files import StrPath
+from pcnum.model.circuit import Circuit
+from pcnum.model.structures import IMAGE_TREES, image_tree, table_tree
+from pcnum.plots.style import NothingToDraw
+
+
+def _trees() -> Figure:
+    trees = {kind: image_tree(1, 8, kind) for kind in IMAGE_TREES} | {"neighbor, odd": image_tree(1, 7)}
+    return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()})
+
+
+def _curves(table: pd.DataFrame) -> Figure:
+    usual = table.query("tree == 'neighbor' and seed == 0 and (recipe == 'em' or lr == 0.05)")
+    return plots.curves(usual[usual["components"] == usual["components"].min()])
+
+
+def _last_device(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["device"] == table["device"].iloc[-1]]
+
+
+STRUCTURES: dict[str, Callable[[], Figure]] = {
+    "figure-1-circuit": lambda: plots.circuit_units(Circuit.random(table_tree(4), 3, 2)),
+    "figure-2-trees": _trees,
+}
+FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
+    "error-by-layer": ("precision", plots.error_by_layer),
+    "local-error-by-layer": ("precision", lambda table: plots.error_by_layer(table, local=True)),
+    "cost-model": ("cost", lambda table: plots.cost_model(fit_cost_model(_last_device(table))[0])),
+    "figure-3-time-and-memory": ("timing", lambda table: plots.time_and_memory(_last_device(table))),
+    "density": ("density", plots.density_cells),
+    "mislabelled-trees": ("density", plots.tree_evidence),
+    "recipes": ("density", plots.recipes),
+    "curves": ("curves", _curves),
+    "samples": ("samples", plots.samples),
+    "figure-4-float32": ("ablation", plots.ablation),
+    "figure-4-float64": ("ablation", lambda table: plots.ablation(table, "float64")),
+    "gap": ("slips", plots.gap),
+    "slips": ("slips", plots.slips),
+    "mass": ("mass", plots.mass),
+}
+"""For each figure, its table and what draws it."""
+
+
+def draw(name: str, results: StrPath) -> Figure | None:
+    """One figure, or None if its runs are not among the results."""
+    if name in STRUCTURES:
+        return STRUCTURES[name]()
+    table_name, function = FIGURES[name]
+    table = read_table(results, table_name)
+    try:
+        return None if table.empty else function(table)
+    except NothingToDraw:
+        return None
+
+
+def redraw(results: StrPath, out: StrPath) -> Iterator[tuple[str, bool]]:
+    """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw."""
+    if not Path(results).is_dir():
+        raise FileNotFoundError(f"there is no folder of results at {results}")
+    for name in (*STRUCTURES, *FIGURES):
+        if figure := draw(name, results):
+            for suffix in ("png", "pdf"):
+                plots.save(figure, Path(out) / f"{name}.{suffix}")
+        yield name, figure is not None

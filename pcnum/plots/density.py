@@ -1,0 +1,118 @@
+"""Figures of trained densities. The paper's numbers are always hollow or grey, and named as the paper's."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from pcnum.experiments.noflo.paper import SPARSE_HCLT, beside_the_paper, paper_tables, summarise
+from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
+
+_EM = {"color": "#000000", "marker": "*", "markersize": 6}
+_BPD = "test bits per dimension (lower is better)"
+
+
+def density_cells(density: pd.DataFrame, *, title: str = "Our two schemes agree, where the paper's do not") -> Figure:
+    """Each cell of Tables 2 to 6 that was run, on the matching tree, beside the paper's two numbers."""
+    require(density, "dataset", "tree", "test_bpd")
+    cells = beside_the_paper(density)
+    cells = cells[cells.groupby(["dataset", "table", "components"])["bpd"].transform("count") > 0]
+    require(cells, "bpd")
+    height = 0.7 + 0.45 * cells.groupby("dataset").size().max() / 2
+    figure, axes = panels(density, title, cells["dataset"].nunique(), (6, height))
+    for panel, (dataset, part) in zip(axes, cells.groupby("dataset", sort=False), strict=True):
+        names = []
+        for y, (_, pair) in enumerate(part.groupby(["table", "components"], sort=False)):
+            for nudge, cell in zip((-0.12, 0.12), pair.to_dict("records"), strict=True):
+                panel.plot(cell["paper_bpd"], y + nudge, **style(cell["scheme"]) | HOLLOW)
+                panel.errorbar(cell["bpd"], y + nudge, xerr=cell["sd"], **style(cell["scheme"]) | POINT)
+            cap = f", {pair['cap'].max():.0f} epochs" if pair["cap"].max() > 0 else ""
+            names.append("{tree} (its “{named_tree}”)\nC = {components}, lr {lr}".format_map(cell) + cap)
+        panel.set_yticks(range(len(names)), names, size=8)
+        panel.set(title=literal(dataset), xlabel=_BPD, ylim=(len(names) - 0.5, -0.5))
+        panel.grid(axis="x", alpha=0.25)
+    legend(figure, cells["scheme"].unique(), {"ours": POINT | {"marker": "o"}, "the paper's": HOLLOW | {"marker": "o"}})
+    return figure
+
+
+def tree_evidence(density: pd.DataFrame, *, title: str = "The paper's trees seem to be mislabelled") -> Figure:
+    """Our bpd on each tree at the smallest C, against the bands between the paper's two columns at C = 64."""
+    require(density, "dataset", "tree", "test_bpd")
+    ours = summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
+    require(ours := ours[ours["components"] == ours["components"].min()], "bpd")
+    figure, axes = panels(density, title, ours["dataset"].nunique(), (4.5, 3))
+    theirs = paper_tables().query("components == 64 and lr == 0.05")
+    for panel, (dataset, part) in zip(axes, ours.sort_values("bpd").groupby("dataset", sort=False), strict=True):
+        panel.plot(part["tree"], part["bpd"], **style("NoFlo") | POINT)
+        for tree, bpd in zip(part["tree"], part["bpd"], strict=True):
+            panel.annotate(f"{bpd:.3f}", (tree, bpd), (8, -3), textcoords="offset points")
+        for name, pair in theirs[theirs["dataset"] == dataset].groupby("named_tree")["paper_bpd"]:
+            panel.axhspan(pair.min(), pair.max(), color=PAPER, alpha=0.25, linewidth=0)
+            panel.text(1, pair.mean(), f"the paper's “{name}”", ha="center", va="center", size=9)
+        panel.set(title=f"{literal(dataset)}, C = {part['components'].iloc[0]}", xlabel="our tree", xlim=(-0.5, 2.7))
+    axes[0].set_ylabel("test bpd with NoFlo")
+    return figure
+
+
+def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits within a few epochs") -> Figure:
+    """Training and validation bpd by epoch, for the rows of `curves` that it is given. A ring marks the kept epoch."""
+    require(table, "dataset", "scheme", "recipe", "seed", "epoch", "train_bpd", "validation_bpd", "kept")
+    if table.duplicated(["dataset", "scheme", "recipe", "seed", "epoch"]).any():
+        raise ValueError("the table has several runs for one data set, scheme, recipe and seed; select one")
+    figure, axes = panels(table, title, table["dataset"].nunique(), (4.5, 3.2))
+    for panel, (dataset, part) in zip(axes, table.groupby("dataset", sort=False), strict=True):
+        for (recipe, scheme, _), rows in part.groupby(["recipe", "scheme", "seed"]):
+            look = _EM if recipe == "em" else style(str(scheme))
+            panel.plot(rows["epoch"], rows["validation_bpd"], linewidth=1, **look)
+            panel.plot(rows["epoch"], rows["train_bpd"], linewidth=1, linestyle=":", **look | {"marker": ""})
+            kept = rows[rows["kept"]]
+            panel.plot(kept["epoch"], kept["validation_bpd"], **look | HOLLOW | {"marker": "o", "markersize": 11})
+        low, high = part[["train_bpd", "validation_bpd"]].min(axis=None), part["validation_bpd"].max()
+        panel.set(title=literal(dataset), xlabel="epoch", ylim=(low - (high - low) / 10, high + (high - low) / 5))
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes[0].set_ylabel("bits per dimension")
+    extras = {"EM with smoothing": _EM} if (table["recipe"] == "em").any() else {}
+    extras |= {"validation": {}, "training, during the epoch": {"linestyle": ":"}, "kept": HOLLOW | {"marker": "o"}}
+    legend(figure, table.query("recipe != 'em'")["scheme"].unique(), extras)
+    return figure
+
+
+def samples(table: pd.DataFrame, *, title: str = "The first draws from each trained circuit") -> Figure:
+    """A row of pictures for each run in a `samples` table."""
+    require(table, "dataset", "recipe", "components", "pixels", "image")
+    runs = list(table.groupby(["dataset", "recipe", "components", "pixels"], sort=False))
+    figure, (panel,) = panels(table, title, 1, (11, 0.8 * len(runs) - 0.4))
+    for y, ((*_, pixels), rows) in enumerate(runs):
+        for x, text in enumerate(rows["image"]):
+            image = np.frombuffer(bytes.fromhex(text), np.uint8).reshape(*map(int, str(pixels).split("x")))
+            panel.imshow(image, cmap="gray", vmin=0, vmax=255, extent=(x, x + 0.95, y + 0.475, y - 0.475))
+    panel.set_yticks(range(len(runs)), [literal("{}\n{} recipe, C = {}".format(*key)) for key, _ in runs], size=9)
+    panel.set(xticks=[], xlim=(0, max(len(rows) for _, rows in runs)), ylim=(len(runs) - 0.5, -0.5), frame_on=False)
+    panel.tick_params(length=0)
+    return figure
+
+
+def recipes(density: pd.DataFrame, *, title: str = "A better recipe, with the same correct circuit") -> Figure:
+    """Our `em` runs beside our runs of the paper's recipe at the same C, and beside published numbers."""
+    require(density, "dataset", "recipe", "test_bpd")
+    better, usual = summarise(density, "em"), summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
+    require(better, "bpd")
+    figure, axes = panels(density, title, better["dataset"].nunique(), (6, 2.4))
+    for panel, (dataset, part) in zip(axes, better.groupby("dataset"), strict=True):
+        same = usual.merge(part[["dataset", "tree", "components"]])
+        theirs = paper_tables().query("dataset == @dataset and table == 3 and scheme == 'NoFlo' and components != 128")
+        points = [
+            (f"ours, the paper's recipe, C = {r.components}", r.bpd, style("NoFlo") | POINT) for r in same.itertuples()
+        ]
+        points += [
+            (f"ours, EM and smoothing, C = {r.components}", r.bpd, _EM | {"markersize": 11}) for r in part.itertuples()
+        ]
+        published = {f"the paper's NoFlo, C = {r.components}": r.paper_bpd for r in theirs.itertuples()}
+        published |= {"sparse HCLT, as published": SPARSE_HCLT[str(dataset)]} if dataset in SPARSE_HCLT else {}
+        points += [(name, bpd, HOLLOW | {"marker": "o", "color": PAPER}) for name, bpd in published.items()]
+        for name, bpd, look in sorted(points, key=lambda point: point[1]):
+            panel.plot([bpd], [name], **look)
+            panel.annotate(f"{bpd:.{2 if name in published else 3}f}", (bpd, name), (9, -3), textcoords="offset points")
+        panel.set(title=literal(dataset), xlabel=_BPD)
+        panel.margins(0.2, 0.15)
+    return figure
