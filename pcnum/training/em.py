@@ -26,8 +26,8 @@ class EM:
     """
 
     first_step: float = 0.8
-    last_step: float = 0.08
-    pseudo_count: float = 0.1
+    last_step: float = 0.032
+    pseudo_count: float = 0.3
 
     def __post_init__(self) -> None:
         positive_number("first_step", self.first_step, most=1)

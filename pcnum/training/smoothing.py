@@ -24,7 +24,7 @@ class Smoothing:
     """
 
     width: float = 2.0
-    taper: float = 0.3
+    taper: float = 0.1
 
     def __post_init__(self) -> None:
         positive_number("width", self.width)

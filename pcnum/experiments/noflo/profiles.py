@@ -22,6 +22,7 @@ from pcnum.training.fit import fit
 
 PROFILES = ("quick", "full", "paper")
 SETS = ("mnist", "fashion-mnist")
+WIDTHS = {"mnist": 4.0, "fashion-mnist": 1.5}  # of the smoothing, chosen on validation images
 TRAINED_WITH = (*SCHEMES, SUSPECT.name)
 PATCHES = ("3x5", "4x4")
 TRAINING_IMAGES = {
@@ -79,26 +80,27 @@ def _quick(device: str) -> list[Job]:
 
 def _full(device: str) -> list[Job]:
     """The runs that the findings rest on come first, and those that repeat or extend them last."""
-    firsts = [Density(name, tree) for tree in ("neighbor", "halves", "cross") for name in SETS]
-    better = [Density(name, recipe="em", lr=0.8, smoothing=2.0, max_epochs=12) for name in SETS]
+    examined = [Density(name, seed=1) for name in SETS]
+    halves, cross = ([Density(name, tree) for name in SETS] for tree in ("halves", "cross"))
+    better = [Density(name, recipe="em", lr=0.8, smoothing=width, max_epochs=12) for name, width in WIDTHS.items()]
     small = [Density("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
     wider = [
         Density("mnist", components=128),
         Density("mnist", components=256, max_epochs=5 if device == "cpu" else PAPER_EPOCHS),
     ]
     return [
-        *firsts, *(Density(name, scheme="LogSumExp") for name in SETS), *better,
-        *(Samples(**run.settings) for run in (*firsts[:2], *better)),
-        *(Forensics(**run.settings) for run in (*firsts[:4], *small[::3])),
+        *examined, *(replace(run, scheme="LogSumExp") for run in examined), *better, *halves, *cross,
+        *(Samples(**run.settings) for run in (*examined, *better)),
+        *(Forensics(**run.settings) for run in (*examined, *halves, *small[::3])),
         Forensics("mnist", components=8, max_epochs=2, pixels="32x32"),
         *(Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
           for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))),
-        *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name) for name in SCHEMES),
+        *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
         *(Ablation(**run.settings | {"dtype": "float64"}) for run in small),
         Cost("16 48 96 192", "32 64 128 256", device),
         *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
         *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
-        *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((1, 2), SETS, SCHEMES)),
+        *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((0, 2), SETS, SCHEMES)),
         *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)), *wider,
     ]  # fmt: skip
 

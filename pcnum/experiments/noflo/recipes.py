@@ -14,7 +14,7 @@ from pcnum.training.smoothing import Smoothing, category_frequencies
 
 PATIENCE, VALIDATION = 5, 0.05
 BATCH_SIZES = {"paper": 50, "em": 1000}
-_STARTING_IMAGES, _STARTING_WIDTH, _SPREAD = 5000, 6.0, 2.0
+_STARTING_IMAGES, _STARTING_BAND, _SPREAD = 5000, Smoothing(width=6, taper=0.3), 2.0
 
 
 def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: float, seed: int) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: floa
         return options | {"lr": lr}
     training_rows, _ = split_rows(len(x), VALIDATION, seed)
     start_from_images(circuit, x[training_rows[:_STARTING_IMAGES]], seed=seed)
-    return options | {"em": EM(first_step=lr, last_step=lr / 10)}
+    return options | {"em": EM(first_step=lr, last_step=lr / 25)}
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
     levels = pairs[torch.randint(len(pairs), circuit.leaves.logits.shape[2:], generator=generator)].T
     levels[:, 0] = 0
     frequencies = category_frequencies(evidence, [np.arange(len(evidence))])
-    near = Smoothing(width=_STARTING_WIDTH).matrix(frequencies)[:, levels].movedim(0, 1)
+    near = _STARTING_BAND.matrix(frequencies)[:, levels].movedim(0, 1)
     starts = [(0.99 * near + 0.01 * frequencies[:, None]).log()]
     starts += [_SPREAD * torch.randn(2, *layer.logits.shape[1:], generator=generator) for layer in circuit.layers]
     later = torch.ones(circuit.starts[-1], dtype=torch.int64)  # 0 for a region that is its parent's first child
