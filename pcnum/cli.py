@@ -182,21 +182,16 @@ def sweep(
     results = results or Path("build/results" if profile == "quick" else RESULTS)
     if profile == "quick" and results.resolve() in (RESULTS.resolve(), sweep.RECORDED):
         raise ValueError(f"{results} holds the recorded results, which a quick run never changes; give another folder")
-    hardware, planned = (
-        pcnum.describe(device),
-        profiles.select(profile, device, tables=table or (), datasets=dataset or ()),
-    )
+    hardware = pcnum.describe(device)
+    planned = profiles.select(profile, device, tables=table or (), datasets=dataset or ())
     todo = sweep.unfinished(planned, results)
     print(f"{len(todo):,} of {len(planned):,} jobs are not yet in {results}.")
     if dry_run:
         hours = profiles.estimate(todo, device)
         if len(hours):
             print(hours.to_string(index=False, float_format="{:,.2f}".format))
-        print(
-            "Training takes about {hours:,.1f} hours, and at most {hours_at_most:,.1f}, on {}.".format(
-                hardware, **hours.sum()
-            )
-        )
+        likely, most = hours["hours"].sum(), hours["hours_at_most"].sum()
+        print(f"Training takes about {likely:,.1f} hours, and at most {most:,.1f}, on {hardware}.")
         return
     possible, reasons = profiles.with_data(todo)
     for reason in reasons:

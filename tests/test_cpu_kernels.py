@@ -632,7 +632,9 @@ def ulps(actual, exact):
 
 def test_exp_is_within_one_unit_in_the_last_place():
     exp = on_arrays(elementary.exp)
-    x = np.concatenate([floats_between(*r) for r in [(-0.0, -110, 1009), (0, elementary.LARGEST_EXPONENT, 1009), (-0.25, -104, 37)]])
+    x = np.concatenate(
+        [floats_between(*r) for r in [(-0.0, -110, 1009), (0, elementary.LARGEST_EXPONENT, 1009), (-0.25, -104, 37)]]
+    )
     assert ulps(exp(x), np.exp(x.astype(float))).max() <= 1
     np.testing.assert_array_equal(exp([0, -0.0, -104.1, -3e38, -math.inf, math.nan]), [1, 1, 0, 0, 0, math.nan])
 

@@ -21,7 +21,7 @@ def time_and_memory(
     figure, (time, memory) = panels(timing, title, 2, (5, 3.6))
     for (scheme, path), rows in timing.sort_values("components").groupby(["scheme", "path"]):
         for panel, column in ((time, "epoch_s"), (memory, "peak_mb")):
-            panel.plot(rows["components"], rows[column], linestyle=_PATHS[str(path)], linewidth=1, **style(str(scheme)))
+            panel.plot(rows["components"], rows[column], linestyle=_PATHS[str(path)], linewidth=1, **style(scheme))
     fewest, most = timing["steps"].min(), timing["steps"].max()
     time.set(title=f"An epoch of 57,000 images,\nextrapolated from {fewest} to {most} steps", ylabel="seconds")
     measure = "resident set, with the imports" if (timing["device"] == "cpu").all() else "max_memory_allocated"
@@ -45,7 +45,7 @@ def cost_model(
     for column, colour in models.items():
         time.plot(held_out["components"], held_out[column], color=colour, linewidth=1.2)
         for role, rows in table.groupby("role"):
-            look = (HOLLOW if role == "fitted" else POINT) | {"marker": "o", "markersize": 5}
+            look = dict(HOLLOW if role == "fitted" else POINT, marker="o", markersize=5)
             miss.plot(rows["components"], rows[column] / rows["step_ms"], color=colour, **look)
     time.set(title=literal(f"Sizes that were held out, batch {held_out['batch'].iloc[0]}"), ylabel="ms a step")
     miss.set(title="Every size; the band is within 30%", ylabel="predicted / measured")

@@ -1,5 +1,7 @@
 """Figures of trained densities. The paper's numbers are always hollow or grey, and named as the paper's."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -8,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from pcnum.experiments.noflo.paper import SPARSE_HCLT, beside_the_paper, paper_tables, summarise
 from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
 
-_EM = {"color": "#000000", "marker": "*", "markersize": 6}
+_EM: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 6}
 _BPD = "test bits per dimension (lower is better)"
 
 
@@ -62,7 +64,7 @@ def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits wit
     figure, axes = panels(table, title, table["dataset"].nunique(), (4.5, 3.2))
     for panel, (dataset, part) in zip(axes, table.groupby("dataset", sort=False), strict=True):
         for (recipe, scheme, _), rows in part.groupby(["recipe", "scheme", "seed"]):
-            look = _EM if recipe == "em" else style(str(scheme))
+            look = _EM if recipe == "em" else style(scheme)
             panel.plot(rows["epoch"], rows["validation_bpd"], linewidth=1, **look)
             panel.plot(rows["epoch"], rows["train_bpd"], linewidth=1, linestyle=":", **look | {"marker": ""})
             kept = rows[rows["kept"]]
@@ -101,7 +103,7 @@ def recipes(density: pd.DataFrame, *, title: str = "A better recipe, with the sa
     for panel, (dataset, part) in zip(axes, better.groupby("dataset"), strict=True):
         same = usual.merge(part[["dataset", "tree", "components"]])
         theirs = paper_tables().query("dataset == @dataset and table == 3 and scheme == 'NoFlo' and components != 128")
-        points = [
+        points: list[tuple[str, Any, dict[str, Any]]] = [
             (f"ours, the paper's recipe, C = {r.components}", r.bpd, style("NoFlo") | POINT) for r in same.itertuples()
         ]
         points += [

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pcnum.experiments.noflo.paper import paper_gaps
-from pcnum.experiments.noflo.slips import SUSPECT
+from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
 from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
 
 
@@ -45,14 +45,12 @@ def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None =
     require(table := table.query("dtype == @dtype and evaluated_in == @dtype and evaluated_with != 'Linear'"), "dtype")
     heading = title or f"Only the slip changes the likelihood of the same weights, in {dtype}"
     figure, axes = panels(table, heading, table["scheme"].nunique(), (3.6, 3.2))
-    sizes, schemes = (
-        table[["components", "max_epochs"]].drop_duplicates().sort_values("components"),
-        table["evaluated_with"].unique().tolist(),
-    )
+    sizes = table[["components", "max_epochs"]].drop_duplicates().sort_values("components")
+    schemes = table["evaluated_with"].unique().tolist()
     table = table.merge(sizes.assign(place=range(len(sizes))))
     for panel, (trained, part) in zip(axes, table.groupby("scheme", sort=False), strict=True):
         for name, rows in part.groupby("evaluated_with"):
-            panel.plot(rows["place"] + 0.2 * (schemes.index(name) - 1), rows["test_bpd"], **style(str(name)) | POINT)
+            panel.plot(rows["place"] + 0.2 * (schemes.index(name) - 1), rows["test_bpd"], **style(name) | POINT)
         panel.sharey(axes[0])
         panel.set_xticks(range(len(sizes)), [f"{c}\n(≤ {epochs})" for c, epochs in sizes.to_numpy()])
         panel.set(title=f"trained with {literal(trained)}", xlabel="C (epochs)", xlim=(-0.6, len(sizes) - 0.4))
@@ -73,7 +71,7 @@ def slips(table: pd.DataFrame, *, title: str = "What each slip gains, on correct
     runs = table.groupby(["dataset", "tree", "pixels", "components"])
     for number, (key, rows) in enumerate(runs):
         y = rows["evaluated_with"].map(names.index) + 0.7 * ((number + 0.5) / len(runs) - 0.5)
-        look = (HOLLOW if key[0] != "mnist" else POINT) | {"marker": "osD^v<>ph"[number % 9], "markersize": 5}
+        look = dict(HOLLOW if key[0] != "mnist" else POINT, marker="osD^v<>ph"[number % 9], markersize=5)
         panel.plot(rows["gain_bpd"], y, color="black", label=literal("{}, {}, {}, C = {}".format(*key)), **look)
     panel.set_xscale("symlog", linthresh=0.001, linscale=0.5)
     panel.set_yticks(range(len(names)), [literal(name) + " (correct)" * (name == "NoFlo") for name in names])
@@ -89,14 +87,11 @@ def mass(table: pd.DataFrame, *, title: str = "Correct schemes sum to 1; a three
     require(table, "scheme", "pixels", "evaluated_with", "evaluated_in", "total_mass")
     require(table := table.query("scheme == 'NoFlo' and evaluated_in == 'float64'"), "scheme")
     figure, axes = panels(table, title, table["pixels"].nunique(), (5, 3))
+    others = [slip.name for slip in SLIPS if slip != SUSPECT]
     for panel, (pixels, rows) in zip(axes, table.groupby("pixels"), strict=True):
         panel.axvline(1, color=PAPER, linewidth=1)
         for name, total in zip(rows["evaluated_with"], rows["total_mass"], strict=True):
-            look = (
-                style(name)
-                if name in ("Linear", "LogSumExp", "NoFlo", SUSPECT.name)
-                else {"color": "black", "marker": "."}
-            )
+            look = {"color": "black", "marker": "."} if name in others else style(name)
             panel.plot([total], [literal(name)], **look | POINT)
             panel.annotate(f"{total:.7g}", (total, literal(name)), (8, -3), textcoords="offset points", size=9)
         limits = (table["total_mass"].min() / 3, table["total_mass"].max() * 100)

@@ -25,7 +25,7 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
 }
 _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C510A") for marker in "P*hp<>"]
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
-HOLLOW = POINT | {"markerfacecolor": "none"}
+HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
 _CONTEXT = {"source": "{}", "inputs": "{:,} inputs", "reference": "against {}", "hardware": "{}"}
 
@@ -43,9 +43,9 @@ class Picture(Figure):
         return buffer.getvalue()
 
 
-def style(scheme: str) -> dict[str, Any]:
+def style(scheme: object) -> dict[str, Any]:
     """A scheme's colour and marker. A user's scheme keeps its own too, by its name."""
-    colour, marker = _STYLES.get(scheme) or _OTHERS[zlib.crc32(str(scheme).encode()) % len(_OTHERS)]
+    colour, marker = _STYLES.get(str(scheme)) or _OTHERS[zlib.crc32(str(scheme).encode()) % len(_OTHERS)]
     return {"color": colour, "marker": marker, "markersize": 4}
 
 

@@ -53,8 +53,8 @@ def _foundations(read: Tables) -> Iterator[Claim]:
     errors = _select(read("precision"), "dtype == 'float32' and layer == layer.max()")
     if len(errors):
         root = errors.set_index("scheme")
-        worst = root.loc[SCHEMES, "max_error"].max()
-        ours = f"`Linear` fails from layer {root.loc['Linear', 'first_failed_layer']:.0f} in float32; both are within {worst:.1e} nats"
+        worst, layer = root.loc[SCHEMES, "max_error"].max(), root["first_failed_layer"]["Linear"]
+        ours = f"`Linear` fails from layer {layer:.0f} in float32; both are within {worst:.1e} nats"
         claim = claim.found(ours, root.loc["Linear", "max_error"] == math.inf and worst < 1)
     yield claim
     claim = Claim("Proposition 2.3: a layered circuit is a distribution", "mass 1", ABLATION)
@@ -67,8 +67,9 @@ def _foundations(read: Tables) -> Iterator[Claim]:
 
 def _gaps(read: Tables) -> Iterator[Claim]:
     cells = beside_the_paper(read("density"))
+    main = "table == 3 and components == 64"
     groups = {
-        f"Table 3: NoFlo's bpd is below LogSumExp's, on {title} at C = 64": f"table == 3 and components == 64 and dataset == '{name}'"
+        f"Table 3: NoFlo's bpd is below LogSumExp's, on {title} at C = 64": f"{main} and dataset == '{name}'"
         for name, title in TITLES.items()
     }
     groups |= {
@@ -91,21 +92,18 @@ def _gaps(read: Tables) -> Iterator[Claim]:
 
 
 def _levels(read: Tables) -> Iterator[Claim]:
-    cells = beside_the_paper(read("density")).set_index(["dataset", "table", "components", "scheme"]).sort_index()
+    cells = beside_the_paper(read("density"))
     for name, title in TITLES.items():
         for scheme in SCHEMES:
-            cell = cells.loc[name, 3, 64, scheme]
+            cell = cells.query("dataset == @name and table == 3 and components == 64 and scheme == @scheme").iloc[0]
             claim = Claim(f"Table 3: {scheme}'s bpd on {title} at C = 64", f"{cell['paper_bpd']:.2f}", DENSITY)
             near = abs(cell["bpd"] - cell["paper_bpd"]) <= ROUNDING + 2 * np.nan_to_num(cell["sd"])
             yield claim if pd.isna(cell["bpd"]) else claim.found(spread(cell), near)
-    mnist = cells.xs(("mnist", "NoFlo"), level=["dataset", "scheme"])
+    mnist = cells.query("dataset == 'mnist' and scheme == 'NoFlo'").set_index(["table", "components"])
     series = {
         "Table 3: on MNIST, NoFlo's bpd is lowest at C = 256, of 64, 128 and 256": [(3, 64), (3, 128), (3, 256)],
         "Tables 3 to 6: and at C = 64 for the learning rate 0.05, of 0.005, 0.01, 0.05 and 0.1": [
-            (4, 64),
-            (5, 64),
-            (3, 64),
-            (6, 64),
+            (table, 64) for table in (4, 5, 3, 6)
         ],
     }
     for text, keys in series.items():
@@ -113,16 +111,10 @@ def _levels(read: Tables) -> Iterator[Claim]:
         claim = Claim(text, ", ".join(map("{:.2f}".format, rows["paper_bpd"])), DENSITY)
         same_best = rows["bpd"].notna().all() and rows["bpd"].idxmin() == rows["paper_bpd"].idxmin()
         yield claim.found("; ".join(rows["ours"]), same_best) if rows["bpd"].notna().all() else claim
-    yield _trees(read("density"), mnist.loc[[(3, 64), (2, 64)], "paper_bpd"])
-    claim, deviations = (
-        Claim("Tables 2 to 6: the variance over seeds is negligible", "no number", DENSITY),
-        cells["sd"].dropna(),
-    )
-    yield (
-        claim.found(f"a deviation of at most {deviations.max():.4f}", deviations.max() < ROUNDING)
-        if len(deviations)
-        else claim
-    )
+    yield _trees(read("density"), mnist.reindex([(3, 64), (2, 64)])["paper_bpd"])
+    claim = Claim("Tables 2 to 6: the variance over seeds is negligible", "no number", DENSITY)
+    largest = cells["sd"].max()
+    yield claim if pd.isna(largest) else claim.found(f"a deviation of at most {largest:.4f}", largest < ROUNDING)
 
 
 def _trees(density: pd.DataFrame, theirs: pd.Series) -> Claim:
@@ -138,19 +130,14 @@ def _trees(density: pd.DataFrame, theirs: pd.Series) -> Claim:
 
 
 def _costs(read: Tables) -> Iterator[Claim]:
-    priced = cycles(
-        pd.concat(
-            [paper_operations(), executed_operations(NoFlo()), executed_operations(LogSumExp())], ignore_index=True
-        )
-    )
+    executed = [executed_operations(scheme) for scheme in (NoFlo(), LogSumExp())]
+    priced = cycles(pd.concat([paper_operations(), *executed], ignore_index=True))
     terms = {model: "{}C² + {}C + {}".format(*row).removesuffix(" + 0") for model, row in priced.iterrows()}
-    claim = Claim(
-        "Equation 24: NoFlo takes slightly fewer cycles than LogSumExp", "8C² + 18C + 48 against 8C² + 108C", COST
-    )
-    ours = "{NoFlo, corrected} corrected and {NoFlo, executed} as executed, against {LogSumExp, executed}".format_map(
-        terms
-    )
-    yield claim.found(ours, np.polyval(priced.loc["NoFlo, executed"] - priced.loc["LogSumExp, executed"], 64) < 0)
+    theirs = "8C² + 18C + 48 against 8C² + 108C"
+    claim = Claim("Equation 24: NoFlo takes slightly fewer cycles than LogSumExp", theirs, COST)
+    ours = "{NoFlo, corrected} corrected and {NoFlo, executed} as executed, against {LogSumExp, executed}"
+    saved = np.polyval(priced.loc["LogSumExp, executed"] - priced.loc["NoFlo, executed"], 64)
+    yield claim.found(ours.format_map(terms), bool(saved > 0))
     timing = _select(read("timing"), f"path == 'plain' and scheme in {SCHEMES}")
     linear = Claim("Figure 3: on a GPU, an epoch's time is almost linear in C", "a plot", TIME)
     slower = Claim("Figure 3: on a GPU, NoFlo is somewhat slower than LogSumExp", "a plot", TIME)
@@ -176,10 +163,8 @@ def _ablation(read: Tables) -> Iterator[Claim]:
         "float64": "§4.3: and still do in float64",
     }
     for dtype, text in texts.items():
-        claim, rows = (
-            Claim(text, "a plot" if dtype == "float32" else "no number", ABLATION),
-            _select(table, f"evaluated_in == '{dtype}'"),
-        )
+        claim = Claim(text, "a plot" if dtype == "float32" else "no number", ABLATION)
+        rows = _select(table, f"evaluated_in == '{dtype}'")
         if len(rows):
             bpd = rows.pivot_table("test_bpd", ["dataset", "components", "scheme", "dtype", "seed"], "evaluated_with")
             gaps = bpd["LogSumExp"] - bpd["NoFlo"]
@@ -187,10 +172,8 @@ def _ablation(read: Tables) -> Iterator[Claim]:
                 f"they differ by at most {gaps.abs().max():.0e} bpd, in {len(gaps)} circuits", (gaps > ROUNDING).all()
             )
         yield claim
-    claim, rows = (
-        Claim("§4.3: LogSumExp loses probability mass", "no number", ABLATION),
-        _select(table, "evaluated_with == 'LogSumExp'"),
-    )
+    claim = Claim("§4.3: LogSumExp loses probability mass", "no number", ABLATION)
+    rows = _select(table, "evaluated_with == 'LogSumExp'")
     if len(rows):
         error = rows.groupby("evaluated_in")["certified_error"].max()
         ours = "it is within {float32:.0e} nats of the certified value in float32, and {float64:.0e} in float64"

@@ -10,23 +10,24 @@ from pcnum.files import StrPath
 
 _RUN_COLUMNS = {
     "dataset": "Data set", "tree": "Tree", "components": "C", "scheme": "Scheme", "recipe": "Recipe", "lr": "lr",
-    "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)", "total_mass": "Mass − 1",
+    "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)",
+    "total_mass": "Mass − 1",
 }  # fmt: skip
 _PAGE = """# The NoFlo paper's claims
 
 `pcnum claims` writes this page from the recorded results. [noflo.md](noflo.md) has the method and the explanation.
 
 “The paper” is *The Normalized Float Trick: Numerical Stability for Probabilistic Circuits without the LogSumExp Trick*.
-Its “cross” is compared with our `neighbor` and its “neighbor” with our `halves`, for [these reasons](noflo.md#the-trees).
-Ours is the mean ± the standard deviation over seeds. A bpd counts as reproduced within {rounding} (the paper's rounding)
-and two deviations, a gap within {twice}, an exponent within 0.25, and a memory ratio within 15%.
+Its “cross” is compared with our `neighbor` and its “neighbor” with our `halves` ([why](noflo.md#the-trees)).
+Ours is the mean ± the standard deviation over seeds. A bpd counts as reproduced within the paper's rounding,
+{rounding}, and two deviations, a gap within {twice}, an exponent within 0.25, and a memory ratio within 15%.
 
 {claims}
 
 ## The density runs
 
-“Error” is the largest distance from the certified reference on the first 32 test images. For the recipe `em`, `lr` is the
-first step. A run that its cap on epochs stopped is marked †.
+“Error” is the largest distance from the certified reference on the first 32 test images. For the recipe `em`, `lr` is
+the first step. A run that its cap on epochs stopped is marked †.
 
 {runs}
 
@@ -54,9 +55,10 @@ def _runs(density: pd.DataFrame) -> str:
     if density.empty:
         return "None has run."
     runs = density.sort_values(["dataset", "recipe", "tree", "components", "lr", "scheme", "seed"])
+    capped = runs["stopped_by"].map({"max_epochs": " †", "patience": ""})
     runs = runs.assign(
         test_bpd=runs["test_bpd"].map("{:.4f}".format),
-        epochs=[f"{r.kept_epoch} of {r.epochs}" + " †" * (r.stopped_by == "max_epochs") for r in runs.itertuples()],
+        epochs=runs.apply("{kept_epoch} of {epochs}".format_map, axis=1) + capped,
         certified_error=runs["certified_error"].map("{:.0e}".format),
         total_mass=(runs["total_mass"] - 1).map("{:.0e}".format),
     )

@@ -57,4 +57,6 @@ def density_table(density: pd.DataFrame, number: int) -> pd.DataFrame:
     cells = beside_the_paper(density).query("table == @number").rename(columns={"paper_bpd": "the paper's"})
     if cells.empty:
         raise ValueError(f"the paper's density tables are numbered 2 to 6, not {number!r}")
-    return cells.set_index(["dataset", "components", "scheme"])[["the paper's", "ours"]].unstack(sort=False)
+    order = pd.Categorical(cells["dataset"], cells["dataset"].unique())
+    table = cells.assign(dataset=order).pivot(index=["dataset", "components"], columns="scheme")
+    return table[[(whose, scheme) for whose in ("the paper's", "ours") for scheme in SCHEMES]]

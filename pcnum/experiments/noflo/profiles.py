@@ -96,7 +96,7 @@ def _full(device: str) -> list[Job]:
         *(Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
           for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))),
         *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
-        *(Ablation(**run.settings | {"dtype": "float64"}) for run in small),
+        *(Ablation(**replace(run, dtype="float64").settings) for run in small),
         Cost("16 48 96 192", "32 64 128 256", device),
         *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
         *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
@@ -125,7 +125,8 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
     def seconds_an_image(run: Run) -> float:
         x = run.cut(images[: max(2 * BATCH_SIZES[run.recipe], 200)])
         circuit, options = run.start(x)
-        history = fit(circuit, x, **options | {"epochs": 2, "validation": 0}, device=device, progress=False)
+        options.update(epochs=2, validation=0)
+        history = fit(circuit, x, **options, device=device, progress=False)
         return history["seconds"].min() / len(x)
 
     rows = []

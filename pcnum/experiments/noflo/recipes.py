@@ -21,8 +21,10 @@ def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: floa
     """Give a random circuit the recipe's start, and return its options for `fit`. For EM, `lr` is the first step."""
     if recipe not in BATCH_SIZES:
         raise ValueError(f"unknown recipe {recipe!r}; choose from {', '.join(BATCH_SIZES)}")
-    options = {"batch_size": BATCH_SIZES[recipe], "patience": PATIENCE, "validation": VALIDATION, "seed": seed}
-    options["smoothing"] = Smoothing(width=smoothing) if smoothing else None
+    options: dict[str, Any] = {
+        "batch_size": BATCH_SIZES[recipe], "patience": PATIENCE, "validation": VALIDATION, "seed": seed,
+        "smoothing": Smoothing(width=smoothing) if smoothing else None,
+    }  # fmt: skip
     if recipe == "paper":
         return options | {"lr": lr}
     training_rows, _ = split_rows(len(x), VALIDATION, seed)
