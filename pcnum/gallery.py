@@ -1,6 +1,7 @@
 """Every figure that is drawn from a folder of results."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -20,9 +21,9 @@ def _trees() -> Figure:
     return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()})
 
 
-def _curves(table: pd.DataFrame) -> Figure:
+def _curves(table: pd.DataFrame, **title: str) -> Figure:
     usual = table.query("tree == 'neighbor' and seed == 0 and (recipe == 'em' or lr == 0.05)")
-    return plots.curves(usual[usual["components"] == usual["components"].min()])
+    return plots.curves(usual[usual["components"] == usual["components"].min()], **title)
 
 
 def _last_device(table: pd.DataFrame) -> pd.DataFrame:
@@ -33,18 +34,18 @@ STRUCTURES: dict[str, Callable[[], Figure]] = {
     "figure-1-circuit": lambda: plots.circuit_units(Circuit.random(table_tree(4), 3, 2)),
     "figure-2-trees": _trees,
 }
-FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
+FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
     "error-by-layer": ("precision", plots.error_by_layer),
-    "local-error-by-layer": ("precision", lambda table: plots.error_by_layer(table, local=True)),
-    "cost-model": ("cost", lambda table: plots.cost_model(fit_cost_model(_last_device(table))[0])),
-    "figure-3-time-and-memory": ("timing", lambda table: plots.time_and_memory(_last_device(table))),
+    "local-error-by-layer": ("precision", partial(plots.error_by_layer, local=True)),
+    "cost-model": ("cost", lambda table, **title: plots.cost_model(fit_cost_model(_last_device(table))[0], **title)),
+    "figure-3-time-and-memory": ("timing", lambda table, **title: plots.time_and_memory(_last_device(table), **title)),
     "density": ("density", plots.density_cells),
     "mislabelled-trees": ("density", plots.tree_evidence),
     "recipes": ("density", plots.recipes),
     "curves": ("curves", _curves),
     "samples": ("samples", plots.samples),
     "figure-4-float32": ("ablation", plots.ablation),
-    "figure-4-float64": ("ablation", lambda table: plots.ablation(table, "float64")),
+    "figure-4-float64": ("ablation", partial(plots.ablation, dtype="float64")),
     "gap": ("slips", plots.gap),
     "slips": ("slips", plots.slips),
     "mass": ("mass", plots.mass),
@@ -52,14 +53,14 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
 """For each figure, its table and what draws it."""
 
 
-def draw(name: str, results: StrPath) -> Figure | None:
-    """One figure, or None if its runs are not among the results."""
+def draw(name: str, results: StrPath, **title: str) -> Figure | None:
+    """One figure, or None if its runs are not among the results. The usual `title` states what was recorded."""
     if name in STRUCTURES:
         return STRUCTURES[name]()
     table_name, function = FIGURES[name]
     table = read_table(results, table_name)
     try:
-        return None if table.empty else function(table)
+        return None if table.empty else function(table, **title)
     except NothingToDraw:
         return None
 

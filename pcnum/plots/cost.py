@@ -45,8 +45,8 @@ def cost_model(
     for column, colour in models.items():
         time.plot(held_out["components"], held_out[column], color=colour, linewidth=1.2)
         for role, rows in table.groupby("role"):
-            look = dict(HOLLOW if role == "fitted" else POINT, marker="o", markersize=5)
-            miss.plot(rows["components"], rows[column] / rows["step_ms"], color=colour, **look)
+            face = "none" if role == "fitted" else colour
+            miss.plot(rows["components"], rows[column] / rows["step_ms"], "o", ms=5, mfc=face, color=colour)
     time.set(title=literal(f"Sizes that were held out, batch {held_out['batch'].iloc[0]}"), ylabel="ms a step")
     miss.set(title="Every size; the band is within 30%", ylabel="predicted / measured")
     _against_components(time, held_out)

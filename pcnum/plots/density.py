@@ -66,9 +66,9 @@ def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits wit
         for (recipe, scheme, _), rows in part.groupby(["recipe", "scheme", "seed"]):
             look = _EM if recipe == "em" else style(scheme)
             panel.plot(rows["epoch"], rows["validation_bpd"], linewidth=1, **look)
-            panel.plot(rows["epoch"], rows["train_bpd"], linewidth=1, linestyle=":", **look | {"marker": ""})
+            panel.plot(rows["epoch"], rows["train_bpd"], ":", linewidth=1, color=look["color"])
             kept = rows[rows["kept"]]
-            panel.plot(kept["epoch"], kept["validation_bpd"], **look | HOLLOW | {"marker": "o", "markersize": 11})
+            panel.plot(kept["epoch"], kept["validation_bpd"], "o", ms=11, mfc="none", color=look["color"])
         low, high = part[["train_bpd", "validation_bpd"]].min(axis=None), part["validation_bpd"].max()
         panel.set(title=literal(dataset), xlabel="epoch", ylim=(low - (high - low) / 10, high + (high - low) / 5))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from pcnum.experiments.noflo.paper import paper_gaps
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
+from pcnum.plots.style import PAPER, POINT, legend, literal, panels, require, style
 
 
 def gap(
@@ -71,8 +71,8 @@ def slips(table: pd.DataFrame, *, title: str = "What each slip gains, on correct
     runs = table.groupby(["dataset", "tree", "pixels", "components"])
     for number, (key, rows) in enumerate(runs):
         y = rows["evaluated_with"].map(names.index) + 0.7 * ((number + 0.5) / len(runs) - 0.5)
-        look = dict(HOLLOW if key[0] != "mnist" else POINT, marker="osD^v<>ph"[number % 9], markersize=5)
-        panel.plot(rows["gain_bpd"], y, color="black", label=literal("{}, {}, {}, C = {}".format(*key)), **look)
+        face, label = "black" if key[0] == "mnist" else "none", literal("{}, {}, {}, C = {}".format(*key))
+        panel.plot(rows["gain_bpd"], y, "osD^v<>ph"[number % 9], ms=5, mfc=face, color="black", label=label)
     panel.set_xscale("symlog", linthresh=0.001, linscale=0.5)
     panel.set_yticks(range(len(names)), [literal(name) + " (correct)" * (name == "NoFlo") for name in names])
     panel.set_yticks(np.arange(len(names)) - 0.5, minor=True)
