@@ -95,7 +95,8 @@ def _levels(read: Tables) -> Iterator[Claim]:
     cells = beside_the_paper(read("density"))
     for name, title in TITLES.items():
         for scheme in SCHEMES:
-            cell = cells.query("dataset == @name and table == 3 and components == 64 and scheme == @scheme").iloc[0]
+            row = cells.query(f"dataset == '{name}' and table == 3 and components == 64 and scheme == '{scheme}'")
+            cell = row.iloc[0]
             claim = Claim(f"Table 3: {scheme}'s bpd on {title} at C = 64", f"{cell['paper_bpd']:.2f}", DENSITY)
             near = abs(cell["bpd"] - cell["paper_bpd"]) <= ROUNDING + 2 * np.nan_to_num(cell["sd"])
             yield claim if pd.isna(cell["bpd"]) else claim.found(spread(cell), near)
