@@ -9,6 +9,7 @@ import torch
 
 import pcnum
 from pcnum import bench, cli
+from pcnum.experiments.sweep import RECORDED
 
 SAMPLE = "fashion-mnist-sample"
 
@@ -81,3 +82,40 @@ def test_importing_pcnum_loads_no_optional_library():
         "import sys, pcnum; print(*{'numba', 'flint', 'pooch', 'triton', 'matplotlib', 'typer'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sweep quick --results data/results", "a quick run never changes"),
+        (f"sweep quick --results {RECORDED}/../results", "a quick run never changes"),
+        ("sweep huge", "unknown profile 'huge'"),
+        ("sweep quick --table prices", "no job with the table prices"),
+        ("sweep quick --dataset mnist", "no job with the dataset mnist"),
+        ("figures", "no folder of results"),
+        ("claims", "no folder of results"),
+        (f"claims --results {RECORDED} --out table.csv", "must name a .md file"),
+    ],
+)
+def test_a_mistake_about_results_writes_nothing(run, tmp_path, line, message):
+    assert message in run(line)[0] and not list(tmp_path.iterdir())
+
+
+def test_sweep_then_figures_and_claims(run, tmp_path):
+    assert run("sweep quick --table mass --dry-run")[1].startswith("2 of 2 jobs") and not list(tmp_path.iterdir())
+    assert "Performed 2." in run("sweep quick --table mass --quiet")[1]
+    assert "0 of 2 jobs" in run("sweep quick --table mass")[1] and not (tmp_path / "data").exists()
+    code, said = run("figures --results build/results")
+    assert code == 0 and "Left out gap: not run" in said
+    assert (tmp_path / "figures" / "mass.pdf").read_bytes().startswith(b"%PDF")
+    assert run("claims --results build/results --out claims.md")[0] == 0
+    assert "over all states of small patches | **reproduced**" in (tmp_path / "claims.md").read_text(encoding="utf-8")
+
+
+def test_a_sweep_without_its_data_fails_and_records_nothing(run, tmp_path, monkeypatch):
+    def missing(name):
+        raise FileNotFoundError(f"put {name} here")
+
+    monkeypatch.setattr("pcnum.experiments.noflo.profiles.load_dataset", missing)
+    assert "150 jobs were not run, for want of their data" in run("sweep paper --dataset emnist-letters")[0]
+    assert not list(tmp_path.rglob("*.csv"))

@@ -1,0 +1,153 @@
+"""The NoFlo paper's experiments at a tiny size: its slips, its cost model, and the profiles."""
+
+import math
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from circuits import all_states, each
+
+import pcnum
+from pcnum.experiments.images import centre
+from pcnum.experiments.noflo import operations, profiles
+from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
+from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
+from pcnum.experiments.noflo.density import Density, total_mass
+from pcnum.experiments.noflo.paper import density_table, paper_gaps, paper_tables, summarise
+from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
+from pcnum.experiments.sweep import Place
+
+SAMPLE = "fashion-mnist-sample"
+TINY = {"dataset": SAMPLE, "components": 2, "max_epochs": 1, "categories": 2}
+THREE_WAY = ["SumInThreeWay", "ThirdVectorLeftOut", "ThirdScaleLeftOut"]
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    return Place(tmp_path_factory.mktemp("runs"), progress=False)
+
+
+@each("slip", SLIPS)
+def test_each_slip_computes_what_it_says_and_is_not_public(slip):
+    circuit = pcnum.Circuit.random(pcnum.image_tree(1, 3), 3, 2).double()
+    leaves, [(_, weights)] = circuit.to_arrays()
+    x = all_states(circuit)
+    values = [leaves[variable][:, x[:, variable]] for variable in range(3)]
+    (a, b, c), (s, t, u) = [v / v.max(0) for v in values], [v.max(0) for v in values]
+    expected = {
+        "SumInThreeWay": a * (b + c) * s * t * u,
+        "ThirdVectorLeftOut": a * b * s * t * u,
+        "ThirdScaleLeftOut": a * b * c * s * t,
+        "LeftScaleTwice": a * b * c * s * s * u,
+        "Epsilon(1e-7)": (a * b * c + 1e-7) * s * t * u,
+        "Epsilon(1e-3)": (a * b * c + 1e-3) * s * t * u,
+    }[slip.name]
+    actual = pcnum.log_likelihood(circuit, x, slip, torch.float64).detach().exp()
+    np.testing.assert_allclose(actual, weights[0, 0] @ expected, rtol=1e-13)
+    assert not hasattr(pcnum, type(slip).__name__)
+
+
+def test_the_suspects_gradient_is_that_of_what_it_computes():
+    circuit, x = pcnum.Circuit.random(pcnum.image_tree(1, 3), 2, 2).double(), [[0, 1, 0]]
+    (gradient,) = torch.autograd.grad(pcnum.log_likelihood(circuit, x, SUSPECT, torch.float64), circuit.leaves.logits)
+    ends = []
+    with torch.no_grad():
+        for step in (1e-6, -2e-6):
+            circuit.leaves.logits += step * gradient
+            ends.append(pcnum.log_likelihood(circuit, x, SUSPECT, torch.float64).item())
+    assert (ends[0] - ends[1]) / 2e-6 == pytest.approx(gradient.square().sum().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("pixels", ["1x5", "2x4"])
+def test_only_a_three_way_merge_lets_those_slips_create_mass(pixels, place):
+    table = Mass(pixels=pixels, **TINY).perform(place)["mass"].query("evaluated_in == 'float64'")
+    wrong = set(table["evaluated_with"][(table["total_mass"] - 1).abs() > 1e-13])
+    assert wrong == {slip.name for slip in SLIPS if pixels == "1x5" or slip.name not in THREE_WAY}
+    slips = Forensics(pixels=pixels, **TINY).perform(place)["slips"].query("evaluated_in == 'float64'")
+    assert set(slips["evaluated_with"][slips["gain_bpd"].abs() > 1e-13]) == wrong
+    assert (slips["three_way_merges"] == (pixels == "1x5")).all()
+
+
+def test_too_many_states_are_refused_before_training(place):
+    with pytest.raises(ValueError, match="too many to sum"):
+        Mass("mnist").perform(place)
+
+
+def test_the_ablation_tells_correct_schemes_from_the_slip(place):
+    table = Ablation(pixels="1x5", **TINY).perform(place)["ablation"].set_index(["evaluated_with", "evaluated_in"])
+    errors = table[["certified_error", "mpmath_error"]]
+    assert (errors.loc[SUSPECT.name] > 0.1).all(axis=None)
+    for dtype, allowed in {"float32": 100 * 2.0**-24, "float64": 100 * 2.0**-53}.items():
+        assert (errors.drop(SUSPECT.name, level=0).xs(dtype, level=1) < allowed).all(axis=None)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"recipe": "em", "lr": 0.8, "smoothing": 1.0}], ids=["paper", "em"])
+def test_a_density_row_is_the_test_sets_likelihood(recipe, place):
+    job = Density(SAMPLE, components=2, max_epochs=2, pixels="1x2", categories=4, **recipe)
+    row, circuit = job.perform(place)["density"].iloc[0], job.train(place).circuit
+    x = pcnum.load_dataset(SAMPLE).test.x[:, 14, 13:15].numpy() // 64
+    leaves, [(_, weights)] = circuit.to_arrays()
+    p = weights[0, 0] @ (leaves[0][:, x[:, 0]] * leaves[1][:, x[:, 1]])
+    assert row["test_bpd"] == pytest.approx(-np.log2(p).mean() / 2, rel=1e-6) and row["test_bpd"] < 2
+    assert row["stopped_by"] == "max_epochs" and "sample" in row["source"] and 0 < row["certified_error"] < 1e-5
+
+
+def test_total_mass_sees_weights_that_are_not_normalised(monkeypatch):
+    circuit = pcnum.Circuit.random(pcnum.image_tree(2, 3), 2, 2)
+    leaves, layers = circuit.to_arrays()
+    assert total_mass(circuit) == pytest.approx(1, abs=1e-14)
+    monkeypatch.setattr(circuit, "to_arrays", lambda: (2 * leaves, layers))
+    assert total_mass(circuit) == pytest.approx(2**6)
+
+
+def test_padding_then_cutting_gives_the_images_back():
+    images = pcnum.load_dataset(SAMPLE).test.x[:3]
+    assert torch.equal(centre(centre(images, 32), 28), images) and centre(images, 32).sum() == images.sum()
+
+
+def test_equation_24_as_printed_corrected_and_executed():
+    printed = operations.cycles(operations.paper_operations())
+    assert printed.to_numpy().tolist() == [[8, 108, 0], [8, 18, 48], [8, 12, 54]]
+    lse, noflo = (operations.cycles(operations.executed_operations(s)) for s in (pcnum.LogSumExp(), pcnum.NoFlo()))
+    assert lse.to_numpy().tolist() == [[8, 108, 0]]
+    assert noflo.to_numpy().tolist() == [[8, 12 - 5 + 19, 54 - 19]]  # C divisions, for one and C multiplications
+
+
+def test_the_cost_model_recovers_known_prices_and_ignores_held_out_rows():
+    prices = np.array([2e-3, 1 / 20e9, 1 / 90e9, 1e-9])
+    sizes = [*product([16, 48, 96], [25, 100], ["fitted"]), (64, 50, "held out")]
+    cost = pd.DataFrame(sizes, columns=["components", "batch", "role"])
+    cost["step_ms"] = [1e3 * prices @ work_in_a_step(c, n) * (1 + (role != "fitted")) for c, n, role in sizes]
+    table, found = fit_cost_model(cost)
+    np.testing.assert_allclose(found, prices, rtol=1e-6)
+    np.testing.assert_allclose(table["miss"], [0] * 6 + [-0.5], atol=1e-6)
+    circuit = pcnum.Circuit.random(pcnum.image_tree(28, 28), 2)
+    assert work_in_a_step(2, 1)[1] == 24 * sum(p.numel() for p in circuit.parameters())
+
+
+def test_the_paper_profile_is_the_whole_grid():
+    planned = pd.DataFrame([job.settings for job in profiles.jobs("paper")])
+    assert len(planned) == len(planned.drop_duplicates()) == 5 * 6 * 3 * 2 * 5  # tables, sets, sizes, schemes, seeds
+    assert set(planned["tree"]) == {"neighbor", "halves"} and (planned["max_epochs"] == 50).all()
+    assert (paper_gaps()["gap"] > 0).all() and len(paper_tables()) == len(planned) / 5
+    assert {getattr(job, "dataset", SAMPLE) for job in profiles.jobs("quick")} == {SAMPLE}
+
+
+def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
+    runs = [kind(name, components=2, pixels="2x2") for name in ("mnist", "emnist-letters") for kind in (Density, Mass)]
+    table = profiles.estimate(runs).set_index("dataset")
+    assert table["runs"].tolist() == [1, 1] and (table["hours"] > 0).all()
+    assert table["hours"]["emnist-letters"] / table["hours"]["mnist"] == pytest.approx(124_800 / 60_000)
+
+
+def test_tables_show_the_spread_the_cap_and_what_was_not_run():
+    runs = [Density("mnist", seed=0), Density("mnist", seed=1), Density("emnist-letters", components=256, max_epochs=5)]
+    density = pd.DataFrame([run.settings for run in runs])
+    density = density.assign(test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"])
+    ours = density_table(density, 3)["ours"]
+    assert ours["NoFlo"]["mnist", 64] == f"1.5000 ± {math.sqrt(0.5):.4f} (2 seeds)"
+    assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
+    assert (ours == "not run").sum(axis=None) == 6 * 3 * 2 - 2
+    assert (density_table(pd.DataFrame(), 2)["ours"] == "not run").all(axis=None) and summarise(density, "em").empty

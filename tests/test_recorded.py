@@ -1,0 +1,55 @@
+"""The claims page and the figures follow from the recorded results, and from nothing else."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pcnum
+from pcnum import gallery
+from pcnum.experiments.noflo.claims import claims
+from pcnum.experiments.noflo.page import page
+from pcnum.experiments.sweep import RECORDED, read_table
+from pcnum.notebook import Results
+
+ROOT = Path(__file__).parents[1]
+
+
+def verdict(results, words):
+    table = claims(results)
+    return table["verdict"][table["claim"].str.contains(words, regex=False)].item()
+
+
+def test_the_committed_page_is_current():
+    assert (ROOT / "docs" / "claims.md").read_text(encoding="utf-8") == page(RECORDED), "run `make figures`"
+    assert all((ROOT / "notebooks" / f"{name}.ipynb").exists() for name in claims(RECORDED)["notebook"])
+
+
+def test_without_results_only_the_derivation_has_a_verdict(tmp_path):
+    table = claims(tmp_path)
+    assert table.query("verdict != 'not run'")["claim"].str[:11].tolist() == ["Equation 24"]
+    assert [name for name in gallery.FIGURES if gallery.draw(name, tmp_path)] == []
+    assert Results(tmp_path).show("gap") == "Recorded, gap: not run"
+
+
+def test_verdicts_would_turn_if_the_results_had_the_papers_gap(tmp_path):
+    shutil.copytree(RECORDED, tmp_path, dirs_exist_ok=True)
+    for name, column in (("density", "scheme"), ("ablation", "evaluated_with")):
+        table = read_table(tmp_path, name)
+        table["test_bpd"] -= 0.04 * (table[column] == "NoFlo")
+        pcnum.write_results(table, tmp_path / f"{name}.csv")
+    for words in ("below LogSumExp's, on MNIST", "Figure 4", "still do in float64"):
+        assert (verdict(RECORDED, words), verdict(tmp_path, words)) == ("not reproduced", "reproduced")
+
+
+@pytest.mark.parametrize("name", [*gallery.STRUCTURES, *gallery.FIGURES])
+def test_every_figure_can_be_drawn_and_is_committed(name):
+    assert gallery.draw(name, RECORDED).axes
+    assert all((ROOT / "figures" / f"{name}.{suffix}").exists() for suffix in ("png", "pdf"))
+
+
+def test_the_main_figure_shows_the_tables_numbers():
+    slips = read_table(RECORDED, "slips").query("components == 64 and evaluated_in == 'float32'")
+    _, ours, suspect = gallery.draw("gap", RECORDED).axes[0].containers
+    for bars, name in ((ours, "NoFlo"), (suspect, "SumInThreeWay")):
+        assert sorted(bars.datavalues) == sorted(slips["gain_bpd"][slips["evaluated_with"] == name])
