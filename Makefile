@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
 EXECUTE := "$(BIN)/jupyter" nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False --coalesce-streams
 
-.PHONY: reproduce test lint lab bench gpu notebooks install install-cirkit
+.PHONY: reproduce test lint lab bench gpu figures notebooks install install-cirkit
 
 reproduce: install  ## Run every notebook: copies with outputs go to build/notebooks, figures to figures/quick
 	$(EXECUTE) --output-dir build/notebooks $(NOTEBOOKS)
@@ -28,6 +28,10 @@ gpu: install-cirkit  ## The CUDA tests, then the benchmark
 	@"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} finds no CUDA device')"
 	"$(BIN)/python" -m pytest -m cuda
 	"$(BIN)/pcnum" bench --device cuda --out build/bench-cuda.csv
+
+figures: install  ## Redraw figures/ and rewrite docs/claims.md from data/results
+	"$(BIN)/pcnum" figures
+	"$(BIN)/pcnum" claims --out docs/claims.md
 
 notebooks: install  ## Refresh the outputs that are committed in notebooks/
 	$(EXECUTE) --inplace $(NOTEBOOKS)
