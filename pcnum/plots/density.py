@@ -83,7 +83,7 @@ def samples(table: pd.DataFrame, *, title: str = "The first draws from each trai
     """A row of pictures for each run in a `samples` table."""
     require(table, "dataset", "recipe", "components", "pixels", "image")
     runs = list(table.groupby(["dataset", "recipe", "components", "pixels"], sort=False))
-    figure, (panel,) = panels(table, title, 1, (11, 0.8 * len(runs) - 0.4))
+    figure, (panel,) = panels(table, title, 1, (11, 0.8 * len(runs) - 0.3))
     for y, ((*_, pixels), rows) in enumerate(runs):
         for x, text in enumerate(rows["image"]):
             image = np.frombuffer(bytes.fromhex(text), np.uint8).reshape(*map(int, str(pixels).split("x")))

@@ -96,7 +96,7 @@ def _full(device: str) -> list[Job]:
         *(Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
           for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))),
         *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
-        *(Ablation(**replace(run, dtype="float64").settings) for run in small if run.scheme in SCHEMES),
+        *(Ablation(**replace(run, dtype="float64", max_epochs=1).settings) for run in small if run.scheme in SCHEMES),
         Cost("16 48 96 192", "32 64 128 256", device),
         *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
         *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
