@@ -197,19 +197,23 @@ def sweep(
     for reason in reasons:
         print(reason, file=sys.stderr)
     performed = sweep.sweep(possible, results, sweep.Place(work, device, progress=not quiet))
-    print(f"Performed {len(performed):,}.")
+    elsewhere = len(possible) - len(performed)
+    print(f"Performed {len(performed):,}." + (f" Other processes took {elsewhere:,}." if elsewhere else ""))
     if reasons:
         raise FileNotFoundError(f"{len(todo) - len(possible):,} jobs were not run, for want of their data")
 
 
 @app.command()
 def figures(
-    results: Results = RESULTS, out: Annotated[Path, Option(help="The figures' folder.")] = Path("figures")
+    results: Results = RESULTS,
+    out: Annotated[Path | None, Option(help="The folder: figures, or build/figures for other results.")] = None,
 ) -> None:
     """Redraw every figure from the results, as PNG and PDF."""
     from pcnum.gallery import redraw
 
-    for name, drawn in redraw(results, out):
+    recorded = results.resolve() == RESULTS.resolve()
+    out = out or Path("figures" if recorded else "build/figures")
+    for name, drawn in redraw(results, out, conclusions=recorded):
         print(f"Wrote {out / name}.png and .pdf" if drawn else f"Left out {name}: not run")
 
 
@@ -218,15 +222,15 @@ def claims(
     results: Results = RESULTS, out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None
 ) -> None:
     """Set each claim of the NoFlo paper beside the results."""
-    from pcnum.experiments.noflo.page import page
+    from pcnum.experiments.noflo.page import TITLE, page
 
     if not results.is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     if out is None:
         print(page(results), end="")
         return
-    if out.suffix.lower() != ".md":
-        raise ValueError(f"--out must name a .md file, not {out}")
+    if out.exists() and not out.read_bytes().startswith(TITLE.encode()):
+        raise ValueError(f"{out} exists and is not a claims page, so one will not replace it")
     with atomic(out) as temporary:
         temporary.write_text(page(results), encoding="utf-8")
 

@@ -65,12 +65,15 @@ def draw(name: str, results: StrPath, **title: str) -> Figure | None:
         return None
 
 
-def redraw(results: StrPath, out: StrPath) -> Iterator[tuple[str, bool]]:
-    """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw."""
+def redraw(results: StrPath, out: StrPath, *, conclusions: bool = True) -> Iterator[tuple[str, bool]]:
+    """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw.
+
+    Without `conclusions`, which hold for the recorded results, a figure's title is its name.
+    """
     if not Path(results).is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     for name in (*STRUCTURES, *FIGURES):
-        if figure := draw(name, results):
+        if figure := draw(name, results, **{} if conclusions else {"title": name}):
             for suffix in ("png", "pdf"):
                 plots.save(figure, Path(out) / f"{name}.{suffix}")
         yield name, figure is not None

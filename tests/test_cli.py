@@ -61,6 +61,7 @@ def test_train_then_probe(run, tmp_path):
         (f"probe old.st {SAMPLE} --images -1", "--images must be"),
         (f"probe old.st {SAMPLE}", "this circuit takes"),
         ("bench --device tpu", "tpu"),
+        (f"claims --results {RECORDED} --out old.st", "not a claims page"),
     ],
 )
 def test_a_mistake_gets_one_message_and_loses_nothing(run, tmp_path, line, message):
@@ -94,7 +95,6 @@ def test_importing_pcnum_loads_no_optional_library():
         ("sweep quick --dataset mnist", "no job with the dataset mnist"),
         ("figures", "no folder of results"),
         ("claims", "no folder of results"),
-        (f"claims --results {RECORDED} --out table.csv", "must name a .md file"),
     ],
 )
 def test_a_mistake_about_results_writes_nothing(run, tmp_path, line, message):
@@ -107,7 +107,9 @@ def test_sweep_then_figures_and_claims(run, tmp_path):
     assert "0 of 2 jobs" in run("sweep quick --table mass")[1] and not (tmp_path / "data").exists()
     code, said = run("figures --results build/results")
     assert code == 0 and "Left out gap: not run" in said
-    assert (tmp_path / "figures" / "mass.pdf").read_bytes().startswith(b"%PDF")
+    assert (tmp_path / "build/figures/mass.pdf").read_bytes().startswith(b"%PDF") and not (
+        tmp_path / "figures"
+    ).exists()
     assert run("claims --results build/results --out claims.md")[0] == 0
     assert "over all states of small patches | **reproduced**" in (tmp_path / "claims.md").read_text(encoding="utf-8")
 

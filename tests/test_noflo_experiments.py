@@ -15,7 +15,7 @@ from pcnum.experiments.noflo import operations, profiles
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
 from pcnum.experiments.noflo.density import Density, total_mass
-from pcnum.experiments.noflo.paper import density_table, paper_gaps, paper_tables, summarise
+from pcnum.experiments.noflo.paper import density_table, our_gaps, paper_gaps, paper_tables, summarise
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
 from pcnum.experiments.sweep import Place
 
@@ -151,3 +151,11 @@ def test_tables_show_the_spread_the_cap_and_what_was_not_run():
     assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
     assert (ours == "not run").sum(axis=None) == 6 * 3 * 2 - 2
     assert (density_table(pd.DataFrame(), 2)["ours"] == "not run").all(axis=None) and summarise(density, "em").empty
+
+
+def test_gaps_pair_seeds_and_other_tasks_are_no_seeds():
+    runs = [Density("mnist"), Density("mnist", scheme="LogSumExp"), Density("mnist", seed=1)]
+    runs += [Density("mnist", pixels="32x32"), Density("mnist", smoothing=2.0), Density("mnist", dtype="float64")]
+    density = pd.DataFrame([run.settings for run in runs]).assign(test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience")
+    assert our_gaps(density)[["table", "gap", "ours"]].to_numpy().tolist() == [[3, 0.04, 0.5]]
+    assert summarise(density).set_index("scheme")["bpd"].to_dict() == {"NoFlo": 2, "LogSumExp": 1.5}

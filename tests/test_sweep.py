@@ -30,6 +30,8 @@ class Draw(Job):
             calls.write(f"{self.seed}\n")
         if os.environ.get("KILL_AT") == str(self.seed):
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.seed < 0:
+            raise ValueError("no memory")
         values = np.random.default_rng(self.seed).random(50)
         return {"totals": pd.DataFrame({"total": [values.sum()]}), "values": pd.DataFrame({"value": values})}
 
@@ -76,6 +78,20 @@ def test_a_job_that_another_process_has_in_hand_is_passed_over(tmp_path):
         assert sweep(JOBS, tmp_path, Place(tmp_path)) == [JOBS[0], *JOBS[2:]]
     assert sweep(JOBS, tmp_path, Place(tmp_path)) == [JOBS[1]]
     assert_complete(tmp_path)
+
+
+def test_a_job_that_fails_is_named_and_stops_no_other(tmp_path):
+    with pytest.raises(ValueError, match="4 jobs are recorded, and 1 failed:\ntotals--1-0012: no memory"):
+        sweep([Draw(-1), *JOBS], tmp_path, Place(tmp_path))
+    assert_complete(tmp_path)
+
+
+def test_a_kept_circuit_keeps_the_commit_that_trained_it(tmp_path, monkeypatch):
+    job = Density("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=4)
+    for commit in ("old", "new"):
+        monkeypatch.setattr(module, "commit", commit.__str__)
+        sweep([job], tmp_path / commit, Place(tmp_path, progress=False))
+    assert read_table(tmp_path / "new", "density")["commit"].tolist() == ["old"]
 
 
 def test_a_damaged_table_is_named_and_left_alone(tmp_path):

@@ -20,6 +20,10 @@ RECORDED = Path(__file__).parents[2] / "data" / "results"
 """The project's recorded results, in a checkout."""
 
 
+class JobsFailed(ValueError):
+    """Some jobs of a sweep could not be done. All the others were."""
+
+
 @dataclass(frozen=True)
 class Place:
     """Where jobs run: on `device`, with checkpoints and trained circuits in the folder `work`."""
@@ -68,8 +72,9 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
     """Perform each unfinished job and add its rows to the tables in `results`. Returns the jobs that it performed.
 
     Several processes can share a sweep if they share `place.work`: each passes over a job that another has in hand.
+    A job that fails, for want of memory say, does not stop the others. `JobsFailed` names it at the end.
     """
-    performed = []
+    performed, failures = [], []
     Path(results).mkdir(parents=True, exist_ok=True)  # so that a folder that cannot be made costs no run
     for job in unfinished(jobs, results):
         try:
@@ -79,13 +84,25 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
         with claim:
             if not unfinished([job], results):
                 continue
-            origin = {"commit": commit(), "hardware": describe(place.device)}
-            tables = {name: rows.assign(**origin) for name, rows in job.perform(place).items()}
-            with FileLock(place.work / "locks" / "tables"):
+            here = origin(place.device)
+            try:
+                tables = job.perform(place)
+            except ValueError as error:
+                failures.append(f"{job.name}: {error}")
+                continue
+            with FileLock(Path(results) / ".lock"):
                 for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
-                    _record(job, tables[name], results, name)
+                    rows = tables[name]
+                    _record(job, rows.assign(**{key: rows.get(key, here[key]) for key in here}), results, name)
             performed.append(job)
+    if failures:
+        raise JobsFailed("\n".join([f"{len(performed):,} jobs are recorded, and {len(failures):,} failed:", *failures]))
     return performed
+
+
+def origin(device: str) -> dict[str, Any]:
+    """Where rows come from, unless they say otherwise."""
+    return {"commit": commit(), "hardware": describe(device)}
 
 
 def _record(job: Job, rows: pd.DataFrame, results: StrPath, name: str) -> None:

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo
+from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.noflo.operations import cycles, executed_operations, paper_operations
-from pcnum.experiments.noflo.paper import NOT_RUN, SCHEMES, beside_the_paper, spread
+from pcnum.experiments.noflo.paper import CELL, NOT_RUN, SCHEMES, beside_the_paper, comparable, our_gaps, paper_gaps
+from pcnum.experiments.noflo.profiles import jobs
 from pcnum.experiments.sweep import read_table
 from pcnum.files import StrPath
 
@@ -33,7 +35,7 @@ class Claim:
         return NOT_RUN if self.holds is None else "reproduced" if self.holds else "not reproduced"
 
     def found(self, ours: str, holds: bool | np.bool_) -> "Claim":
-        return Claim(self.claim, self.paper, self.notebook, ours, bool(holds))
+        return replace(self, ours=ours, holds=bool(holds))
 
 
 def claims(results: StrPath) -> pd.DataFrame:
@@ -66,68 +68,53 @@ def _foundations(read: Tables) -> Iterator[Claim]:
 
 
 def _gaps(read: Tables) -> Iterator[Claim]:
-    cells = beside_the_paper(read("density"))
-    main = "table == 3 and components == 64"
+    main, sets = "table == 3 and components == 64", f"dataset in {list(TITLES)}"
     groups = {
         f"Table 3: NoFlo's bpd is below LogSumExp's, on {title} at C = 64": f"{main} and dataset == '{name}'"
         for name, title in TITLES.items()
     }
     groups |= {
-        "Table 3: and at C = 128 and 256": f"table == 3 and components > 64 and dataset in {list(TITLES)}",
-        "Table 2: and on the other tree": f"table == 2 and dataset in {list(TITLES)}",
-        "Tables 4 to 6: and at other learning rates": f"table > 3 and dataset in {list(TITLES)}",
-        "Tables 2 to 6: and on EMNIST": f"dataset not in {list(TITLES)}",
+        "Table 3: and at C = 128 and 256": f"table == 3 and components > 64 and {sets}",
+        "Table 2: and on the other tree": f"table == 2 and {sets}",
+        "Tables 4 to 6: and at other learning rates": f"table > 3 and {sets}",
+        "Tables 2 to 6: and on EMNIST": f"not ({sets})",
     }
     for text, query in groups.items():
-        pairs = cells.query(query).pivot(index=["table", "dataset", "components"], columns="scheme")
-        theirs = pairs["paper_bpd"]["LogSumExp"] - pairs["paper_bpd"]["NoFlo"]
-        ours = (pairs["bpd"]["LogSumExp"] - pairs["bpd"]["NoFlo"]).astype(float).dropna()
-        claim = Claim(text, f"by {_range(theirs, '.2f')}", DENSITY)
-        if len(ours):
-            detail = f", in {len(ours)} of {len(theirs)} pairs of cells"
+        theirs, pairs = paper_gaps().query(query), our_gaps(read("density")).query(query)
+        claim = Claim(text, f"by {_range(theirs['gap'], '.2f')}", DENSITY)
+        if len(pairs):
+            cells = pairs.groupby(["table", "dataset", "components"])[["ours", "gap"]].mean()
+            detail = f", in {len(cells)} of {len(theirs)} pairs of cells"
             if len(theirs) == 1:
-                detail = ": {NoFlo} against {LogSumExp}".format_map(pairs["ours"].iloc[0])
-            claim = claim.found(f"by {_range(ours, '.4f')}{detail}", (ours >= theirs[ours.index] - 2 * ROUNDING).all())
+                detail = f" ± {pairs['ours'].std():.4f} ({len(pairs)} seeds)" if len(pairs) > 1 else " (1 seed)"
+            near = (cells["ours"] - cells["gap"]).abs() <= 2 * ROUNDING
+            claim = claim.found(f"by {_range(cells['ours'], '.4f')}{detail}", near.all())
         yield claim
 
 
 def _levels(read: Tables) -> Iterator[Claim]:
+    """A row for each cell of the `full` profile. A run that was cut short gets no verdict."""
     cells = beside_the_paper(read("density"))
-    for name, title in TITLES.items():
-        for scheme in SCHEMES:
-            row = cells.query(f"dataset == '{name}' and table == 3 and components == 64 and scheme == '{scheme}'")
-            cell = row.iloc[0]
-            claim = Claim(f"Table 3: {scheme}'s bpd on {title} at C = 64", f"{cell['paper_bpd']:.2f}", DENSITY)
-            near = abs(cell["bpd"] - cell["paper_bpd"]) <= ROUNDING + 2 * np.nan_to_num(cell["sd"])
-            yield claim if pd.isna(cell["bpd"]) else claim.found(spread(cell), near)
-    mnist = cells.query("dataset == 'mnist' and scheme == 'NoFlo'").set_index(["table", "components"])
-    series = {
-        "Table 3: on MNIST, NoFlo's bpd is lowest at C = 256, of 64, 128 and 256": [(3, 64), (3, 128), (3, 256)],
-        "Tables 3 to 6: and at C = 64 for the learning rate 0.05, of 0.005, 0.01, 0.05 and 0.1": [
-            (table, 64) for table in (4, 5, 3, 6)
-        ],
-    }
-    for text, keys in series.items():
-        rows = mnist.loc[keys]
-        claim = Claim(text, ", ".join(map("{:.2f}".format, rows["paper_bpd"])), DENSITY)
-        same_best = rows["bpd"].notna().all() and rows["bpd"].idxmin() == rows["paper_bpd"].idxmin()
-        yield claim.found("; ".join(rows["ours"]), same_best) if rows["bpd"].notna().all() else claim
-    yield _trees(read("density"), mnist.reindex([(3, 64), (2, 64)])["paper_bpd"])
+    planned = pd.DataFrame([job.settings for job in jobs("full") if isinstance(job, Density)])
+    for _, cell in cells.merge(planned.query("recipe == 'paper'")[CELL].drop_duplicates()).iterrows():
+        text = "Table {table}: {scheme}'s bpd on {title}, “{named_tree}”, C = {components}, lr {lr}"
+        claim = Claim(text.format(title=TITLES[cell["dataset"]], **cell), f"{cell['paper_bpd']:.2f}", DENSITY)
+        allowed = ROUNDING + 2 * np.nan_to_num(cell["sd"] / math.sqrt(cell["seeds"]))
+        near = abs(cell["bpd"] - cell["paper_bpd"]) <= allowed
+        yield claim.found(cell["ours"], near) if cell["cap"] == 0 else replace(claim, ours=cell["ours"])
+    first = "dataset == 'mnist' and components == 64 and lr == 0.05 and scheme == 'NoFlo'"
+    theirs = cells.query(first).set_index("named_tree")["paper_bpd"]
+    ours = comparable(read("density")).query(f"{first} and seed == 0").set_index("tree")["test_bpd"]
+    text, form = (
+        "Tables 2 and 3: on MNIST, “cross” beats “neighbor”, built as §4.1 says",
+        "{cross:.2f} against {neighbor:.2f}",
+    )
+    claim = Claim(text, form.format_map(theirs), DENSITY)
+    both = {"cross", "neighbor"} <= set(ours.index)
+    yield claim.found(form.format_map(ours), ours["cross"] < ours["neighbor"]) if both else claim
     claim = Claim("Tables 2 to 6: the variance over seeds is negligible", "no number", DENSITY)
     largest = cells["sd"].max()
     yield claim if pd.isna(largest) else claim.found(f"a deviation of at most {largest:.4f}", largest < ROUNDING)
-
-
-def _trees(density: pd.DataFrame, theirs: pd.Series) -> Claim:
-    text = "Tables 2 and 3: on MNIST at C = 64, “cross” beats “neighbor”, as §4.1 describes them"
-    claim = Claim(text, "{:.2f} against {:.2f}".format(*theirs), DENSITY)
-    runs = _select(
-        density, "dataset == 'mnist' and components == 64 and recipe == 'paper' and lr == 0.05 and scheme == 'NoFlo'"
-    )
-    if runs.empty or not {"cross", "neighbor"} <= set(runs["tree"]):
-        return claim
-    bpd = runs.groupby("tree")["test_bpd"].mean()
-    return claim.found("{cross:.3f} against {neighbor:.3f}".format_map(bpd), bpd["cross"] < bpd["neighbor"])
 
 
 def _costs(read: Tables) -> Iterator[Claim]:
@@ -140,21 +127,25 @@ def _costs(read: Tables) -> Iterator[Claim]:
     saved = np.polyval(priced.loc["LogSumExp, executed"] - priced.loc["NoFlo, executed"], 64)
     yield claim.found(ours.format_map(terms), bool(saved > 0))
     timing = _select(read("timing"), f"path == 'plain' and scheme in {SCHEMES}")
-    linear = Claim("Figure 3: on a GPU, an epoch's time is almost linear in C", "a plot", TIME)
-    slower = Claim("Figure 3: on a GPU, NoFlo is somewhat slower than LogSumExp", "a plot", TIME)
-    memory = Claim("Figure 3: both take the same memory", "no significant difference", TIME)
-    for device, rows in timing.groupby("device") if len(timing) else ():
-        wide = rows.pivot(index="components", columns="scheme")
-        time, peak = (wide[column]["NoFlo"] / wide[column]["LogSumExp"] for column in ("epoch_s", "peak_mb"))
+    figure_3 = [
+        Claim("Figure 3: on a GPU, an epoch's time is almost linear in C", "a plot", TIME),
+        Claim("Figure 3: on a GPU, NoFlo is somewhat slower than LogSumExp", "a plot", TIME),
+        Claim("Figure 3: on a GPU, both take the same memory", "no significant difference", TIME),
+    ]
+    for device, rows in timing.groupby("device") if len(timing) else ():  # a GPU's rows come last
+        wide = rows.assign(added_mb=rows["peak_mb"] - rows["baseline_mb"]).pivot(index="components", columns="scheme")
+        time, peak = (wide[column]["NoFlo"] / wide[column]["LogSumExp"] for column in ("epoch_s", "added_mb"))
         power = np.polyfit(np.log(wide.index), np.log(wide["epoch_s"]["NoFlo"]), 1)[0]
-        growth, ratio = f"C^{power:.1f} on the plain path", f"{_range(time, '.2f')} times its time on the plain path"
-        memory = memory.found(f"a ratio of {_range(peak, '.2f')}, on the {device}", (peak - 1).abs().max() < 0.15)
-        if device == "cuda":
-            linear, slower = linear.found(growth, abs(power - 1) < 0.25), slower.found(ratio, time.median() > 1)
-        else:  # which sorts first, so a GPU's rows replace these
-            linear = Claim(linear.claim, linear.paper, TIME, f"on a CPU, {growth}")
-            slower = Claim(slower.claim, slower.paper, TIME, f"on a CPU, {ratio}")
-    yield from (linear, slower, memory)
+        findings = {
+            f"C^{power:.1f}": abs(power - 1) < 0.25,
+            f"NoFlo takes {_range(time, '.2f')} times the time": time.median() > 1,
+            f"NoFlo takes {_range(peak, '.2f')} times the memory": (peak - 1).abs().max() < 0.15,
+        }
+        figure_3 = [
+            claim.found(ours, holds) if device == "cuda" else replace(claim, ours=f"on a CPU, {ours}")
+            for claim, (ours, holds) in zip(figure_3, findings.items(), strict=True)
+        ]
+    yield from figure_3
 
 
 def _ablation(read: Tables) -> Iterator[Claim]:

@@ -34,7 +34,10 @@ def total_mass(circuit: Circuit) -> float:
 
 @dataclass(frozen=True)
 class Density(Run):
-    """A row of `density` and the run's `curves`. `certified_error` is the largest on the first test images, in nats."""
+    """A row of `density` and the run's `curves`. `certified_error` is the largest on the first test images, in nats.
+
+    Their commit and hardware are those that trained the circuit.
+    """
 
     table: ClassVar[str] = "density"
 
@@ -54,7 +57,7 @@ class Density(Run):
             "path": kept["path"],
         }
         tables = {"curves": history[["epoch", "train_bpd", "validation_bpd", "kept"]], self.table: pd.DataFrame([row])}
-        return {name: rows.assign(source=run.source) for name, rows in tables.items()}
+        return {name: rows.assign(source=run.source, **run.circuit.notes["origin"]) for name, rows in tables.items()}
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,21 @@ _RUN_COLUMNS = {
     "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)",
     "total_mass": "Mass − 1",
 }  # fmt: skip
-_PAGE = """# The NoFlo paper's claims
+TITLE = "# Claims"
+_PAGE = """{title}
 
 `pcnum claims` writes this page from the recorded results. [noflo.md](noflo.md) has the method and the explanation.
 
 “The paper” is *The Normalized Float Trick: Numerical Stability for Probabilistic Circuits without the LogSumExp Trick*.
 Its “cross” is compared with our `neighbor` and its “neighbor” with our `halves` ([why](noflo.md#the-trees)).
-Ours is the mean ± the standard deviation over seeds. A bpd counts as reproduced within the paper's rounding,
-{rounding}, and two deviations, a gap within {twice}, an exponent within 0.25, and a memory ratio within 15%.
+Ours is the mean ± the standard deviation over seeds, and a gap compares runs with the same seed.
 
 {claims}
+
+A bpd counts as reproduced within the paper's rounding, {rounding}, plus two standard errors, and a gap within {twice}.
+A deviation, a difference on the same weights or a loss of mass counts from {rounding} bpd. Figure 3 is judged on the
+plain path: its exponent within 0.25, and its memory within 15%, without the imports. A run that was cut short, or a
+CPU's time for a claim about a GPU, is shown and gets no verdict.
 
 ## The density runs
 
@@ -46,7 +51,7 @@ def page(results: StrPath) -> str:
         kinds = ", ".join(f"{count} in `{name}`" for name, count in left.items())
         missing = f"Of the {len(planned)} jobs of the `full` profile, {left.sum()} have not run: {kinds}."
     return _PAGE.format(
-        rounding=ROUNDING, twice=2 * ROUNDING, claims=_markdown(table.rename(columns=str.capitalize)),
+        title=TITLE, rounding=ROUNDING, twice=2 * ROUNDING, claims=_markdown(table.rename(columns=str.capitalize)),
         runs=_runs(read_table(results, "density")), missing=missing,
     )  # fmt: skip
 

@@ -26,14 +26,29 @@ def paper_gaps() -> pd.DataFrame:
     return (pairs["LogSumExp"] - pairs["NoFlo"]).round(2).reset_index(name="gap")
 
 
+def comparable(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
+    """The runs on the paper's task, with each cell's longest cap on epochs. `cap` is 0 unless it cut a run short."""
+    others = ["recipe", "smoothing", "pixels", "categories", "dtype", "seed", "test_bpd", "max_epochs", "stopped_by"]
+    runs = density.reindex(columns=[*CELL, *others]).query("recipe == @recipe and (recipe == 'em' or smoothing == 0)")
+    runs = runs.query("pixels == '28x28' and categories == 256 and dtype == 'float32'")
+    runs = runs[runs["max_epochs"] == runs.groupby([*CELL, "smoothing"])["max_epochs"].transform("max")]
+    return runs.assign(cap=runs["max_epochs"].where(runs["stopped_by"] == "max_epochs", 0))
+
+
+def our_gaps(density: pd.DataFrame) -> pd.DataFrame:
+    """Our LogSumExp bpd less our NoFlo bpd, as `ours`, for each seed that ran both, beside the paper's `gap`."""
+    runs, cell = comparable(density).query("cap == 0"), CELL[:-1]
+    noflo, lse = (runs[runs["scheme"] == name] for name in SCHEMES)
+    pairs = noflo.merge(lse, on=[*cell, "seed"]).astype(paper_gaps()[cell].dtypes)
+    return paper_gaps().merge(pairs.assign(ours=pairs["test_bpd_y"] - pairs["test_bpd_x"])[[*cell, "seed", "ours"]])
+
+
 def summarise(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
-    """Each cell's test bpd: its mean and deviation over the seeds. `cap` is 0 unless it cut a run short."""
-    columns = [*CELL, "recipe", "test_bpd", "max_epochs", "stopped_by"]
-    runs = density.reindex(columns=columns).query("recipe == @recipe")
-    runs = runs[runs["max_epochs"] == runs.groupby(CELL)["max_epochs"].transform("max")]
-    runs = runs.assign(cap=runs["max_epochs"].where(runs["stopped_by"] == "max_epochs", 0))
-    return runs.groupby(CELL, as_index=False).agg(
-        bpd=("test_bpd", "mean"), sd=("test_bpd", "std"), seeds=("test_bpd", "size"), cap=("cap", "max")
+    """Each cell's test bpd: its mean and deviation over the seeds."""
+    return (
+        comparable(density, recipe)
+        .groupby([*CELL, "smoothing"], as_index=False)
+        .agg(bpd=("test_bpd", "mean"), sd=("test_bpd", "std"), seeds=("test_bpd", "size"), cap=("cap", "max"))
     )
 
 

@@ -29,7 +29,8 @@ TRAINING_IMAGES = {
     "mnist": 60_000, "fashion-mnist": 60_000, "emnist-mnist": 60_000, "emnist-letters": 124_800,
     "emnist-balanced": 112_800, "emnist-byclass": 697_932, SAMPLE: 6_000,
 }  # fmt: skip
-USUAL_EPOCHS = 9  # of the paper's recipe at its learning rate: the best is about the fourth, and patience is five
+USUAL_EPOCHS = {0.005: 24, 0.01: 15, 0.05: 9, 0.1: 8}  # by learning rate, patience included
+_TIMED_IMAGES = 1000
 
 
 def jobs(profile: str, device: str = "cpu") -> list[Job]:
@@ -123,18 +124,19 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
 
     @cache
     def seconds_an_image(run: Run) -> float:
-        x = run.cut(images[: max(2 * BATCH_SIZES[run.recipe], 200)])
+        """From the difference between two short epochs, which leaves out the work at an epoch's ends."""
+        x, batch = run.cut(images), BATCH_SIZES[run.recipe]
         circuit, options = run.start(x)
-        options.update(epochs=2, validation=0)
-        history = fit(circuit, x, **options, device=device, progress=False)
-        return history["seconds"].min() / len(x)
+        options.update(epochs=2, validation=0, device=device, progress=False)
+        short, long = (fit(circuit, x[: batch + more], **options)["seconds"].min() for more in (0, _TIMED_IMAGES))
+        return (long - short if long > short else long) / _TIMED_IMAGES
 
     rows = []
     for run in dict.fromkeys(Density(**job.settings) for job in todo if isinstance(job, Run)):
         kind = Density(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)
         kind = replace(kind, dtype=run.dtype, pixels=run.pixels, categories=run.categories)
         epoch = seconds_an_image(kind) * math.ceil(TRAINING_IMAGES[run.dataset] * (1 - VALIDATION)) / 3600
-        likely = min(run.max_epochs, USUAL_EPOCHS) if run.recipe == "paper" else run.max_epochs
+        likely = min(run.max_epochs, USUAL_EPOCHS.get(run.lr, run.max_epochs))
         rows.append((run.dataset, run.components, 1, epoch * likely, epoch * run.max_epochs))
     table = pd.DataFrame(rows, columns=["dataset", "components", "runs", "hours", "hours_at_most"])
     return table.groupby(["dataset", "components"], as_index=False, sort=False).sum()

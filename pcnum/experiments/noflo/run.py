@@ -15,7 +15,7 @@ from pcnum.datasets import load_dataset
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo.recipes import prepare
 from pcnum.experiments.noflo.slips import SLIPS
-from pcnum.experiments.sweep import Job, Place
+from pcnum.experiments.sweep import Job, Place, origin
 from pcnum.inference import log_likelihood
 from pcnum.model.circuit import Circuit
 from pcnum.model.structures import image_tree
@@ -72,16 +72,9 @@ class Run(Job):
             if not file.exists():
                 x = self.cut(data.train.x)
                 circuit, options = self.start(x)
-                history = fit(
-                    circuit,
-                    x,
-                    checkpoint=checkpoint,
-                    device=place.device,
-                    progress=place.progress,
-                    source=data.label,
-                    **options,
-                )
-                circuit.notes = {"history": history.to_dict("list")}
+                options.update(checkpoint=checkpoint, device=place.device, progress=place.progress)
+                history = fit(circuit, x, source=data.label, **options)
+                circuit.notes = {"history": history.to_dict("list"), "origin": origin(place.device)}
                 circuit.save(file)
             checkpoint.unlink(missing_ok=True)
         return Trained(Circuit.load(file).to(place.device), self.cut(data.test.x))
