@@ -107,9 +107,8 @@ def test_sweep_then_figures_and_claims(run, tmp_path):
     assert "0 of 2 jobs" in run("sweep quick --table mass")[1] and not (tmp_path / "data").exists()
     code, said = run("figures --results build/results")
     assert code == 0 and "Left out gap: not run" in said
-    assert (tmp_path / "build/figures/mass.pdf").read_bytes().startswith(b"%PDF") and not (
-        tmp_path / "figures"
-    ).exists()
+    assert (tmp_path / "build/figures/mass.pdf").read_bytes().startswith(b"%PDF")
+    assert not (tmp_path / "figures").exists()
     assert run("claims --results build/results --out claims.md")[0] == 0
     assert "over all states of small patches | **reproduced**" in (tmp_path / "claims.md").read_text(encoding="utf-8")
 

@@ -105,10 +105,8 @@ def _levels(read: Tables) -> Iterator[Claim]:
     first = "dataset == 'mnist' and components == 64 and lr == 0.05 and scheme == 'NoFlo'"
     theirs = cells.query(first).set_index("named_tree")["paper_bpd"]
     ours = comparable(read("density")).query(f"{first} and seed == 0").set_index("tree")["test_bpd"]
-    text, form = (
-        "Tables 2 and 3: on MNIST, “cross” beats “neighbor”, built as §4.1 says",
-        "{cross:.2f} against {neighbor:.2f}",
-    )
+    text = "Tables 2 and 3: on MNIST, “cross” beats “neighbor”, built as §4.1 says"
+    form = "{cross:.2f} against {neighbor:.2f}"
     claim = Claim(text, form.format_map(theirs), DENSITY)
     both = {"cross", "neighbor"} <= set(ours.index)
     yield claim.found(form.format_map(ours), ours["cross"] < ours["neighbor"]) if both else claim
