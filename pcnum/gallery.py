@@ -76,4 +76,5 @@ def redraw(results: StrPath, out: StrPath, *, conclusions: bool = True) -> Itera
         if figure := draw(name, results, **{} if conclusions else {"title": name}):
             for suffix in ("png", "pdf"):
                 plots.save(figure, Path(out) / f"{name}.{suffix}")
+                figure.set_layout_engine("none")  # it is laid out now, and that is most of the time
         yield name, figure is not None

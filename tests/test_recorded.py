@@ -8,6 +8,7 @@ import pytest
 import pcnum
 from pcnum import gallery
 from pcnum.experiments.noflo.claims import claims
+from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.noflo.page import page
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.notebook import Results
@@ -53,3 +54,9 @@ def test_the_main_figure_shows_the_tables_numbers():
     _, ours, suspect = gallery.draw("gap", RECORDED).axes[0].containers
     for bars, name in ((ours, "NoFlo"), (suspect, "SumInThreeWay")):
         assert sorted(bars.datavalues) == sorted(slips["gain_bpd"][slips["evaluated_with"] == name])
+
+
+def test_the_recorded_cost_model_is_within_30_percent_at_sizes_that_it_never_saw():
+    table, _ = fit_cost_model(read_table(RECORDED, "cost").query("device == 'cpu'"))
+    fitted, held_out = (table[table["role"] == role] for role in ("fitted", "held out"))
+    assert set(fitted["components"]).isdisjoint(held_out["components"]) and held_out["miss"].abs().max() < 0.3

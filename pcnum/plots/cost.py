@@ -12,10 +12,12 @@ _PATHS = {"tuned": "-", "plain": "--"}
 
 
 def time_and_memory(
-    timing: pd.DataFrame, *, title: str = "The path and C set the cost, far more than the scheme"
+    timing: pd.DataFrame, *, title: str = "NoFlo and LogSumExp cost about the same; C and the path matter"
 ) -> Figure:
     """Figure 3, from the rows of a `timing` table for one device."""
-    require(timing, "components", "scheme", "path", "step_ms", "q1_ms", "q3_ms", "epoch_s", "peak_mb", "steps", "device")
+    require(
+        timing, "components", "scheme", "path", "step_ms", "q1_ms", "q3_ms", "epoch_s", "peak_mb", "steps", "device"
+    )
     if timing.duplicated(["components", "scheme", "path"]).any():
         raise ValueError("the table has several rows for one C, scheme and path; select one device")
     figure, (time, memory) = panels(timing, title, 2, (5, 3.6))
@@ -25,7 +27,10 @@ def time_and_memory(
         quartiles = (rows[name] * rows["epoch_s"] / rows["step_ms"] for name in ("q1_ms", "q3_ms"))
         time.vlines(rows["components"], *quartiles, color=style(scheme)["color"], linewidth=1)
     fewest, most = timing["steps"].min(), timing["steps"].max()
-    time.set(title=f"An epoch of 57,000 images, with quartiles,\nextrapolated from {fewest} to {most} steps", ylabel="seconds")
+    time.set(
+        title=f"An epoch of 57,000 images, with quartiles,\nextrapolated from {fewest} to {most} steps",
+        ylabel="seconds",
+    )
     measure = "resident set, with the imports" if (timing["device"] == "cpu").all() else "max_memory_allocated"
     memory.set(title=f"Peak memory in training\n({measure})", ylabel="MB")
     for panel in (time, memory):

@@ -10,7 +10,7 @@ from pcnum.plots.style import PAPER, POINT, legend, literal, panels, require, st
 
 
 def gap(
-    slips: pd.DataFrame, *, title: str = "A correct NoFlo gains nothing; one slip gains what the paper does"
+    slips: pd.DataFrame, *, title: str = "A correct NoFlo gains nothing; one slip gains about the paper's gap"
 ) -> Figure:
     """For each circuit in a `slips` table that the paper has too: its gap, ours, and the suspect's, in float32."""
     require(slips, "evaluated_with", "evaluated_in", "gain_bpd")
