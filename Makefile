@@ -11,7 +11,7 @@ reproduce: install  ## Run every notebook: copies with outputs go to build/noteb
 	$(EXECUTE) --output-dir build/notebooks $(NOTEBOOKS)
 
 test: install
-	"$(BIN)/python" -m pytest -n 2
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2
 
 lint: install
 	"$(BIN)/ruff" check .
