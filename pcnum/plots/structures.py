@@ -40,6 +40,7 @@ def circuit_units(circuit: Circuit, *, title: str = "A layered circuit, and the 
         for (x, y), name in zip([*sums, *inputs], ["+"] * len(sums) + names, strict=True):
             shape = "circle,pad=0.15" if len(name) == 1 else "square,pad=0.15"
             panel.text(x, y, name, ha="center", va="center", bbox=_BOX | {"boxstyle": shape})
+    panel.autoscale_view()
     panel.set_axis_off()
     _draw_tree(tree, circuit)
     return figure
@@ -72,5 +73,5 @@ def _draw_tree(panel: Axes, circuit: Circuit) -> None:
         for child in children:
             panel.plot([x, places[child, 0]], [y, places[child, 1]], color="#555555", linewidth=1, zorder=0)
         panel.text(x, y, " ".join(map(str, scope)), ha="center", va="center", size=9, bbox=_BOX)
-    panel.set(xlim=(-0.05, 1.05))
+    panel.set(xlim=(-0.05, 1.05), ylim=(-0.2, places[-1, 1] + 0.2))
     panel.set_axis_off()

@@ -25,8 +25,8 @@ MPMATH_IMAGES, FORENSIC_IMAGES, MAX_STATES = 2, 200, 2**20
 class Ablation(Run):
     """Evaluate the test set with each scheme in each dtype. Errors are the largest on the first images, in nats.
 
-    `lost` counts the images whose likelihood is not finite, and `survivors_error` is the largest distance from float64
-    `LogSumExp` on the others.
+    `lost` counts the images whose likelihood is 0, or subnormal in `Linear`. `survivors_error` is the largest distance
+    from float64 `LogSumExp` on the others.
     """
 
     table: ClassVar[str] = "ablation"
@@ -36,6 +36,8 @@ class Ablation(Run):
         truth = certified(run.circuit, run.test)
         slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
         results = {(s.name, d): run.log_p(run.test, s, d).numpy() for s, d in product((*CORRECT, SUSPECT), DTYPES)}
+        least = {("Linear", dtype): np.log(float(np.finfo(dtype).tiny)) for dtype in DTYPES}
+        survived = {key: log_p > least.get(key, -np.inf) for key, log_p in results.items()}
         rows = [
             {
                 "evaluated_with": name,
@@ -44,8 +46,10 @@ class Ablation(Run):
                 "certified_error": np.abs(log_p[:CERTIFIED_IMAGES] - truth).max(),
                 "mpmath_error": np.abs(log_p[:MPMATH_IMAGES] - slow_truth).max(),
                 "images": len(log_p),
-                "lost": int((~np.isfinite(log_p)).sum()),
-                "survivors_error": pd.Series(log_p - results["LogSumExp", "float64"])[np.isfinite(log_p)].abs().max(),
+                "lost": int((~survived[name, dtype]).sum()),
+                "survivors_error": pd.Series(log_p - results["LogSumExp", "float64"])[survived[name, dtype]]
+                .abs()
+                .max(),
             }
             for (name, dtype), log_p in results.items()
         ]
