@@ -24,8 +24,8 @@ def time_and_memory(
     for (scheme, path), rows in timing.sort_values("components").groupby(["scheme", "path"]):
         for panel, column in ((time, "epoch_s"), (memory, "peak_mb")):
             panel.plot(rows["components"], rows[column], linestyle=_PATHS[str(path)], linewidth=1, **style(scheme))
-        quartiles = (rows[name] * rows["epoch_s"] / rows["step_ms"] for name in ("q1_ms", "q3_ms"))
-        time.vlines(rows["components"], *quartiles, color=style(scheme)["color"], linewidth=1)
+        low, high = (rows[name] * rows["epoch_s"] / rows["step_ms"] for name in ("q1_ms", "q3_ms"))
+        time.vlines(rows["components"], low, high, color=style(scheme)["color"], linewidth=1)
     fewest, most = timing["steps"].min(), timing["steps"].max()
     time.set(
         title=f"An epoch of 57,000 images, with quartiles,\nextrapolated from {fewest} to {most} steps",
