@@ -9,24 +9,33 @@ from pcnum.datasets import load_dataset
 from pcnum.hardware import describe
 from pcnum.inference import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
 from pcnum.model.circuit import Circuit
+from pcnum.model.leaves import Gaussians
+from pcnum.model.ratspn import rat_spn
 from pcnum.model.structures import Tree, image_tree, table_tree
 from pcnum.probing.bounds import error_bound
+from pcnum.probing.moments import probe_moments
 from pcnum.probing.probe import Examination, examine, probe
 from pcnum.reference.certified import Enclosure, certified_log_likelihood
 from pcnum.reference.exact import reference_layers, reference_log_likelihood
 from pcnum.results import read_results, write_results
 from pcnum.sampling import impute, sample
+from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
 from pcnum.training.fit import fit
 from pcnum.training.smoothing import Smoothing
+from pcnum.uncertainty.moments import DropoutMoments, dropout_moments
+from pcnum.uncertainty.monte_carlo import dropout_samples, monte_carlo_posterior
+from pcnum.uncertainty.posteriors import Posterior, dropout_posterior, lognormal_posterior, posterior, taylor_posterior
 
 __all__ = [
-    "DTYPES", "EM", "SCHEMES", "Circuit", "EdgeLogSumExp", "Enclosure", "Examination", "Linear", "LogSumExp", "NoFlo",
-    "NonFiniteLoss", "PowerOfTwo", "Scheme", "Smoothing", "Tree", "bits_per_dimension", "certified_log_likelihood",
-    "conditional_log_likelihood", "describe", "error_bound", "examine", "fit", "image_tree", "impute", "layer_values",
-    "load_dataset", "log", "log_likelihood", "probe", "read_results", "reference_layers", "reference_log_likelihood",
-    "sample", "table_tree", "write_results",
+    "DTYPES", "EM", "SCHEMES", "Circuit", "DropoutMoments", "EdgeLogSumExp", "Enclosure", "Examination", "Gaussians",
+    "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo", "Scheme", "Smoothing", "Tree",
+    "bits_per_dimension", "certified_log_likelihood", "conditional_log_likelihood", "describe", "dropout_moments",
+    "dropout_posterior", "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "image_tree", "impute",
+    "layer_values", "load_dataset", "log", "log_likelihood", "lognormal_posterior", "monte_carlo_posterior",
+    "posterior", "probe", "probe_moments", "rat_spn", "read_results", "reference_layers", "reference_log_likelihood",
+    "sample", "table_tree", "taylor_posterior", "write_results",
 ]  # fmt: skip
 
 

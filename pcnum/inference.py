@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pcnum.arithmetic.precision import as_dtype, strict
-from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, Value, check_scheme
+from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
+from pcnum.arithmetic.values import Value
 from pcnum.kernels import choose_evaluator
 from pcnum.limits import require_memory, whole_number
 from pcnum.model.circuit import Circuit
@@ -66,14 +67,11 @@ class _LogLikelihood(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         circuit, evidence, settings, tf32 = ctx.call
-        logits = ctx.saved_tensors  # raises if the weights have changed since the forward pass
+        _ = ctx.saved_tensors  # raises if the weights have changed since the forward pass
         with strict(circuit.device, tf32=tf32):
             evaluator = choose_evaluator(circuit, *settings)
             flows = evaluator.flows((evidence.codes(rows), upstream[rows]) for rows in evidence.slices(evaluator.block))
-        gradients = (  # through the softmax
-            flow.addcmul_(table.to(flow.dtype).softmax(1), flow.sum(1, keepdim=True), value=-1).to(table.dtype)
-            for flow, table in zip(flows, logits, strict=True)
-        )
+        gradients = (table.gradient(flow) for table, flow in zip(circuit.tables, flows, strict=True))
         return None, None, None, None, *gradients
 
 
@@ -111,7 +109,7 @@ def layer_values(
     circuit, scheme, dtype = circuit.on(device), check_scheme(scheme), as_dtype(dtype)
     # Every layer is kept, and the one being made needs a few more tensors like its own, or one over its edges.
     sizes = [table.logits[:, 0].numel() for table in circuit.tables]
-    edges = max(layer.logits.numel() for layer in circuit.layers) if scheme.per_edge else 0
+    edges = max((layer.logits if scheme.per_edge else layer.logits[..., 0]).numel() for layer in circuit.layers)
     size = len(evidence) * dtype.itemsize * (sum(sizes) + 3 * max(edges, *sizes))
     require_memory(size, f"keeping every layer's values for {len(evidence):,} inputs", circuit.device)
     with torch.no_grad(), strict(circuit.device):

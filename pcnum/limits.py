@@ -2,12 +2,15 @@
 
 import operator
 import sys
+from collections.abc import Collection
 from numbers import Real
 
 import torch
 
 MAX_VARIABLES = 1_000_000
 MAX_DIGITS = 10_000
+MAX_REAL = 1e30  # of an input or a mean of a Gaussian leaf, so that no square overflows float64
+MAX_PASSES = 10_000_000
 MAX_SEED = 2**63 - 1
 _SMALL = 2**26  # bytes; asking the system costs more than such a request is worth
 
@@ -30,6 +33,19 @@ def positive_number(name: str, value: float, most: float = sys.float_info.max) -
         allowed = "a positive, finite number" if most == sys.float_info.max else f"above 0 and at most {most}"
         raise ValueError(f"{name} must be {allowed}, not {value!r}")
     return float(value)
+
+
+def share(name: str, value: float) -> float:
+    """Return `value` as a float in [0, 1), or say why the argument `name` cannot take it."""
+    if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < 1):
+        raise ValueError(f"{name} must be a share in [0, 1), from 0 up to but not including 1, not {value!r}")
+    return float(value)
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
 
 
 def require_memory(size: int, purpose: str, device: torch.device | None = None) -> None:

@@ -13,12 +13,14 @@ from pcnum.arithmetic.walk import products
 from pcnum.limits import MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
+from pcnum.model.layers import ElementwiseLayer
+from pcnum.model.leaves import GaussianLeaves
 
 _BLOCK_VALUES = 2**22
 
 
 def sample(circuit: Circuit, count: int, *, seed: int = 0, head: int = 0) -> Tensor:
-    """`count` independent draws: int64 [count, height, width] from an image circuit, else [count, variables]."""
+    """`count` independent draws: [count, height, width] from an image circuit, else [count, variables]."""
     shape = (whole_number("count", count, 0), *(circuit.image_shape or (circuit.variables,)))
     require_memory(8 * math.prod(shape), f"drawing {count:,} samples")
     return impute(circuit, np.broadcast_to(0, shape), np.zeros(shape[1:], bool), seed=seed, head=head)
@@ -26,17 +28,21 @@ def sample(circuit: Circuit, count: int, *, seed: int = 0, head: int = 0) -> Ten
 
 @torch.no_grad()
 def impute(circuit: Circuit, x: Any, observed: Any, *, seed: int = 0, head: int = 0) -> Tensor:
-    """`x` as int64, with the variables that are False in `observed` drawn from their distribution given the others."""
+    """`x`, with the variables that are False in `observed` drawn from their distribution given the others.
+
+    Categories come as int64, and real numbers as float64.
+    """
     evidence = Evidence(circuit, x, observed)
     head = whole_number("head", head, 0, circuit.heads - 1)
     generator = torch.Generator(circuit.device).manual_seed(whole_number("seed", seed, 0, MAX_SEED))
     require_memory(8 * evidence.x.size, f"completing {len(evidence):,} inputs", circuit.device)
     evaluator = PlainEvaluator(circuit, EdgeLogSumExp(), torch.float64)  # the scheme that cannot underflow
-    drawn = torch.empty(len(evidence), circuit.variables, dtype=torch.int64, device=circuit.device)
+    kind = torch.int64 if circuit.categories else torch.float64
+    drawn = torch.empty(len(evidence), circuit.variables, dtype=kind, device=circuit.device)
     widest = max(table.logits[..., 0].numel() for table in circuit.tables)
     for rows in evidence.slices(max(1, _BLOCK_VALUES // widest)):
         codes = evidence.codes(rows).to(circuit.device)
-        missing = codes == circuit.categories
+        missing = evidence.missing(codes)
         # Without evidence every value is log 1, whatever the input.
         blocks = [codes[:1]] if missing.all() else codes.split(evaluator.block)
         values = [torch.cat(layer, 1) for layer in zip(*map(evaluator.values, blocks), strict=True)]
@@ -48,19 +54,31 @@ def impute(circuit: Circuit, x: Any, observed: Any, *, seed: int = 0, head: int 
 
 
 def _descend(evaluator: PlainEvaluator, values: list[Tensor], count: int, head: int, rng: torch.Generator) -> Tensor:
-    """From the root down, let each region's chosen output pick an input, which all its children then take."""
+    """From the root down, let each region's chosen output pick a product, which names an output of its children."""
     circuit = evaluator.circuit
     chosen = torch.full((circuit.starts[-1], count), head, device=circuit.device)
+    reached = torch.ones_like(chosen, dtype=torch.bool)  # a mixture picks one partition, and leaves out the others
 
-    def log_weights(number: int) -> Tensor:
+    def rows(number: int) -> Tensor:
         outputs = chosen[circuit.starts[number] : circuit.starts[number + 1]]
         return evaluator.stored[number].mT[torch.arange(len(outputs), device=circuit.device)[:, None], outputs]
 
     for number, layer in reversed(list(enumerate(circuit.layers, start=1))):
-        picked = _draw(log_weights(number) + products(evaluator.scheme, layer, values), rng)
-        region, place = np.nonzero(layer.child_regions >= 0)
-        chosen[layer.child_regions[region, place]] = picked[region]
-    return _draw(log_weights(0), rng)
+        picked = _draw(rows(number) + products(evaluator.scheme, layer, values), rng)
+        children = layer.child_regions.reshape(len(picked), -1, layer.child_regions.shape[-1])
+        region, partition, place = (torch.from_numpy(i).to(circuit.device) for i in np.nonzero(children >= 0))
+        output, through = picked[region], reached[circuit.starts[number] + region]
+        if not isinstance(layer, ElementwiseLayer):
+            arity, width = children.shape[2], values[layer.sources[0][0]].shape[2]
+            through &= output // width**arity == partition[:, None]
+            output = output // width ** (arity - 1 - place[:, None]) % width
+        chosen[children[children >= 0]], reached[children[children >= 0]] = output, through
+    if not isinstance(circuit.leaves, GaussianLeaves):
+        return _draw(rows(0), rng)
+    means, variances = rows(0).chunk(2, 2)
+    draws = torch.normal(means, variances.sqrt(), generator=rng) * reached[: len(means), :, None]
+    scopes = circuit.leaves.scopes
+    return draws.new_zeros(circuit.variables, count).index_add_(0, scopes[scopes >= 0], draws.mT[scopes >= 0])
 
 
 def _draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:

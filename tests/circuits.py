@@ -61,6 +61,23 @@ def random_circuit(seed, *, variables, components, categories, zeros=0.0, spread
     return pcnum.Circuit.from_arrays(*random_arrays(seed, zeros=zeros, spread=spread, ragged=ragged, **sizes))
 
 
+def random_rat(seed, *, variables, depth, repetitions, leaves, heads, sums=2, arity=2, spread=1.0):
+    """A float64 circuit with Gaussian leaves on shuffled variables, outer products, and a mixture at its root."""
+    rng, regions = np.random.default_rng(seed), arity**depth
+    pieces = [piece for _ in range(repetitions) for piece in np.array_split(rng.permutation(variables), regions)]
+    scopes = np.array([np.pad(piece, (0, len(pieces[0]) - len(piece)), constant_values=-1) for piece in pieces])
+    shape, layers, first, width = (len(scopes), leaves, scopes.shape[1]), [], 0, leaves
+    for level in range(depth, 0, -1):
+        children = first + np.arange(repetitions * arity**level).reshape(-1, arity)
+        size = (len(children), sums, width**arity) if level > 1 else (1, heads, repetitions * width**arity)
+        weights = torch.from_numpy(spread * rng.standard_normal(size)).softmax(2).numpy()
+        layers.append((children, weights, "outer") if level > 1 else (children[None], weights, "mixture"))
+        first, width = first + children.size, sums
+    return pcnum.Circuit.from_arrays(
+        pcnum.Gaussians(scopes, rng.normal(size=shape), rng.uniform(0.2, 2, shape)), layers
+    )
+
+
 def all_states(circuit):
     """Every input, as int64 [categories**variables, variables], with the last variable changing fastest."""
     return np.array(list(itertools.product(range(circuit.categories), repeat=circuit.variables)), dtype=np.int64)

@@ -23,7 +23,7 @@ def check_every_value(circuit, x, observed, trials, device="cpu"):
     truths = true_layers(circuit.to_arrays(), Evidence(circuit, x, observed).codes().numpy(), "flint", 140)
     finite = []
     for scheme, dtype, path in trials:
-        bound = bound_for(scheme, dtype)
+        bound = bound_for(scheme, dtype, circuit)
         values = pcnum.layer_values(circuit, x, scheme, dtype=dtype, observed=observed, path=path, device=device)
         intervals = pcnum.layer_values(circuit, x, bound, dtype=torch.float64, observed=observed, device=device)
         for layer, (value, interval, truth) in enumerate(zip(values, intervals, truths, strict=True)):

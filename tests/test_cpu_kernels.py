@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.step import BETA_1, Adam, PlainStepper
-from pcnum.arithmetic.walk import map_parts, parts
+from pcnum.arithmetic.values import map_parts, parts
 from pcnum.kernels import choose_evaluator, choose_stepper
 from pcnum.kernels.cpu import driver, elementary, workspace
 from pcnum.kernels.cpu.driver import CpuEvaluator, CpuStepper, WalkStepper
@@ -326,7 +326,7 @@ def assert_steps_are_adam(stepper, batches, lr=0.05):
         codes = codes[truth(circuit).root(codes)[:, 0].isfinite()]
         log_p, upstream = truth(circuit).root(codes), torch.full((len(codes), 1), 1 / len(codes), dtype=float)
         flows = zip(circuit.tables, truth(circuit).flows([(codes, upstream)]), strict=True)
-        gradients = [table.probabilities().detach() * flow.sum(1, keepdim=True) - flow for table, flow in flows]
+        gradients = [table.weights().detach() * flow.sum(1, keepdim=True) - flow for table, flow in flows]
         allowed = 2 * flow_tolerance(circuit, scheme, codes, upstream) + 32 * U  # two terms, and reading it back
         before = [first.double() for first in adam.first]
 

@@ -21,7 +21,7 @@ import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.schemes import BinaryScaled
 from pcnum.arithmetic.step import Adam
-from pcnum.arithmetic.walk import parts
+from pcnum.arithmetic.values import parts
 from pcnum.kernels.gpu import backward, driver, forward, selfcheck, stepper, update
 from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES, U, compare_flows, compare_steps, compare_values

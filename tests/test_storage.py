@@ -130,8 +130,8 @@ def test_a_newer_file_is_refused(saved):
     tensors, header = read_tensors(saved, "pcnum circuit", 1)
     write_tensors(saved, "pcnum circuit", 2, tensors, header)
     refused(saved, "format version 2")
-    write_tensors(saved, "pcnum circuit", 1, tensors, header | {"kinds": ["gaussian", "elementwise"]})
-    refused(saved, "gaussian")
+    write_tensors(saved, "pcnum circuit", 1, tensors, header | {"kinds": ["poisson", "elementwise"]})
+    refused(saved, "poisson")
 
 
 @pytest.mark.parametrize(

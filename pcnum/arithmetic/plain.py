@@ -7,10 +7,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.schemes import Scheme, Value
+from pcnum.arithmetic.gaussians import log_densities
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.values import Value
 from pcnum.arithmetic.walk import apply_layer, gather_leaves, walk
 from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit
+from pcnum.model.leaves import GaussianLeaves
 
 _BLOCK_VALUES = {"cpu": 2**23, "cuda": 2**27}  # in the largest tensor of a block
 _FLOAT16_BLOCK = 2**10  # inputs; a sum weight's gradient grows with their number, and float16 ends below 2**16
@@ -45,6 +48,8 @@ def block_size(circuit: Circuit, scheme: Scheme) -> int:
     """How many inputs the plain walk takes at once."""
     sizes = [circuit.leaves.logits[:, 0].numel()]
     sizes += [layer.logits.numel() if scheme.per_edge else layer.logits[:, 0].numel() for layer in circuit.layers]
+    if not circuit.short_form:  # a region's inputs outnumber its outputs
+        sizes += [table.logits[..., 0].numel() for table in circuit.tables]
     return max(1, _BLOCK_VALUES[circuit.device.type] // max(sizes))
 
 
@@ -53,9 +58,27 @@ def stored_one(scheme: Scheme, like: Tensor) -> Tensor:
     return scheme.store(torch.ones((), dtype=torch.float64, device=like.device), like.dtype)
 
 
+def store_tables(circuit: Circuit, scheme: Scheme, tables: Iterable[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The tables as the scheme keeps them. Means and variances stay in float64, and their densities are rounded."""
+    return [
+        weights if isinstance(table, GaussianLeaves) else scheme.store(weights, dtype)
+        for table, weights in zip(circuit.tables, tables, strict=True)
+    ]
+
+
+def log_leaves(circuit: Circuit, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """The leaves' float64 logarithms [regions, batch, components], good enough to be rounded to `dtype`."""
+    if isinstance(circuit.leaves, GaussianLeaves):
+        return log_densities(circuit.leaves.scopes, weights, codes.to(circuit.device), dtype)
+    return gather_leaves(weights, codes.to(circuit.device), 1.0).log()
+
+
 def stored_walk(circuit: Circuit, scheme: Scheme, stored: Sequence[Tensor], codes: Tensor) -> Iterator[Value]:
     """The walk, from the stored tables of the leaves and the layers."""
-    leaves = gather_leaves(stored[0], codes.to(circuit.device), stored_one(scheme, stored[0]))
+    if isinstance(circuit.leaves, GaussianLeaves):
+        leaves = scheme.leaf_from_log(log_leaves(circuit, stored[0], codes, stored[1].dtype), stored[1].dtype)
+    else:
+        leaves = scheme.leaf(gather_leaves(stored[0], codes.to(circuit.device), stored_one(scheme, stored[0])))
     return walk(circuit, scheme, leaves, stored[1:])
 
 
@@ -67,8 +90,10 @@ def gradient_walk(
     The leaves are picked first and stored after, so their gradients add up over the inputs in the tables' own dtype.
     A 16-bit sum would stall or overflow on an image's background alone.
     """
-    leaves = gather_leaves(tables[0], codes.to(circuit.device), 1.0)
-    return walk(circuit, scheme, scheme.store(leaves, dtype), [scheme.store(table, dtype) for table in tables[1:]])
+    if isinstance(circuit.leaves, GaussianLeaves):
+        return stored_walk(circuit, scheme, store_tables(circuit, scheme, tables, dtype), codes)
+    leaves = scheme.leaf(scheme.store(gather_leaves(tables[0], codes.to(circuit.device), 1.0), dtype))
+    return walk(circuit, scheme, leaves, [scheme.store(table, dtype) for table in tables[1:]])
 
 
 def read_root(scheme: Scheme, values: Iterable[Value]) -> Tensor:
@@ -95,7 +120,8 @@ class PlainEvaluator:
         require_memory(size, "evaluating this circuit on the plain path", self.circuit.device)
         self.circuit.check_parameters()
         with torch.no_grad():
-            return [self.scheme.store(table.probabilities(), self.dtype) for table in self.circuit.tables]
+            weights = (table.weights() for table in self.circuit.tables)
+            return store_tables(self.circuit, self.scheme, weights, self.dtype)
 
     def root(self, codes: Tensor) -> Tensor:
         return read_root(self.scheme, self.values(codes))
@@ -109,14 +135,12 @@ class PlainEvaluator:
     def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
         require_memory(40 * sum(self.sizes), "this circuit's gradient on the plain path", self.circuit.device)
         with torch.no_grad():
-            weights = [table.probabilities().requires_grad_() for table in self.circuit.tables]
+            weights = [table.weights().requires_grad_() for table in self.circuit.tables]
         with torch.enable_grad():
             for codes, upstream in blocks:
                 root = read_root(self.scheme, gradient_walk(self.circuit, self.scheme, self.dtype, weights, codes))
                 root.backward(upstream, inputs=weights)
         return [
-            torch.zeros_like(table)
-            if table.grad is None
-            else table.grad.masked_fill_(table == 0, 0).mul_(table.detach())
-            for table in weights
+            torch.zeros_like(values) if values.grad is None else table.flows(values.detach(), values.grad)
+            for table, values in zip(self.circuit.tables, weights, strict=True)
         ]

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import round_to
-
-Value = Any
-"""A tensor [regions, batch, components], or a tuple of tensors that all begin [regions, batch]."""
+from pcnum.arithmetic.values import Value, repeat_components
 
 
 class Exact(NamedTuple):
@@ -49,13 +47,33 @@ class Scheme(ABC):
     def leaf(self, stored: Tensor) -> Value:
         """The value of the stored probabilities [variables, batch, components] of the observed categories."""
 
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Value:
+        """The value of a Gaussian leaf, from its float64 logarithm. By default the density is stored, if it fits."""
+        return self.leaf(self.store(log_density.exp(), dtype))
+
     @abstractmethod
     def product(self, children: Sequence[Value]) -> Value:
         """The elementwise product of one or more values."""
 
+    def outer(self, children: Sequence[Value]) -> Value:
+        """The products of one component from each child, the last child's changing fastest."""
+        return self.product([repeat_components(child, place, len(children)) for place, child in enumerate(children)])
+
+    def concatenate(self, partitions: Sequence[Value]) -> Value:
+        """One value that holds the products of several partitions in turn. Any scales must become one."""
+        if not isinstance(partitions[0], Tensor):
+            raise ValueError(
+                f"{self.name} holds a value in several parts, so it needs its own `concatenate` for a mixture layer"
+            )
+        return torch.cat(list(partitions), 2)
+
     @abstractmethod
     def weighted_sum(self, weights: Tensor, value: Value) -> Value:
         """Apply stored weights [regions, outputs, inputs] to a product."""
+
+    def layer_sums(self, stored: Tensor, products: Value) -> Value:
+        """`weighted_sum`, for stored weights that are shaped like the layer's logits."""
+        return self.weighted_sum(stored.mT, products)
 
     @abstractmethod
     def read(self, value: Value) -> Tensor:
@@ -86,7 +104,7 @@ class _Log(torch.autograd.Function):
         return gradients[0] / probabilities.masked_fill(probabilities == 0, math.inf)
 
 
-def _largest(values: Tensor, zero: float, one: float) -> Tensor:
+def scale_of(values: Tensor, zero: float, one: float) -> Tensor:
     """The maximum over the last axis, as a scale: `one` where all probabilities are `zero`.
 
     Any scale gives the same result in exact arithmetic, so it is a constant to autograd.
@@ -117,6 +135,9 @@ class Linear(Scheme):
 
 @dataclass(frozen=True)
 class _LogDomain(Scheme):
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Tensor:
+        return round_to(log_density, dtype)
+
     def product(self, children: Sequence[Tensor]) -> Tensor:
         return reduce(torch.add, children)
 
@@ -138,7 +159,7 @@ class LogSumExp(_LogDomain):
         return log(stored)
 
     def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
-        shift = _largest(value, -math.inf, 0)
+        shift = scale_of(value, -math.inf, 0)
         return log((value - shift).exp() @ weights.mT) + shift
 
 
@@ -159,7 +180,7 @@ class EdgeLogSumExp(_LogDomain):
 
     def weighted_sum(self, weights: Tensor, value: Tensor) -> Tensor:
         terms = weights.contiguous()[:, None] + value[:, :, None]
-        shift = _largest(terms, -math.inf, 0)
+        shift = scale_of(terms, -math.inf, 0)
         return log((terms - shift).exp().sum(-1)) + shift[..., 0]
 
 
@@ -178,11 +199,19 @@ class NoFlo(Scheme):
     """
 
     def rescale(self, values: Tensor, log_scale: Tensor | float) -> LogScaled:
-        largest = _largest(values, 0, 1)
+        largest = scale_of(values, 0, 1)
         return LogScaled(values / largest, log_scale + largest.log())
 
     def leaf(self, stored: Tensor) -> LogScaled:
         return self.rescale(stored, 0)
+
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> LogScaled:
+        log_scale = scale_of(log_density, -math.inf, 0)
+        return LogScaled(round_to((log_density - log_scale).exp(), dtype), round_to(log_scale, dtype))
+
+    def concatenate(self, partitions: Sequence[LogScaled]) -> LogScaled:
+        mantissas, scales, largest = _common_scale(partitions)
+        return LogScaled((mantissas * (scales - largest).exp()[..., None]).flatten(2), largest)
 
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
         return reduce(lambda a, b: LogScaled(a.mantissa * b.mantissa, a.log_scale + b.log_scale), children)
@@ -195,12 +224,12 @@ class NoFlo(Scheme):
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> LogScaled:
         values, _ = _relative(exact)
-        mantissa, log_scale = values / _largest(values, 0, 1), _largest(exact.log, -math.inf, 0)
+        mantissa, log_scale = values / scale_of(values, 0, 1), scale_of(exact.log, -math.inf, 0)
         return LogScaled(round_to(mantissa, dtype), round_to(log_scale, dtype))
 
 
 class BinaryScaled(NamedTuple):
-    """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1]."""
+    """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1], or int64 above Gaussian leaves."""
 
     mantissa: Tensor
     exponent: Tensor
@@ -225,12 +254,23 @@ class PowerOfTwo(Scheme):
         return super().name + ("" if self.compensated else "(compensated=False)")
 
     def rescale(self, values: Tensor, exponent: Tensor | int) -> BinaryScaled:
-        largest = _largest(values, 0, 1)
+        largest = scale_of(values, 0, 1)
         fraction, power = torch.frexp(largest)
         return BinaryScaled(values / (largest / (2 * fraction)), exponent + (power - 1))
 
     def leaf(self, stored: Tensor) -> BinaryScaled:
         return self.rescale(stored, 0)
+
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> BinaryScaled:
+        exponent = (scale_of(log_density, -math.inf, 0) / math.log(2)).floor()
+        if (exponent.abs().sum(0) > 2**50).any():
+            raise ValueError(f"an input is so far from the leaves' means that {self.name}'s exponent cannot hold it")
+        return self.rescale(round_to((log_density - exponent * math.log(2)).exp(), dtype), exponent.long())
+
+    def concatenate(self, partitions: Sequence[BinaryScaled]) -> BinaryScaled:
+        mantissas, powers, largest = _common_scale([(mantissa, power.double()) for mantissa, power in partitions])
+        factors = (powers - largest).exp2().to(mantissas.dtype)
+        return BinaryScaled((mantissas * factors[..., None]).flatten(2), largest.long())
 
     def product(self, children: Sequence[BinaryScaled]) -> BinaryScaled:
         return reduce(lambda a, b: self.rescale(a.mantissa * b.mantissa, a.exponent + b.exponent), children)
@@ -249,7 +289,16 @@ class PowerOfTwo(Scheme):
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> BinaryScaled:
         values, exponent = _relative(exact)
-        return BinaryScaled(round_to(values, dtype), exponent.int())
+        return BinaryScaled(
+            round_to(values, dtype), exponent.int() if exponent.abs().sum(0).max() < 2**30 else exponent.long()
+        )
+
+
+def _common_scale(partitions: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    """The stacked mantissas, each partition's scale (-inf if it is all 0), and the largest scale."""
+    mantissas, scales = torch.stack([m for m, _ in partitions], 2), torch.cat([scale for _, scale in partitions], 2)
+    scales = scales.masked_fill(mantissas.detach().amax(3) == 0, -math.inf)
+    return mantissas, scales, scale_of(scales, -math.inf, 0)
 
 
 def _truncate(values: Tensor, bits: int) -> Tensor:
@@ -260,7 +309,7 @@ def _truncate(values: Tensor, bits: int) -> Tensor:
 def _relative(exact: Exact) -> tuple[Tensor, Tensor]:
     """The true values divided by the power of two of each region's largest, and that power."""
     exponents = exact.exponent.double().masked_fill(exact.fraction == 0, -math.inf)
-    largest = _largest(exponents, -math.inf, 0)
+    largest = scale_of(exponents, -math.inf, 0)
     return exact.fraction * (exponents - largest).exp2(), largest
 
 

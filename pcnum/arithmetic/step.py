@@ -42,13 +42,18 @@ class Adam:
     @torch.no_grad()
     def apply(self, logits: list[Tensor], gradients: dict[int, Tensor]) -> None:
         """A step of torch's own Adam, on the tables that `gradients` numbers."""
+        self.update(logits, gradients, self.lr)
+        self.advance()
+
+    @torch.no_grad()
+    def update(self, logits: list[Tensor], gradients: dict[int, Tensor], lr: float) -> None:
+        """Part of a step, at a rate of its own. `advance` ends the step."""
         parameters, first, second = ([tables[n] for n in gradients] for tables in (logits, self.first, self.second))
         steps = [torch.full((), float(self.steps), device=table.device, dtype=torch.float32) for table in parameters]
         torch_adam(
             parameters, list(gradients.values()), first, second, [], steps, fused=True, amsgrad=False,
-            beta1=BETA_1, beta2=BETA_2, lr=self.lr, weight_decay=0, eps=EPSILON, maximize=False,
+            beta1=BETA_1, beta2=BETA_2, lr=lr, weight_decay=0, eps=EPSILON, maximize=False,
         )  # fmt: skip
-        self.advance()
 
 
 class Stepper(Protocol):
@@ -64,8 +69,7 @@ class Stepper(Protocol):
 
 
 def training_weights(circuit: Circuit, dtype: torch.dtype) -> list[Tensor]:
-    """The softmax of each table, in the wider of `dtype` and the parameters' dtype."""
-    return [table.logits.softmax(1, dtype=torch.promote_types(dtype, table.logits.dtype)) for table in circuit.tables]
+    return [table.training_weights(dtype) for table in circuit.tables]
 
 
 class PlainStepper:

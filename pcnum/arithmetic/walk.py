@@ -1,30 +1,27 @@
-"""The one walk through a circuit's layers, in any scheme."""
+"""The one walk through a circuit's layers, in any arithmetic."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.schemes import Scheme, Value
+from pcnum.arithmetic.values import Value, assemble, join, map_parts, parts
 from pcnum.model.circuit import Circuit
-from pcnum.model.layers import ElementwiseLayer
+from pcnum.model.layers import ElementwiseLayer, Layer
 
 
-def parts(value: Value) -> tuple[Tensor, ...]:
-    """The tensors that a value is made of."""
-    return (value,) if isinstance(value, Tensor) else tuple(value)
+class Arithmetic(Protocol):
+    """What the walk asks of a scheme, or of dropout. It passes on what `outer` and `concatenate` return, unread."""
 
+    def product(self, children: Sequence[Value]) -> Value: ...
 
-def assemble(like: Value, tensors: Sequence[Tensor]) -> Value:
-    """A value of the same type as `like`, made of `tensors`."""
-    if isinstance(like, Tensor):
-        return tensors[0]
-    return like._make(tensors) if hasattr(like, "_make") else tuple(tensors)
+    def outer(self, children: Sequence[Value]) -> Any: ...
 
+    def concatenate(self, partitions: Sequence[Any]) -> Any: ...
 
-def map_parts(function: Callable[[Tensor], Tensor], value: Value) -> Value:
-    return assemble(value, [function(part) for part in parts(value)])
+    def layer_sums(self, stored: Any, products: Any) -> Value: ...
 
 
 def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
@@ -36,24 +33,27 @@ def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
     return torch.where(marginalised[..., None], one, picked) if marginalised.any() else picked
 
 
-def products(scheme: Scheme, layer: ElementwiseLayer, earlier: Sequence[Value]) -> Value:
-    """Each region's product of its children, given the values of the earlier layers."""
+def products(scheme: Arithmetic, layer: Layer, earlier: Sequence[Value]) -> Value:
+    """Each region's products of its children, given the values of the earlier layers."""
     indices = layer.taken.split([count for _, count in layer.sources])
     taken = [_take(earlier[source], index) for (source, _), index in zip(layer.sources, indices, strict=True)]
     children = _join(taken, layer.arranged)
     sizes = [regions for arity, regions in layer.groups for _ in range(arity)]
     places = (assemble(children, piece) for piece in zip(*(part.split(sizes) for part in parts(children)), strict=True))
-    return _join([scheme.product(list(islice(places, arity))) for arity, _ in layer.groups], layer.restored)
+    if isinstance(layer, ElementwiseLayer):
+        return _join([scheme.product(list(islice(places, arity))) for arity, _ in layer.groups], layer.restored)
+    arity = layer.child_regions.shape[-1]
+    partitions = [scheme.outer(list(islice(places, arity))) for _ in range(len(sizes) // arity)]
+    return scheme.concatenate(partitions) if len(partitions) > 1 else partitions[0]
 
 
-def apply_layer(scheme: Scheme, layer: ElementwiseLayer, stored: Tensor, earlier: Sequence[Value]) -> Value:
-    """One layer's values. `stored` is shaped like the layer's logits."""
-    return scheme.weighted_sum(stored.mT, products(scheme, layer, earlier))
+def apply_layer(scheme: Arithmetic, layer: Layer, stored: Any, earlier: Sequence[Value]) -> Value:
+    return scheme.layer_sums(stored, products(scheme, layer, earlier))
 
 
-def walk(circuit: Circuit, scheme: Scheme, leaves: Tensor, weights: Sequence[Tensor]) -> Iterator[Value]:
-    """Yield the values of layer 0, 1, ... up to the root, from the gathered leaves and each layer's stored weights."""
-    values = [scheme.leaf(leaves)]
+def walk(circuit: Circuit, scheme: Arithmetic, leaves: Value, weights: Iterable[Any]) -> Iterator[Value]:
+    """Yield the values of layer 0, 1, ... up to the root, from the leaves' value and each layer's stored weights."""
+    values = [leaves]
     yield values[-1]
     for layer, stored in zip(circuit.layers, weights, strict=True):
         values.append(apply_layer(scheme, layer, stored, values))
@@ -68,4 +68,4 @@ def _join(values: Sequence[Value], order: Tensor) -> Value:
     """Concatenate values along their regions and reorder them. A single value is already in order."""
     if len(values) == 1:
         return values[0]
-    return _take(assemble(values[0], [torch.cat(part) for part in zip(*map(parts, values), strict=True)]), order)
+    return _take(join(values, 0), order)

@@ -12,6 +12,7 @@ from pcnum.model.circuit import Circuit
 
 PATHS = ("auto", "plain", "fast")
 FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
+_OTHER_KINDS = "kernels serve categorical leaves under elementwise products only"
 _WIDEST_ON_GPU = 8192  # components; a wider row does not fit in the registers
 
 
@@ -84,6 +85,8 @@ def _no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
 
 
 def _no_backend(circuit: Circuit) -> str | None:
+    if not circuit.short_form:
+        return _OTHER_KINDS
     if circuit.device.type == "cpu":
         return None
     if max(table.logits.shape[2] for table in circuit.tables) > _WIDEST_ON_GPU:
@@ -98,6 +101,8 @@ def _no_backend(circuit: Circuit) -> str | None:
 
 
 def _not_fusable(circuit: Circuit) -> str | None:
+    if not circuit.short_form:
+        return _OTHER_KINDS
     if all(p.dtype == torch.float32 and p.requires_grad and p.is_contiguous() for p in circuit.parameters()):
         return None
     return "the fused optimiser needs contiguous float32 parameters, none of them frozen"

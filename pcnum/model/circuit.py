@@ -12,41 +12,53 @@ from torch import Tensor, nn
 
 from pcnum.files import StrPath, read_tensors, write_tensors
 from pcnum.limits import MAX_SEED, require_memory, whole_number
-from pcnum.model.layers import CategoricalLeaves, ElementwiseLayer, Table, to_logits
+from pcnum.model.layers import LAYERS, ElementwiseLayer, Layer, Table, to_logits
+from pcnum.model.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
 from pcnum.model.structures import Tree
-from pcnum.model.validation import as_numpy, check_distributions, check_structure
+from pcnum.model.validation import as_numpy, check_distributions, check_gaussians, check_structure
 
-Arrays = tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]
+Arrays = tuple[Any, list[tuple[Any, ...]]]
 FORMAT, VERSION = "pcnum circuit", 1
+_NO_DISTRIBUTION = "the logits hold NaN or +inf, or are all -inf"
 
 
 class Circuit(nn.Module):
-    """Categorical leaves (layer 0) under layers of products and row-normalised sums, which end in one root.
+    """Leaves (layer 0) under layers of products and row-normalised sums, which end in one root.
 
-    Make one with `random`, `from_arrays` or `load`. `notes` holds anything JSON can, and is saved with the circuit.
+    Make one with `random`, `from_arrays`, `load` or `rat_spn`. `notes` holds anything JSON can, and is saved with it.
     """
 
-    def __init__(self, tree: Tree, tables: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        tables: Sequence[tuple[Tensor, Tensor | None]],
+        *,
+        variance_range: tuple[float, float] | None = None,
+    ) -> None:
         """`tables` holds the logits and correction of the leaves, then of each layer."""
         super().__init__()
-        check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree.layers)
+        check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree)
         for number, (logits, factors) in enumerate(tables):
             if factors is not None and not (factors.shape == logits.shape and ((factors > 0) & (factors < 2)).all()):
                 raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
-        variables = len(tables[0][0])
-        self.image_shape = _image_shape(tree.image_shape, variables)
+        self.variables = len(tables[0][0]) if tree.scopes is None else int(tree.scopes.max()) + 1
+        self.image_shape = _image_shape(tree.image_shape, self.variables)
         self.notes: dict[str, Any] = {}
         self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
-        self.leaves = CategoricalLeaves(*tables[0])
+        self.leaves = (
+            CategoricalLeaves(*tables[0])
+            if tree.scopes is None
+            else GaussianLeaves(tables[0][0], tree.scopes, _variance_range(variance_range))
+        )
         self.inner = nn.ModuleList(
-            ElementwiseLayer(children, self.starts, *table)
-            for children, table in zip(tree.layers, tables[1:], strict=True)
+            LAYERS[kind](children, self.starts, *table)
+            for children, kind, table in zip(tree.layers, tree.layer_kinds, tables[1:], strict=True)
         )
 
     @classmethod
     def random(cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0) -> Self:
         """A float32 circuit on `tree`, with logits drawn uniformly from [0, 1)."""
-        if not isinstance(tree, Tree):
+        if not isinstance(tree, Tree) or tree.scopes is not None or tree.kinds:
             raise ValueError(f"tree must come from image_tree or table_tree, not be a {type(tree).__name__}")
         components, categories = whole_number("components", components), whole_number("categories", categories)
         generator = torch.Generator().manual_seed(whole_number("seed", seed, 0, MAX_SEED))
@@ -58,31 +70,40 @@ class Circuit(nn.Module):
 
     @classmethod
     def from_arrays(
-        cls, leaves: Any, layers: Sequence[tuple[Any, Any]], *, image_shape: tuple[int, int] | None = None
+        cls, leaves: Any, layers: Sequence[tuple[Any, ...]], *, image_shape: tuple[int, int] | None = None
     ) -> Self:
         """A float64 circuit from `leaves` [variables, components, categories] and pairs (children, weights).
 
         `children` is [regions, arity], padded with -1, and `weights` is [regions, outputs, inputs]. Regions are
         numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are renormalised.
+        `leaves` may be `Gaussians` instead, and a layer may name its kind, "outer" or "mixture", as a third item.
         """
         if not isinstance(layers, Iterable):
             raise ValueError(f"layers must be a list of pairs (children, weights), not {layers!r}")
-        weights, children = [as_numpy(leaves, "leaves")], []
+        scopes = None
+        if isinstance(leaves, Gaussians):
+            scopes, means, variances = check_gaussians(leaves)
+            leaves = np.concatenate([means, np.log(variances)], 2)
+        weights, children, kinds = [as_numpy(leaves, "leaves")], [], []
         for number, layer in enumerate(layers, start=1):
-            if not isinstance(layer, tuple | list) or len(layer) != 2:
-                raise ValueError(f"layer {number} must be a pair (children, weights)")
+            if not isinstance(layer, tuple | list) or len(layer) not in (2, 3):
+                raise ValueError(f"layer {number} must be a pair (children, weights), or those and a kind")
             children.append(as_numpy(layer[0], f"the array of children of layer {number}"))
             weights.append(as_numpy(layer[1], f"the array of weights of layer {number}"))
-        check_structure([table.shape for table in weights], children)
+            kinds.append(layer[2] if len(layer) == 3 else ElementwiseLayer.kind)
+        tree = Tree(0, tuple(children), image_shape, scopes=scopes, kinds=tuple(kinds))
+        check_structure([table.shape for table in weights], tree)
         parameters = sum(table.size for table in weights)
         require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
-        tables, first_region = [], 0
+        tables: list[tuple[Tensor, Tensor | None]] = []
         for number, given in enumerate(weights):
             table = given.astype(np.float64)
-            check_distributions(table, first_region, number)
-            tables.append(to_logits(table))
-            first_region += len(table)
-        return cls(Tree(len(weights[0]), tuple(children), image_shape), tables)
+            if number == 0 and scopes is not None:
+                tables.append((torch.from_numpy(table).mT.contiguous(), None))
+            else:
+                check_distributions(table, sum(map(len, weights[:number])), number)
+                tables.append(to_logits(table))
+        return cls(tree, tables)
 
     def to_arrays(self) -> Arrays:
         """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""
@@ -91,13 +112,19 @@ class Circuit(nn.Module):
         require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
         self.check_parameters()
         with torch.no_grad():
-            leaves, *weights = (table.probabilities().mT.contiguous().cpu().numpy() for table in self.tables)
-        return leaves, [(layer.child_regions.copy(), w) for layer, w in zip(self.layers, weights, strict=True)]
+            leaves, *weights = (table.weights().mT.contiguous().cpu().numpy() for table in self.tables)
+        layers = [
+            (layer.child_regions.copy(), table, *[layer.kind] * (layer.kind != ElementwiseLayer.kind))
+            for layer, table in zip(self.layers, weights, strict=True)
+        ]
+        if isinstance(self.leaves, GaussianLeaves):
+            return Gaussians(self.leaves.scopes.cpu().numpy().copy(), *np.split(leaves, 2, 2)), layers
+        return leaves, layers
 
     @property
-    def layers(self) -> list[ElementwiseLayer]:
+    def layers(self) -> list[Layer]:
         """Layers 1 and up."""
-        return [layer for layer in self.inner if isinstance(layer, ElementwiseLayer)]
+        return [layer for layer in self.inner if isinstance(layer, Layer)]
 
     @property
     def tables(self) -> list[Table]:
@@ -105,12 +132,19 @@ class Circuit(nn.Module):
         return [self.leaves, *self.layers]
 
     @property
-    def variables(self) -> int:
-        return self.leaves.logits.shape[0]
+    def categories(self) -> int:
+        """0 if the variables are real numbers."""
+        return self.leaves.logits.shape[1] if isinstance(self.leaves, CategoricalLeaves) else 0
 
     @property
-    def categories(self) -> int:
-        return self.leaves.logits.shape[1]
+    def kinds(self) -> list[str]:
+        """The kind of the leaves, then of each layer."""
+        return [table.kind for table in self.tables]
+
+    @property
+    def short_form(self) -> bool:
+        """True for the NoFlo paper's kinds: categorical leaves under elementwise products."""
+        return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind}
 
     @property
     def heads(self) -> int:
@@ -124,8 +158,10 @@ class Circuit(nn.Module):
     def scopes(self) -> list[list[int]]:
         """The variables under each region."""
         scopes = [[variable] for variable in range(self.variables)]
+        if isinstance(self.leaves, GaussianLeaves):
+            scopes = [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
         for layer in self.layers:
-            scopes += [sorted(v for child in row[row >= 0] for v in scopes[child]) for row in layer.child_regions]
+            scopes += [sorted({v for child in row[row >= 0] for v in scopes[child]}) for row in layer.child_regions]
         return scopes
 
     def on(self, device: str | torch.device | None) -> Self:
@@ -138,12 +174,12 @@ class Circuit(nn.Module):
     def check_parameters(self) -> None:
         """Refuse logits that define no distribution: NaN, +inf, or -inf throughout."""
         for number, table in enumerate(self.tables):
-            bad = ~table.logits.detach().amax(1).isfinite()
+            bad = table.spoiled()
             if bad.any():
                 region, row = bad.nonzero()[0].tolist()
                 raise ValueError(
                     f"region {self.starts[number] + region} (layer {number}), row {row}: "
-                    "the logits hold NaN or +inf, or are all -inf"
+                    + ("a mean or variance is not finite" if table.kind == GaussianLeaves.kind else _NO_DISTRIBUTION)
                 )
 
     def save(self, path: StrPath) -> None:
@@ -154,7 +190,9 @@ class Circuit(nn.Module):
             tensors[f"{number}.logits"] = table.logits
             if table.correction is not None:
                 tensors[f"{number}.correction"] = table.correction
-        header = {"kinds": [table.kind for table in self.tables], "image_shape": self.image_shape, "notes": self.notes}
+        header: dict[str, Any] = {"kinds": self.kinds, "image_shape": self.image_shape, "notes": self.notes}
+        if isinstance(self.leaves, GaussianLeaves):
+            tensors["0.scopes"], header["variance_range"] = self.leaves.scopes, self.leaves.variance_range
         write_tensors(path, FORMAT, VERSION, tensors, header)
 
     @classmethod
@@ -163,14 +201,16 @@ class Circuit(nn.Module):
         tensors, header = read_tensors(path, FORMAT, VERSION)
         try:
             kinds = header["kinds"]
-            if kinds != [CategoricalLeaves.kind] + [ElementwiseLayer.kind] * (len(kinds) - 1):
+            if kinds[0] not in (CategoricalLeaves.kind, GaussianLeaves.kind) or set(kinds[1:]) - set(LAYERS):
                 raise ValueError(f"this release does not know the kinds of layer {kinds}")
             tables = [(tensors[f"{n}.logits"], tensors.get(f"{n}.correction")) for n in range(len(kinds))]
             children = tuple(tensors[f"{n}.children"].numpy() for n in range(1, len(kinds)))
-            circuit = cls(Tree(len(tables[0][0]), children, header["image_shape"]), tables)
+            scopes = tensors["0.scopes"].numpy() if kinds[0] == GaussianLeaves.kind else None
+            tree = Tree(0, children, header["image_shape"], scopes=scopes, kinds=tuple(kinds[1:]))
+            circuit = cls(tree, tables, variance_range=header.get("variance_range"))
             circuit.notes = dict(header["notes"])
             circuit.check_parameters()
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
         return circuit
 
@@ -190,6 +230,14 @@ def resolve_device(device: str | torch.device | None, default: torch.device) -> 
     if (target.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
     return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
+
+
+def _variance_range(ends: Sequence[float] | None) -> tuple[float, float] | None:
+    if ends is None:
+        return None
+    if np.shape(ends) != (2,) or not 0 < as_numpy(ends, "variance_range")[0] <= ends[1] < math.inf:
+        raise ValueError(f"variance_range must be two finite numbers with 0 < low <= high, not {ends!r}")
+    return float(ends[0]), float(ends[1])
 
 
 def _image_shape(shape: Sequence[int] | None, variables: int) -> tuple[int, int] | None:

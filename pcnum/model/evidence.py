@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.limits import MAX_REAL
 from pcnum.model.circuit import Circuit
 from pcnum.model.validation import as_numpy
 
@@ -18,7 +19,7 @@ class Evidence:
     """Inputs `x` with the mask `observed`, known to fit a circuit. It keeps views of both, and copies a block at most.
 
     Arithmetic sees *codes*: int32 [batch, variables] on the CPU, where the code `circuit.categories` stands for a
-    marginalised variable.
+    marginalised variable. For Gaussian leaves they are the float64 inputs, and NaN stands for it.
     """
 
     def __init__(self, circuit: Circuit, x: Any, observed: Any = None) -> None:
@@ -43,19 +44,27 @@ class Evidence:
 
     def codes(self, rows: slice | np.ndarray = slice(None)) -> Tensor:
         x = self.x[rows]
+        kind, missing = (np.int32, self.categories) if self.categories else (np.float64, np.nan)
         if self.observed is None:
-            codes = x.astype(np.int32, order="C")
+            codes = x.astype(kind, order="C")
         else:
-            codes = np.full(x.shape, self.categories, np.int32)
+            codes = np.full(x.shape, missing, kind)
             np.copyto(codes, x, casting="unsafe", where=self.observed[rows])
         return torch.from_numpy(codes.reshape(len(x), self.variables))
+
+    def missing(self, codes: Tensor) -> Tensor:
+        return codes == self.categories if self.categories else codes.isnan()
 
     def _check_values(self, rows: slice) -> None:
         x = self.x[rows]
         floating = x.dtype.kind == "f"
-        if not floating and int(x.min()) >= 0 and int(x.max()) < self.categories:
+        if not floating and (not self.categories or (int(x.min()) >= 0 and int(x.max()) < self.categories)):
             return
-        bad = ~((x >= 0) & (x < np.float64(self.categories)) & (x == np.floor(x) if floating else True))
+        if self.categories:
+            rule = f"a category is a whole number from 0 to {self.categories - 1}"
+            bad = ~((x >= 0) & (x < np.float64(self.categories)) & (x == np.floor(x) if floating else True))
+        else:
+            rule, bad = f"a Gaussian leaf takes a number within ±{MAX_REAL:g}", ~(np.abs(x) <= np.float64(MAX_REAL))
         if self.observed is not None:
             bad &= self.observed[rows]
         if not bad.any():
@@ -66,10 +75,7 @@ class Evidence:
             hint = "; to marginalise a missing value (NaN), mark it False in `observed`"
         elif 0 < value < 1:
             hint = "; if the images were scaled to [0, 1], pass the original grey levels"
-        raise ValueError(
-            f"x{[rows.start + row, *place]} is {value!s}, but a category is a whole number "
-            f"from 0 to {self.categories - 1}{hint}"
-        )
+        raise ValueError(f"x{[rows.start + row, *place]} is {value!s}, but {rule}{hint}")
 
 
 def mask_like(x: np.ndarray, mask: Any, circuit: Circuit, name: str = "observed") -> np.ndarray:
@@ -99,3 +105,15 @@ def _check_shape(shape: tuple[int, ...], circuit: Circuit) -> None:
     sides = [side for side in shape[1:] if side > 1]
     if circuit.image_shape and len(sides) > 1 and tuple(sides) != circuit.image_shape:
         raise ValueError(f"x has the shape {list(shape)}, but this circuit takes {expected}")
+
+
+def check_labels(y: Any, count: int, classes: int) -> Tensor:
+    """`count` class indices, as int64."""
+    labels = as_numpy(y, "y")
+    if labels.shape != (count,):
+        raise ValueError(
+            f"y must hold one label for each of the {count:,} inputs, and has the shape {list(labels.shape)}"
+        )
+    for row in np.flatnonzero(~np.isin(labels, np.arange(classes)))[:1]:
+        raise ValueError(f"y[{row}] is {labels[row]}, but a label is a whole number from 0 to {classes - 1}")
+    return torch.from_numpy(labels.astype(np.int64))

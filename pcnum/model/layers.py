@@ -1,4 +1,4 @@
-"""The kinds of leaf and layer: their parameters and their wiring."""
+"""The kinds of layer: their parameters and their wiring."""
 
 from typing import ClassVar
 
@@ -22,13 +22,30 @@ class Table(nn.Module):
         self.logits = nn.Parameter(logits)
         self.register_buffer("correction", correction, persistent=False)
 
-    def probabilities(self) -> Tensor:
+    def weights(self) -> Tensor:
         """The float64 weights that define the circuit, shaped like the logits."""
         logits = self.logits.double()
         unnormalised = (logits - logits.detach().amax(1, keepdim=True)).exp()
         if self.correction is not None:
             unnormalised = unnormalised * self.correction
         return unnormalised / unnormalised.sum(1, keepdim=True)
+
+    def training_weights(self, dtype: torch.dtype) -> Tensor:
+        """The same, as a softmax in the wider of `dtype` and the parameters' dtype."""
+        return self.logits.softmax(1, dtype=torch.promote_types(dtype, self.logits.dtype))
+
+    def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
+        """Turn a gradient in the weights into one in their logarithms, in place."""
+        return gradient.masked_fill_(weights == 0, 0).mul_(weights)
+
+    def gradient(self, flows: Tensor) -> Tensor:
+        """Turn flows into the gradient in the logits, in place if the dtypes allow."""
+        weights = self.logits.detach().to(flows.dtype).softmax(1)
+        return flows.addcmul_(weights, flows.sum(1, keepdim=True), value=-1).to(self.logits.dtype)
+
+    def spoiled(self) -> Tensor:
+        """[regions, components]: True where the logits define no distribution."""
+        return ~self.logits.detach().amax(1).isfinite()
 
     def extra_repr(self) -> str:
         return "regions={}, inputs={}, outputs={}".format(*self.logits.shape)
@@ -41,21 +58,14 @@ def to_logits(weights: np.ndarray) -> tuple[Tensor, Tensor]:
     return logits, torch.where(ratios > 0, ratios / logits.exp(), 1)
 
 
-class CategoricalLeaves(Table):
-    """Region v holds distributions over the categories of variable v."""
-
-    kind = "categorical"
-
-
-class ElementwiseLayer(Table):
-    """Each region computes weights @ (elementwise product of its children).
+class Layer(Table):
+    """Each region computes weighted sums of products of its children.
 
     The wiring lets a layer run as a few batched operations, with no padding: take `taken` from the earlier layers
     named in `sources`, arrange those children by `arranged` so that each place of each arity in `groups` is one
     slice, and put the products back in the regions' order by `restored`.
     """
 
-    kind = "elementwise"
     taken: Tensor
     arranged: Tensor
     restored: Tensor
@@ -65,9 +75,10 @@ class ElementwiseLayer(Table):
         super().__init__(logits, correction)
         self.child_regions = children.astype(np.int64)
         self.child_regions.flags.writeable = False
-        arities = (self.child_regions >= 0).sum(1)
+        rows = self.child_regions.reshape(len(children), -1)
+        arities = (rows >= 0).sum(1)
         self.groups = [(int(arity), int((arities == arity).sum())) for arity in np.unique(arities)]
-        blocks = [self.child_regions[arities == arity] for arity, _ in self.groups]
+        blocks = [rows[arities == arity] for arity, _ in self.groups]
         wanted = np.concatenate([block[block >= 0].reshape(len(block), -1).T.ravel() for block in blocks])
         source = np.searchsorted(starts, wanted, side="right") - 1
         by_source = np.argsort(source, kind="stable")
@@ -79,3 +90,24 @@ class ElementwiseLayer(Table):
         }
         for name, index in wiring.items():
             self.register_buffer(name, torch.from_numpy(index).to(logits.device), persistent=False)
+
+
+class ElementwiseLayer(Layer):
+    """Product i takes component i of every child. `children` is [regions, arity], padded with -1."""
+
+    kind = "elementwise"
+
+
+class OuterLayer(Layer):
+    """A product for each choice of one component from every child, the last child's changing fastest."""
+
+    kind = "outer"
+
+
+class MixtureLayer(Layer):
+    """The outer products of several partitions of one scope, in turn. `children` is [regions, partitions, arity]."""
+
+    kind = "mixture"
+
+
+LAYERS = {layer.kind: layer for layer in (ElementwiseLayer, OuterLayer, MixtureLayer)}

@@ -1,6 +1,6 @@
 """Partition trees: which regions merge in which layer."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -14,12 +14,20 @@ TABLE_TREES = ("balanced", "random")
 class Tree:
     """One array of children, [regions, arity] padded with -1, for each layer above the leaves.
 
-    Regions are numbered leaves first (pixels row by row), then layer by layer.
+    Regions are numbered leaves first (pixels row by row), then layer by layer. With `scopes`, [regions, width] padded
+    with -1, the leaves are Gaussian and hold those variables. `kinds` names each layer's, unless all are elementwise.
     """
 
     variables: int
     layers: tuple[np.ndarray, ...]
     image_shape: tuple[int, int] | None = None
+    _: KW_ONLY
+    scopes: np.ndarray | None = None
+    kinds: tuple[str, ...] = ()
+
+    @property
+    def layer_kinds(self) -> tuple[str, ...]:
+        return self.kinds or ("elementwise",) * len(self.layers)
 
 
 def image_tree(height: int, width: int, kind: str = "neighbor") -> Tree:

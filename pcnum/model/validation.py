@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pcnum.limits import MAX_VARIABLES
+from pcnum.limits import MAX_REAL, MAX_VARIABLES
+from pcnum.model.layers import LAYERS
+from pcnum.model.leaves import Gaussians
+from pcnum.model.structures import Tree
+
+_MOST_FACTORS = 16
+_OVERLAP = "scopes overlap, so the circuit is not decomposable"
 
 
 def as_numpy(array: Any, name: str) -> np.ndarray:
@@ -28,57 +34,119 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     return result
 
 
-def check_structure(shapes: Sequence[tuple[int, ...]], children: Sequence[np.ndarray]) -> None:
-    """Check that the layers form one tree over all the variables.
+def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
+    """Check that the layers form one tree of regions, which is smooth and decomposable.
 
-    `shapes` are [variables, components, categories] for the leaves, then [regions, outputs, inputs] for each layer.
-    Scopes are disjoint and complete exactly when each region but the root is a child once.
+    `shapes` are [regions, components, categories or parameters] for the leaves, then [regions, outputs, inputs].
     """
     if len(shapes[0]) != 3 or 0 in shapes[0]:
         raise ValueError(f"leaves must be [variables, components, categories], none of them 0, not {list(shapes[0])}")
-    variables = shapes[0][0]
-    if variables > MAX_VARIABLES:
-        raise ValueError(f"a circuit has at most {MAX_VARIABLES:,} variables, not {variables:,}")
-    if not children:
+    leaves = shapes[0][0]
+    if tree.scopes is None and leaves > MAX_VARIABLES:
+        raise ValueError(f"a circuit has at most {MAX_VARIABLES:,} variables, not {leaves:,}")
+    if not tree.layers:
         raise ValueError("a circuit needs at least one layer above its leaves, the root")
-    widths = [shapes[0][1]] * variables
+    widths = [shapes[0][1]] * leaves
     parents: dict[int, int] = {}
-    for layer, (rows, shape) in enumerate(zip(children, shapes[1:], strict=True), start=1):
+    for layer, (rows, kind, shape) in enumerate(zip(tree.layers, tree.layer_kinds, shapes[1:], strict=True), start=1):
         first = len(widths)
-        where = f"layer {layer}, which starts at region {first}"
-        if rows.ndim != 2 or rows.size == 0 or rows.dtype.kind not in "iu":
-            raise ValueError(
-                f"{where}: children must be integers [regions, arity], not {rows.dtype} {list(rows.shape)}"
-            )
-        if len(shape) != 3 or 0 in shape or shape[0] != len(rows):
-            raise ValueError(f"{where}: weights must be [{len(rows)} regions, outputs, inputs], not {list(shape)}")
-        for region, row in enumerate(rows.tolist(), start=first):
+        _check_layer(rows, kind, shape, f"layer {layer}, which starts at region {first}")
+        for region, row in enumerate(rows.reshape(len(rows), -1).tolist(), start=first):
             where = f"region {region} (layer {layer})"
             if all(child == -1 for child in row):
                 raise ValueError(f"{where} has no children")
             for child in (child for child in row if child != -1):
                 if not 0 <= child < first:
                     raise ValueError(f"{where} has the child {child}, but earlier layers hold regions 0 to {first - 1}")
-                if widths[child] != shape[2]:
-                    raise ValueError(f"{where} takes {shape[2]} inputs, but its child {child} has {widths[child]}")
+                inputs = widths[child]
+                if kind != "elementwise":
+                    inputs = inputs ** rows.shape[-1] * (len(row) // rows.shape[-1])
+                if inputs != shape[2]:
+                    products = "" if kind == "elementwise" else f" components, which make {inputs} products"
+                    raise ValueError(
+                        f"{where} takes {shape[2]} inputs, but its child {child} has {widths[child]}{products}"
+                    )
                 if child in parents:
                     raise ValueError(
                         f"{where} has the child {child}, which is already a child of region {parents[child]}: "
-                        "scopes overlap, so the circuit is not decomposable"
+                        + ("a region has one parent" if "mixture" in tree.kinds else _OVERLAP)
                     )
                 parents[child] = region
         widths += [shape[1]] * len(rows)
     root = len(widths) - 1
-    if len(children[-1]) != 1:
+    if len(tree.layers[-1]) != 1:
         raise ValueError(
-            f"the last layer must hold the root alone, not regions {root + 1 - len(children[-1])} to {root}"
+            f"the last layer must hold the root alone, not regions {root + 1 - len(tree.layers[-1])} to {root}"
         )
     for region in range(root):
         if region not in parents:
-            what = f"variable {region}" if region < variables else "its variables"
+            what = f"variable {region}" if region < leaves and tree.scopes is None else "its variables"
             raise ValueError(
                 f"region {region} is nobody's child, so the scope of the root, region {root}, lacks {what}"
             )
+    if tree.scopes is not None or "mixture" in tree.kinds:  # otherwise one parent each is proof enough
+        _check_scopes(tree, shapes[0])
+
+
+def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str) -> None:
+    if not isinstance(kind, str) or kind not in LAYERS:
+        raise ValueError(f"{where}: unknown kind {kind!r}; choose from {', '.join(LAYERS)}")
+    axes = ["regions", "partitions", "arity"] if kind == "mixture" else ["regions", "arity"]
+    if rows.ndim != len(axes) or rows.size == 0 or rows.dtype.kind not in "iu":
+        raise ValueError(f"{where}: children must be integers [{', '.join(axes)}], not {rows.dtype} {list(rows.shape)}")
+    if len(shape) != 3 or 0 in shape or shape[0] != len(rows):
+        raise ValueError(f"{where}: weights must be [{len(rows)} regions, outputs, inputs], not {list(shape)}")
+    if kind != "elementwise" and ((rows < 0).any() or rows.shape[-1] > _MOST_FACTORS):
+        raise ValueError(f"{where}: an outer product takes 1 to {_MOST_FACTORS} children, and no padding")
+
+
+def _check_scopes(tree: Tree, shape: tuple[int, ...]) -> None:
+    given = np.arange(shape[0])[:, None] if tree.scopes is None else tree.scopes
+    if tree.scopes is not None and (given.dtype.kind not in "iu" or given.shape != (shape[0], shape[2] / 2)):
+        raise ValueError(
+            f"scopes must be integers [{shape[0]} regions, width {shape[2] // 2}], "
+            f"not {given.dtype} {list(given.shape)}"
+        )
+    scopes = [set(row) - {-1} for row in given.tolist()]
+    for region, (scope, row) in enumerate(zip(scopes, given, strict=True)):
+        if not scope or len(scope) != (row != -1).sum() or not 0 <= min(scope) <= max(scope) < MAX_VARIABLES:
+            raise ValueError(
+                f"the scope of region {region} must list one or more different variables, "
+                f"from 0 to {MAX_VARIABLES - 1:,}, and -1 for padding"
+            )
+    for layer, rows in enumerate(tree.layers, start=1):
+        for partitions in rows.reshape(len(rows), -1, rows.shape[-1]):
+            where, unions = f"region {len(scopes)} (layer {layer})", []
+            for children in ([scopes[child] for child in row[row >= 0]] for row in partitions):
+                unions.append(set().union(*children))
+                if len(unions[-1]) < sum(map(len, children)):
+                    raise ValueError(f"{where} multiplies children that share a variable: {_OVERLAP}")
+                if odd := unions[-1] ^ unions[0]:
+                    raise ValueError(f"{where} is not smooth: only some of its partitions hold variable {min(odd)}")
+            scopes.append(unions[0])
+    if lacking := set(range(max(scopes[-1]))) - scopes[-1]:
+        raise ValueError(f"no leaf holds variable {min(lacking)}")
+
+
+def check_gaussians(given: Gaussians) -> Gaussians:
+    """The same leaves in float64, with the mean 0 and the variance 1 wherever a scope is padded."""
+    scopes, means, variances = (as_numpy(array, name) for name, array in given._asdict().items())
+    if means.ndim != 3 or means.shape != variances.shape or scopes.shape != means.shape[::2] or not means.size:
+        raise ValueError(
+            "Gaussian leaves need scopes [regions, width], and means and variances [regions, components, width], "
+            f"not {list(scopes.shape)}, {list(means.shape)} and {list(variances.shape)}"
+        )
+    real = scopes[:, None] >= 0
+    means, variances = np.where(real, means.astype(float), 0), np.where(real, variances.astype(float), 1)
+    bad = ~((np.abs(means) <= MAX_REAL) & (variances >= MAX_REAL**-2) & (variances <= MAX_REAL**2))
+    if bad.any():
+        place = tuple(np.argwhere(bad)[0])
+        raise ValueError(
+            f"region {place[0]} (a leaf), row {place[1]}: the mean is {means[place]} and the variance "
+            f"{variances[place]}, but a mean is within ±{MAX_REAL:g}, and a variance from {MAX_REAL**-2:g} to "
+            f"{MAX_REAL**2:g}"
+        )
+    return Gaussians(scopes, means, variances)
 
 
 def check_distributions(table: np.ndarray, first_region: int, layer: int) -> None:

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.gaussians import accuracy
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.inference import DEFAULT_SCHEME, log_likelihood
 from pcnum.model.circuit import Circuit
+from pcnum.model.evidence import Evidence
+from pcnum.model.leaves import GaussianLeaves
 from pcnum.probing.intervals import Interval
 
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
@@ -40,6 +43,7 @@ class Bound(Scheme):
 
     scheme: Scheme
     dtype: torch.dtype
+    density_error: tuple[float, float] = (0, 0)  # of a Gaussian leaf's float64 logarithm: relative, and absolute
 
     @property
     def u(self) -> float:
@@ -49,9 +53,13 @@ class Bound(Scheme):
     def accumulator(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
-    def stored(self, probabilities: Tensor) -> Interval:
+    def stored(self, value: Interval) -> Interval:
         """Rounded to the dtype, with a rounding to spare."""
-        return Interval.at(probabilities.log()).relative(2 * self.u).absolute(_underflow(self.dtype), 0)
+        return value.relative(2 * self.u).absolute(_underflow(self.dtype), 0)
+
+    def density(self, log_density: Tensor) -> Interval:
+        relative, absolute = self.density_error
+        return Interval.at(log_density).logarithmic(relative).widened(absolute, absolute)
 
     def accumulation(self, terms: int) -> float:
         return _gamma(terms, unit_roundoff(self.accumulator))
@@ -78,10 +86,16 @@ class _LogDomain(Bound):
     def product(self, children: Sequence[Interval]) -> Interval:
         return reduce(lambda a, b: self.rounded(a.times(b)), children)
 
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
+        return self.rounded(self.density(log_density))
+
+    def concatenate(self, partitions: Sequence[Interval]) -> Interval:
+        return Interval.joined(partitions)
+
 
 class _LogSumExp(_LogDomain):
     def leaf(self, stored: Tensor) -> Interval:
-        return self.rounded(self.stored(stored), FUNCTION)
+        return self.rounded(self.stored(Interval.at(stored.log())), FUNCTION)
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
         terms, shift = weights.shape[-1], value.top
@@ -122,7 +136,9 @@ class _Linear(Bound):
         return torch.zeros_like(value.drift), value.top.relu()
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
-        return value
+        """A density can overflow."""
+        ceiling = math.log(torch.finfo(self.dtype).max)
+        return value.widened(torch.where((value.top > ceiling) | (most > ceiling), math.inf, 0), 0)
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         return value
@@ -131,7 +147,23 @@ class _Linear(Bound):
         return value.mixed(weights).relative(self.accumulation(weights.shape[-1]))
 
     def leaf(self, stored: Tensor) -> Interval:
-        return self.rescaled(self.stored(stored), 0, 0)
+        return self.rescaled(self.stored(Interval.at(stored.log())), 0, 0)
+
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
+        return self.rescaled(self.stored(self.exponential(log_density)), 0, 0)
+
+    def exponential(self, log_density: Tensor) -> Interval:
+        return self.density(log_density).relative(FUNCTION * _U64)
+
+    def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
+        """A partition's values, once its scale, of at least `least`, gives way to one of at most `common`."""
+        return value
+
+    def concatenate(self, partitions: Sequence[_Product]) -> _Product:
+        least = reduce(torch.fmax, (part.least_scale - part.drift for part in partitions))
+        most = reduce(torch.fmax, (part.most_scale + part.drift for part in partitions))
+        values = [self.aligned(Interval(*part[:4]), part.least_scale - part.drift, most) for part in partitions]
+        return _Product(*Interval.joined(values), least, most, partitions[0].factors + FUNCTION)
 
     def product(self, children: Sequence[Interval]) -> _Product:
         value, (least, most) = children[0], self.scale(children[0])
@@ -153,8 +185,19 @@ class _Scaled(_Linear):
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         return value.absolute(_underflow(self.dtype) + value.top, 0)
 
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
+        value = self.exponential(log_density).logarithmic(4 * _U64)
+        value = value.widened(*[4 * _U64 * value.top.abs()] * 2).relative(2 * self.u)  # taking out the scale; rounding
+        value = self.added_scales(value, value.bottom, value.top)
+        return value.absolute(_underflow(self.dtype) + math.log(2) + value.top)
+
 
 class _NoFlo(_Scaled):
+    def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
+        farthest = torch.full_like(least, -2 * _underflow(self.dtype))  # past it, the factor underflows
+        error = self.u * torch.fmin(common - least, farthest)
+        return value.widened(error, error).relative(_gamma(FUNCTION + 1, self.u))
+
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         size = torch.maximum(least.abs(), most.abs()) + value.drift
         drift = value.drift + self.u * size + math.exp(_underflow(self.dtype))
@@ -185,9 +228,11 @@ _BOUNDS: dict[type[Scheme], Any] = {
 }
 
 
-def bound_for(scheme: Scheme, dtype: torch.dtype) -> Bound | None:
+def bound_for(scheme: Scheme, dtype: torch.dtype, circuit: Circuit) -> Bound | None:
     """None for a user's scheme or a subclass, whose steps are not known."""
-    return _BOUNDS[type(scheme)](scheme, dtype) if type(scheme) in _BOUNDS else None
+    leaves = circuit.leaves
+    error = accuracy(leaves.scopes, leaves.weights(), dtype) if isinstance(leaves, GaussianLeaves) else (0, 0)
+    return _BOUNDS[type(scheme)](scheme, dtype, error) if type(scheme) in _BOUNDS else None
 
 
 def error_bound(
@@ -203,7 +248,8 @@ def error_bound(
 
     It needs no reference. It is inf where underflow to 0 cannot be ruled out.
     """
-    bound = bound_for(check_scheme(scheme), as_dtype(dtype))
+    Evidence(circuit, x, observed)
+    bound = bound_for(check_scheme(scheme), as_dtype(dtype), circuit)
     if bound is None:
         raise ValueError(f"bounds are derived for pcnum's five schemes themselves, not for {scheme.name}")
     with torch.no_grad():

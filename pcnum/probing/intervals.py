@@ -1,6 +1,7 @@
 """Intervals around true log-probabilities, and how each kind of rounding widens them. See docs/bounds.md."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -26,6 +27,13 @@ class Interval(NamedTuple):
     @classmethod
     def at(cls, true: Tensor) -> Self:
         return cls(true, torch.zeros_like(true), torch.zeros_like(true), torch.zeros_like(true[..., :1]))
+
+    @classmethod
+    def joined(cls, partitions: Sequence[Self]) -> Self:
+        """Side by side. Their drifts differ, so each becomes an error of its own components."""
+        values = [part.widened(part.drift, part.drift)[:3] for part in partitions]
+        true, up, down = (torch.cat(side, 2) for side in zip(*values, strict=True))
+        return cls(true, up, down, torch.zeros_like(partitions[0].drift))
 
     @property
     def top(self) -> Tensor:

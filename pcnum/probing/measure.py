@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.plain import Evaluator, block_size, stored_walk
+from pcnum.arithmetic.plain import Evaluator, block_size, store_tables, stored_walk
 from pcnum.arithmetic.precision import round_to
-from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme, Value
-from pcnum.arithmetic.walk import apply_layer, map_parts, parts
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
+from pcnum.arithmetic.values import Value, map_parts, parts
+from pcnum.arithmetic.walk import apply_layer
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
 from pcnum.probing.bounds import bound_for
@@ -57,12 +58,14 @@ class Trial:
         errors = []
         for flow, true in zip(flows, self.standard.counts, strict=True):
             error = (flow.cpu() - true).abs_().sum()
-            errors.append(float((error / true.sum()).nan_to_num(math.inf, math.inf)) if error != 0 else 0.0)
+            errors.append(float((error / true.abs().sum()).nan_to_num(math.inf, math.inf)) if error != 0 else 0.0)
         return errors
 
     def small_weights(self) -> Iterator[tuple[int, int]]:
         """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
-        for table in self.standard.weights:
+        if not self.circuit.categories:  # Gaussian leaves store none
+            yield 0, 0
+        for table in self.standard.weights[not self.circuit.categories :]:
             stored, zero = (self.scheme.store(t, self.dtype) for t in (table, table.new_zeros(())))
             yield int(((stored == zero) & (table > 0)).sum()), int(_subnormal(stored).sum())
 
@@ -118,7 +121,7 @@ class Trial:
 
     def _own_values(self, codes: Tensor) -> tuple[list[Value], list[Truth]]:
         """The scheme's float64 values, rounded, and what each layer should make of them, faulty as they may be."""
-        stored = [self.scheme.store(table, torch.float64) for table in self.standard.weights]
+        stored = store_tables(self.circuit, self.scheme, self.standard.weights, torch.float64)
         wide = list(stored_walk(self.circuit, self.scheme, stored, codes))
         logs, targets = [self.scheme.read(value) for value in wide], []
         for layer, weights in zip(self.circuit.layers, self.standard.weights[1:], strict=True):
@@ -128,7 +131,7 @@ class Trial:
         return rounded, targets
 
     def _bounds(self, codes: Tensor) -> Iterator[np.ndarray]:
-        bound = bound_for(self.scheme, self.dtype)
+        bound = bound_for(self.scheme, self.dtype, self.circuit)
         if bound is None:
             return (np.full((len(table), len(codes)), math.nan) for table in self.standard.weights)
         intervals = stored_walk(self.circuit, bound, self.standard.weights, codes)

@@ -78,8 +78,8 @@ def examine(
     if reference not in REFERENCES:
         raise ValueError(f"reference must be one of {', '.join(REFERENCES)}, not {reference!r}")
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
-    named = _names([check_scheme(scheme) for scheme in _listed(schemes, "schemes")])
-    plan = list(product(named, dict.fromkeys(map(as_dtype, _listed(dtypes, "dtypes")))))
+    named = _names([check_scheme(scheme) for scheme in listed(schemes, "schemes")])
+    plan = list(product(named, dict.fromkeys(map(as_dtype, listed(dtypes, "dtypes")))))
     context: dict[str, Any] = {"inputs": len(evidence), "reference": reference, "source": source}
     tables = []
     with torch.inference_mode(False), torch.no_grad():
@@ -103,7 +103,7 @@ def examine(
     return Examination(*(pd.concat(group, ignore_index=True) for group in zip(*tables, strict=True)))
 
 
-def _listed(given: Any, name: str) -> list[Any]:
+def listed(given: Any, name: str) -> list[Any]:
     """One item stands for a list of one."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not items:

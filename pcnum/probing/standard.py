@@ -11,6 +11,7 @@ from pcnum.arithmetic.schemes import Exact
 from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
+from pcnum.model.leaves import Gaussians
 from pcnum.reference.exact import code_blocks, values_per_input
 from pcnum.reference.truth import Truth, true_flows, true_layers
 
@@ -53,7 +54,8 @@ def establish(circuit: Circuit, evidence: Evidence, reference: str, bits: int, p
     size += _BYTES_PER_WEIGHT * sum(table.logits.numel() for table in circuit.tables)
     require_memory(size, f"probing {len(evidence):,} inputs")
     arrays = circuit.to_arrays()
-    weights = [arrays[0], *(table for _, table in arrays[1])]
+    leaves = np.concatenate(arrays[0][1:], 2) if isinstance(arrays[0], Gaussians) else arrays[0]
+    weights = [leaves, *(layer[1] for layer in arrays[1])]
     counts, blocks = [np.zeros_like(table) for table in weights], []
     with tqdm(total=len(evidence), desc=reference, unit="input", disable=not progress) as bar:
         for codes in code_blocks(circuit, evidence, bits):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import mpmath
@@ -10,7 +11,9 @@ import numpy as np
 
 from pcnum.model.circuit import Arrays, Circuit
 from pcnum.model.evidence import Evidence
+from pcnum.model.leaves import Gaussians
 from pcnum.reference.exact import code_blocks, leaf_probabilities, working_bits
+from pcnum.reference.wiring import factors, observed_gaussians, partitions
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,41 @@ def ball_layers(arrays: Arrays, codes: np.ndarray) -> Iterator[list[list[Any]]]:
     from flint import arb, arb_mat
 
     leaves, layers = arrays
-    regions = [list(map(arb, leaf_probabilities(leaves, v, codes).ravel().tolist())) for v in range(len(leaves))]
+    if isinstance(leaves, Gaussians):
+        by_input = ([_densities(leaves, region, x) for x in codes] for region in range(len(leaves.scopes)))
+        regions = [list(chain(*zip(*region, strict=True))) for region in by_input]
+    else:
+        regions = [list(map(arb, leaf_probabilities(leaves, v, codes).ravel().tolist())) for v in range(len(leaves))]
     yield regions[:]
-    for children, weights in layers:
-        for row, matrix in zip(children.tolist(), weights, strict=True):
-            product, *others = (regions[child] for child in row if child >= 0)
-            for other in others:
-                product = list(map(arb.__mul__, product, other))
-            regions.append((arb_mat(matrix.tolist()) * arb_mat(matrix.shape[1], len(codes), product)).entries())
+    for children, weights, *kind in layers:
+        for groups, matrix in zip(map(partitions, children), weights, strict=True):
+            products = []
+            for group in groups:
+                product, *others = _aligned([regions[child] for child in group], len(codes), kind)
+                for other in others:
+                    product = list(map(arb.__mul__, product, other))
+                products += product
+            regions.append((arb_mat(matrix.tolist()) * arb_mat(matrix.shape[1], len(codes), products)).entries())
         yield regions[-len(children) :]
+
+
+def _aligned(children: list[list[Any]], batch: int, kind: list[str]) -> list[list[Any]]:
+    """Each child's factor in every product, as [products, batch] flattened."""
+    if not kind:
+        return children
+    components = [[child[start : start + batch] for start in range(0, len(child), batch)] for child in children]
+    return [list(chain(*rows)) for rows in zip(*factors(components, kind), strict=True)]
+
+
+def _densities(leaves: Gaussians, region: int, x: np.ndarray) -> list[Any]:
+    from flint import arb
+
+    observed, components = observed_gaussians(leaves, region, x)
+    values, densities = list(map(arb, observed)), []
+    for means, variances in components:
+        squares = sum(((x - m) * (x - m) / v for x, m, v in zip(values, means, variances, strict=True)), arb(0))
+        densities.append((-squares / 2).exp() * math.prod(variances, start=(2 * arb.pi()) ** len(values)).rsqrt())
+    return densities
 
 
 def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:

@@ -10,6 +10,8 @@ import numpy as np
 from pcnum.limits import MAX_DIGITS, require_memory, whole_number
 from pcnum.model.circuit import Arrays, Circuit
 from pcnum.model.evidence import Evidence
+from pcnum.model.leaves import Gaussians
+from pcnum.reference.wiring import factors, observed_gaussians, partitions
 
 _BLOCK_VALUES = 2**21
 
@@ -40,20 +42,34 @@ def mpmath_layers(arrays: Arrays, codes: np.ndarray, bits: int) -> Iterator[np.n
     context = mpmath.MPContext()
     context.prec = bits
     leaves, layers = arrays
-    regions = [
-        [[context.mpf(p) for p in column] for column in leaf_probabilities(leaves, variable, codes).T.tolist()]
-        for variable in range(len(leaves))
-    ]
+    if isinstance(leaves, Gaussians):
+        regions = [[_densities(leaves, region, x, context) for x in codes] for region in range(len(leaves.scopes))]
+    else:
+        regions = [
+            [[context.mpf(p) for p in column] for column in leaf_probabilities(leaves, variable, codes).T.tolist()]
+            for variable in range(len(leaves))
+        ]
     yield np.array(regions, dtype=object)
-    for children, weights in layers:
-        for row, matrix in zip(children.tolist(), weights, strict=True):
+    for children, weights, *kind in layers:
+        for groups, matrix in zip(map(partitions, children), weights, strict=True):
             rows = [[context.mpf(w) for w in output] for output in matrix.tolist()]
             region = []
-            for vectors in zip(*(regions[child] for child in row if child >= 0), strict=True):
-                product = [math.prod(factors) for factors in zip(*vectors, strict=True)]
+            for place in range(len(codes)):
+                vectors = ([regions[child][place] for child in group] for group in groups)
+                product = [math.prod(terms) for partition in vectors for terms in factors(partition, kind)]
                 region.append([sum(w * p for w, p in zip(output, product, strict=True)) for output in rows])
             regions.append(region)
         yield np.array(regions[-len(children) :], dtype=object)
+
+
+def _densities(leaves: Gaussians, region: int, x: np.ndarray, context: Any) -> list[Any]:
+    observed, components = observed_gaussians(leaves, region, x)
+    values, densities = list(map(context.mpf, observed)), []
+    for means, variances in components:
+        squares = context.fsum((value - m) ** 2 / v for value, m, v in zip(values, means, variances, strict=True))
+        volume = (2 * context.pi) ** len(values) * context.fprod(variances)
+        densities.append(context.exp(-squares / 2) / context.sqrt(volume))
+    return densities
 
 
 def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:

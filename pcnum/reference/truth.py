@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from pcnum.model.circuit import Arrays
+from pcnum.model.leaves import Gaussians
 from pcnum.reference.certified import ball_layers
 from pcnum.reference.exact import mpmath_layers
+from pcnum.reference.wiring import factors, partitions
 
 REFERENCES = ("flint", "mpmath")
 Wide = np.longdouble  # 64 bits of precision on x86-64; no wider than float64 on Windows and Apple silicon
@@ -70,29 +72,51 @@ def true_flows(arrays: Arrays, codes: np.ndarray, truths: list[Truth], edges: li
     """How much the sum of the finite log p moves with the logarithm of each value, shaped like each layer's truth.
 
     The same derivative for each weight, its expected count, is added to `edges`, shaped like the circuit's arrays.
-    Everything here is a sum of positive terms, so it is good to a few units in the last place of `Wide`.
+    A count is a sum of positive terms, so it is good to a few units in the last place of `Wide`.
     """
     leaves, layers = arrays
     regions = [pair for truth in truths for pair in zip(truth.high, truth.low, strict=True)]
     flows = {len(regions) - 1: (truths[-1].high[0] > -np.inf).astype(Wide)}
     region = len(regions)
-    for (children, weights), counts in zip(layers[::-1], edges[:0:-1], strict=True):
-        for row, matrix, count in zip(children[::-1], weights[::-1], counts[::-1], strict=True):
+    for (children, weights, *kind), counts in zip(layers[::-1], edges[:0:-1], strict=True):
+        for groups, matrix, count in zip(map(partitions, children[::-1]), weights[::-1], counts[::-1], strict=True):
             region -= 1
-            log_p = sum(_below_largest(*regions[child]) for child in row[row >= 0])
-            edge_flows, inflow = _distribute(flows[region], matrix.astype(Wide), np.asarray(log_p))
+            components = range(regions[groups[0][0]][0].shape[1])
+            picks = np.array(list(factors([components] * len(groups[0]), kind))).T  # [children, products]
+            log_p = _log_products([[regions[child] for child in group] for group in groups], picks)
+            edge_flows, inflow = _distribute(flows[region], matrix.astype(Wide), log_p)
             count += edge_flows
-            flows.update(dict.fromkeys(row[row >= 0].tolist(), inflow))
-    for variable, column in enumerate(codes.T):
-        seen = column < leaves.shape[2]
-        np.add.at(edges[0][variable].T, column[seen], flows[variable][seen])
+            for group, share in zip(groups, np.split(inflow, len(groups), 1), strict=True):
+                for child, pick in zip(group, picks, strict=True):
+                    flows[child] = share @ (pick[:, None] == components) if kind else share
+    if isinstance(leaves, Gaussians):
+        _add_gaussian_flows(leaves, codes, np.array([flows[leaf] for leaf in range(region)]), edges[0])
+    else:
+        for variable, column in enumerate(codes.T):
+            seen = column < leaves.shape[2]
+            np.add.at(edges[0][variable].T, column[seen], flows[variable][seen])
     ordered = (flows[region] for region in range(len(regions)))
     return [np.array([next(ordered) for _ in truth.high], np.float64) for truth in truths]
 
 
-def _below_largest(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    largest = high.max(-1, keepdims=True)
-    return (high.astype(Wide) - np.where(largest == -np.inf, 0, largest)) + low
+def _log_products(groups: list[list[tuple[np.ndarray, np.ndarray]]], picks: np.ndarray) -> np.ndarray:
+    """The logarithms of a region's products [batch, products], less a shift for each input that keeps them small."""
+    logs, shifts = [], []
+    for group in groups:
+        largest = [np.nan_to_num(high.max(-1, keepdims=True), neginf=0).astype(Wide) for high, _ in group]
+        below = [(high - shift) + low for (high, low), shift in zip(group, largest, strict=True)]
+        logs.append(sum(child[:, pick] for child, pick in zip(below, picks, strict=True)))
+        shifts.append(sum(largest))
+    return np.concatenate([p + (shift - np.max(shifts, 0)) for p, shift in zip(logs, shifts, strict=True)], 1)
+
+
+def _add_gaussian_flows(leaves: Gaussians, codes: np.ndarray, flows: np.ndarray, total: np.ndarray) -> None:
+    """The derivatives in each mean, and in the logarithm of each variance."""
+    for x, flow in zip(codes, flows.swapaxes(0, 1), strict=True):
+        values = np.where(leaves.scopes >= 0, x[leaves.scopes], np.nan)[:, None].astype(Wide)
+        distance = values - leaves.means
+        slopes = np.concatenate([distance / leaves.variances, (distance**2 / leaves.variances - 1) / 2], 2)
+        total += flow[..., None] * np.nan_to_num(slopes)
 
 
 def _distribute(flow: np.ndarray, weights: np.ndarray, log_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from pcnum.arithmetic.plain import block_size, read_root, stored_walk
+from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_walk
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.step import training_weights
@@ -19,7 +19,7 @@ class NonFiniteLoss(ValueError, FloatingPointError):
 
 def spoiled_layer(circuit: Circuit) -> int | None:
     """The first layer with a row of logits that defines no distribution."""
-    return next((n for n, table in enumerate(circuit.tables) if not table.logits.amax(1).isfinite().all()), None)
+    return next((n for n, table in enumerate(circuit.tables) if table.spoiled().any()), None)
 
 
 @torch.no_grad()
@@ -28,12 +28,12 @@ def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: E
     who = f"{scheme.name} in {dtype_name(dtype)}"
     if (number := spoiled_layer(circuit)) is not None:
         return f"an update by {who} left weights in layer {number} that are not finite"
-    stored = [scheme.store(table, dtype) for table in training_weights(circuit, dtype)]
+    stored = store_tables(circuit, scheme, training_weights(circuit, dtype), dtype)
     size = block_size(circuit, scheme)
     for block in np.split(rows, range(size, len(rows), size)):
         codes = evidence.codes(block)
         layers = [scheme.read(value) for value in stored_walk(circuit, scheme, stored, codes)]
-        failed = (~layers[-1][0, :, 0].isfinite()).nonzero()
+        failed = (~layers[-1][0].isfinite().all(1)).nonzero()
         if not len(failed):
             continue
         place = int(failed[0])
@@ -51,4 +51,7 @@ def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: E
 
 def _impossible(circuit: Circuit, codes: torch.Tensor) -> bool:
     log_weights = [table.logits.double().log_softmax(1) for table in circuit.tables]
-    return bool(read_root(EdgeLogSumExp(), stored_walk(circuit, EdgeLogSumExp(), log_weights, codes)) == -math.inf)
+    if not circuit.categories:
+        log_weights[0] = circuit.leaves.weights()
+    log_p = read_root(EdgeLogSumExp(), stored_walk(circuit, EdgeLogSumExp(), log_weights, codes))
+    return bool((log_p == -math.inf).any())

@@ -1,11 +1,8 @@
-"""The training loop, with the NoFlo paper's recipe as its defaults."""
+"""Training a density, with the NoFlo paper's recipe as its defaults."""
 
 import math
 import time
-import zlib
 from contextlib import ExitStack
-from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +10,10 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
+from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
 from pcnum.arithmetic.step import Adam, Stepper
-from pcnum.files import StrPath, checksum
+from pcnum.files import StrPath
 from pcnum.inference import bits_per_dimension
 from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
 from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
@@ -24,8 +21,9 @@ from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
+from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
 from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
-from pcnum.training.state import Run, fingerprint, shelf
+from pcnum.training.state import Run, shelf
 
 PAPER_SCHEME, PAPER_LR = NoFlo(), 0.05
 
@@ -68,10 +66,10 @@ def fit(
     batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
     patience, seed = whole_number("patience", patience), whole_number("seed", seed, 0, MAX_SEED)
     lr = positive_number("lr", lr)
-    _check_options(lr, em, smoothing)
+    _check_options(circuit, lr, em, smoothing)
     train_rows, validation_rows = split_rows(len(evidence), validation, seed)
     steps = math.ceil(len(train_rows) / batch_size)
-    _check_trainable(circuit)
+    check_trainable(circuit)
     home, target = circuit.device, resolve_device(device, circuit.device)
     size = sum(table.logits.nbytes for table in circuit.tables)
     copies = (4 if smoothing and not em else 2) + (checkpoint is not None) + (target != home)
@@ -88,7 +86,7 @@ def fit(
         state: Adam | RunningCounts
         if em or smoothing:
             counter = choose_counter(circuit, scheme, dtype, path)
-            frequencies = category_frequencies(evidence, _batches(train_rows, 1024))
+            frequencies = category_frequencies(evidence, batches(train_rows, 1024))
             spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
         if em:
             state = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
@@ -98,25 +96,13 @@ def fit(
         else:
             stepper = choose_stepper(circuit, scheme, dtype, state := Adam.start(circuit, lr), path)
         run = Run(circuit, state, recipe, cleanup.enter_context(shelf()))
-        cleanup.callback(run.restore_kept)
-        if checkpoint is not None:
-            recipe |= _fingerprints(circuit, evidence) | {"scheme's settings": repr(scheme)}
-            run.start = fingerprint(run.logits)
-            if Path(checkpoint).exists():
-                run.resume(checkpoint, epochs)
-            else:
-                run.save(checkpoint)  # so that a path that cannot be written costs no epoch
 
         def stop(rows: np.ndarray, stage: str) -> NonFiniteLoss:
-            kept = f"the weights of epoch {run.kept_epoch}" if run.kept_epoch else "its starting weights"
-            return NonFiniteLoss(
-                f"the {stage} loss is not finite in epoch {len(run.history) + 1}: "
-                f"{find_cause(circuit, scheme, dtype, evidence, rows)}. The circuit keeps {kept}."
-            )
+            return run.failure(stage, find_cause(circuit, scheme, dtype, evidence, rows))
 
         def held_out_bpd(rows: np.ndarray, stage: str) -> float:
             evaluator = choose_evaluator(circuit, scheme, dtype, path)
-            blocks = [evaluator.root(evidence.codes(block)) for block in _batches(rows, evaluator.block)]
+            blocks = [evaluator.root(evidence.codes(block)) for block in batches(rows, evaluator.block)]
             log_p = torch.cat(blocks)[:, 0].cpu()
             if not log_p.isfinite().all():
                 raise stop(rows[~log_p.isfinite().numpy()], stage)
@@ -125,7 +111,7 @@ def fit(
         def train_epoch(epoch: int, bar: tqdm) -> dict[str, Any]:
             began, total = time.perf_counter(), 0.0
             stepper.reset()
-            for rows in _batches(np.random.default_rng([seed, epoch]).permutation(train_rows), batch_size):
+            for rows in batches(np.random.default_rng([seed, epoch]).permutation(train_rows), batch_size):
                 loss = stepper.step(evidence.codes(rows))
                 if not math.isfinite(loss):
                     raise stop(rows, "training")
@@ -144,56 +130,21 @@ def fit(
                 "device": target.type,
             }
 
-        bar = tqdm(total=epochs * steps, initial=len(run.history) * steps, unit="step", disable=not progress)
-        with bar, torch.no_grad(), strict(target):
-            while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
-                run.finish_epoch(train_epoch(len(run.history) + 1, bar))
-                bar.set_postfix({name: run.history[-1][name] for name in ("epoch", "train_bpd", "validation_bpd")})
-                if checkpoint is not None:
-                    run.save(checkpoint)
-    history = pd.DataFrame(run.history).assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
-    history.insert(3, "kept", history["epoch"] == run.kept_epoch)
-    return history
+        if checkpoint is not None:
+            recipe |= fingerprints(circuit, evidence, scheme)
+        history = run_epochs(run, train_epoch, epochs, patience, steps, checkpoint, progress)
+    return history.assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
 
 
-def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that `fit` trains on, and those that it holds out: at least one, unless `validation` is 0."""
-    if not (isinstance(validation, Real) and 0 <= float(validation) < 1):
-        raise ValueError(f"validation must be a share of the inputs, from 0 up to but not including 1: {validation!r}")
-    held_out = max(1, round(count * float(validation))) if validation else 0
-    if count <= held_out:
-        raise ValueError(f"x holds {count} inputs, which leaves none to train on with validation={validation}")
-    order = np.random.default_rng([seed, 0]).permutation(count)
-    return order[held_out:], order[:held_out]
-
-
-def _batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(rows, range(size, len(rows), size))
-
-
-def _check_options(lr: float, em: EM | None, smoothing: Smoothing | None) -> None:
+def _check_options(circuit: Circuit, lr: float, em: EM | None, smoothing: Smoothing | None) -> None:
+    if circuit.heads != 1:
+        raise ValueError(
+            f"fit trains a density, whose root has one output; this root has {circuit.heads}. See fit_classifier"
+        )
+    if (em or smoothing) and not circuit.categories:
+        raise ValueError("EM and smoothing need categorical leaves, and these are Gaussian")
     for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing)):
         if not (option is None or isinstance(option, kind)):
             raise ValueError(f"{name} must be None or made by pcnum.{kind.__name__}(), not {option!r}")
     if em and lr != PAPER_LR:
         raise ValueError("lr is Adam's, and EM does not use it; give EM its first_step and last_step instead")
-
-
-def _check_trainable(circuit: Circuit) -> None:
-    if circuit.heads != 1:
-        raise ValueError(f"fit trains a density, whose root has one output; this root has {circuit.heads}")
-    if any(p.dtype not in (torch.float32, torch.float64) for p in circuit.parameters()):
-        raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")
-    if not any(p.requires_grad for p in circuit.parameters()):
-        raise ValueError("every parameter is frozen (requires_grad is False), so there is nothing to train")
-    circuit.check_parameters()
-
-
-def _fingerprints(circuit: Circuit, evidence: Evidence) -> dict[str, Any]:
-    """What tells a checkpoint of this circuit and data from one of another."""
-    data = 0
-    for rows in evidence.slices(1024):
-        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
-    wiring = {str(number): torch.tensor(layer.child_regions) for number, layer in enumerate(circuit.layers)}
-    sizes = ", ".join(f"{dtype_name(t.logits.dtype)} {list(t.logits.shape)}" for t in circuit.tables)
-    return {"circuit": f"{sizes}, on the tree {checksum(wiring)}", "data": f"{len(evidence)} inputs, CRC {data:08x}"}

@@ -13,6 +13,7 @@ from torch import Tensor
 from pcnum.arithmetic.step import Adam
 from pcnum.files import StrPath, checksum, read_tensors, write_tensors
 from pcnum.model.circuit import Circuit
+from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import RunningCounts
 
 FORMAT, VERSION = "pcnum checkpoint", 1
@@ -32,6 +33,7 @@ class Run:
     optimiser: Adam | RunningCounts
     recipe: dict[str, Any]
     kept: IO[bytes]
+    criterion: str = "validation_bpd"  # the column of the history in which less is better
     kept_at: int = -1  # bytes into `kept`; nothing is there yet
     kept_epoch: int = 0
     start: str = ""  # the checksum of the starting weights, in a run with a checkpoint
@@ -46,11 +48,17 @@ class Run:
 
     def finish_epoch(self, row: dict[str, Any]) -> None:
         """Record an epoch, and keep its weights if they are the best. Without validation, the latest are."""
-        best = self.history[self.kept_epoch - 1]["validation_bpd"] if self.kept_epoch else math.inf
+        best = self.history[self.kept_epoch - 1][self.criterion] if self.kept_epoch else math.inf
         self.history.append(row)
-        if math.isnan(row["validation_bpd"]) or row["validation_bpd"] < best:
+        if math.isnan(row[self.criterion]) or row[self.criterion] < best:
             self._keep(self.logits)
             self.kept_epoch = len(self.history)
+
+    def failure(self, stage: str, cause: str) -> NonFiniteLoss:
+        kept = f"the weights of epoch {self.kept_epoch}" if self.kept_epoch else "its starting weights"
+        return NonFiniteLoss(
+            f"the {stage} loss is not finite in epoch {len(self.history) + 1}: {cause}. The circuit keeps {kept}."
+        )
 
     def restore_kept(self) -> None:
         self._recall(self.logits)
@@ -71,9 +79,9 @@ class Run:
         """Take up the state in a checkpoint, which must come from this very recipe, and be within `epochs`."""
         saved, header = read_tensors(path, FORMAT, VERSION)
         for name, theirs in header["recipe"].items():
-            if theirs != self.recipe[name]:
+            if theirs != self.recipe.get(name):
                 raise ValueError(
-                    f"the checkpoint {path} is from another run: its {name} is {theirs}, not {self.recipe[name]}. "
+                    f"the checkpoint {path} is from another run: its {name} is {theirs}, not {self.recipe.get(name)}. "
                     "Give another path, or delete the file to start afresh"
                 )
         if len(header["history"]) > epochs:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
 from pcnum.training.em import EM
-from pcnum.training.fit import split_rows
+from pcnum.training.loop import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies
 
 PATIENCE, VALIDATION = 5, 0.05

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, read_root, stored_one
-from pcnum.arithmetic.schemes import Scheme, Value
+from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.step import Adam
-from pcnum.arithmetic.walk import gather_leaves, parts, walk
+from pcnum.arithmetic.values import Value, parts
+from pcnum.arithmetic.walk import gather_leaves, walk
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
 from pcnum.kernels.cpu.schedule import schedule, wave
 from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
@@ -48,7 +49,7 @@ class CpuEvaluator:
         require_memory(4 * sum(sizes) + 24 * max(sizes), "rounding this circuit's weights")
         circuit.check_parameters()
         with torch.no_grad():
-            self.source, self.tables = GIVEN, [table.probabilities().float().contiguous() for table in circuit.tables]
+            self.source, self.tables = GIVEN, [table.weights().float().contiguous() for table in circuit.tables]
 
     def _workspace(self, block: int, *, every_value: bool = False, gradients: bool = False) -> Workspace:
         space = Workspace(self.circuit, self.scheme, block, every_value=every_value, gradients=gradients)
@@ -213,7 +214,7 @@ class WalkStepper(_FusedAdam):
                 stored, *rest = (scheme.store(table, self.dtype) for table in (picked, *weights))
                 if not seen.all():
                     stored = torch.where(seen, stored, stored_one(scheme, stored))
-                share = read_root(scheme, walk(circuit, scheme, stored, rest)).sum() / len(codes)
+                share = read_root(scheme, walk(circuit, scheme, scheme.leaf(stored), rest)).sum() / len(codes)
             loss -= share.item()
             if not math.isfinite(loss):
                 break

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme, Value
-from pcnum.arithmetic.walk import parts
+from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.arithmetic.values import Value, parts
 from pcnum.kernels.cpu import layout
 from pcnum.kernels.cpu.entry import run, together
 from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride

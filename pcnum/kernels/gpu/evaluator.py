@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.schemes import Scheme, Value
-from pcnum.arithmetic.walk import map_parts, parts
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.values import Value, map_parts, parts
 from pcnum.kernels.gpu.backward import backward
 from pcnum.kernels.gpu.forward import apply_layer, forward
 from pcnum.kernels.gpu.launch import ROWS
@@ -37,7 +37,7 @@ class GpuEvaluator:
         require_memory(size, "evaluating this circuit on the fast path", self.circuit.device)
         self.circuit.check_parameters()
         with torch.no_grad():
-            return [table.probabilities().float().contiguous() for table in self.circuit.tables]
+            return [table.weights().float().contiguous() for table in self.circuit.tables]
 
     def root(self, codes: Tensor) -> Tensor:
         return self._walk(codes).log_p()

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import strict, unit_roundoff
-from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, Value
+from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON, Adam, PlainStepper
-from pcnum.arithmetic.walk import parts
+from pcnum.arithmetic.values import Value, parts
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
 from pcnum.kernels.gpu.stepper import GpuStepper
 from pcnum.model.circuit import Circuit
@@ -103,7 +103,7 @@ def compare_steps(circuit: Circuit, scheme: Scheme, batches: Sequence[Tensor]) -
         counts = PlainEvaluator(before, scheme, torch.float64).flows([(codes, share)])
         rate, gain = old.advance()
         for n, (table, start) in enumerate(zip(circuit.tables, before.tables, strict=True)):
-            size = counts[n] + start.probabilities().detach() * counts[n].sum(1, keepdim=True)  # a gradient's two terms
+            size = counts[n] + start.weights().detach() * counts[n].sum(1, keepdim=True)  # a gradient's two terms
             first, second, slack = adam.first[n].double(), adam.second[n].double(), error * size + _NEGLIGIBLE
             allowed = (1 - BETA_1) * slack + 8 * U * old.first[n].abs()
             _require_close(f"{what}: the first moment of layer {n}", first, twin_adam.first[n], allowed)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, NoFlo, PowerOfTwo, Scheme, Value
+from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, NoFlo, PowerOfTwo, Scheme
+from pcnum.arithmetic.values import Value
 from pcnum.kernels.gpu.ieee import KINDS
 from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit

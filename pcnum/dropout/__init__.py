@@ -1,0 +1,1 @@
+"""Dropout as arithmetic on the walk: sampled masks, and their moments in one pass."""

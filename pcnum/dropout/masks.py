@@ -1,0 +1,60 @@
+"""What dropout drops, and what its arithmetics share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.values import Value
+from pcnum.limits import one_of, share
+from pcnum.model.circuit import Circuit
+
+MASKS = ("edge", "node")
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Each edge, or each product node of a region, is dropped with the probability `p`. Nothing is divided by 1 - p."""
+
+    p: float
+    masks: str
+    root: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "p", share("p", self.p))
+        one_of("masks", self.masks, MASKS)
+
+    def rates(self, circuit: Circuit) -> list[float]:
+        """p in each layer above the leaves."""
+        return [self.p] * (len(circuit.layers) - 1) + [self.p if self.root else 0.0]
+
+
+class Sums(NamedTuple):
+    """One layer's weights [regions, outputs, inputs], as an arithmetic keeps them, and its rate of dropout."""
+
+    weights: Tensor
+    p: float
+
+
+def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape: Sequence[int]) -> Tensor:
+    """True for what stays of weights [regions, outputs, inputs], in each pass. The outputs share a node's mask."""
+    regions, outputs, inputs = shape
+    return torch.from_numpy(rng.random((passes, regions, outputs if masks == "edge" else 1, inputs)) >= p)
+
+
+class Factored:
+    """An arithmetic that leaves an outer product as its factors, for the sums to take in."""
+
+    def outer(self, children: Sequence[Value]) -> list[list[Value]]:
+        return [list(children)]
+
+    def concatenate(self, partitions: Sequence[list[list[Value]]]) -> list[list[Value]]:
+        return [factors for (factors,) in partitions]
+
+    @staticmethod
+    def partitions(products: Any) -> list[list[Value]]:
+        """The factors of each partition. An elementwise product is one partition with one factor."""
+        return products if isinstance(products, list) else [[products]]

@@ -1,0 +1,229 @@
+"""The mean and covariance of every value under dropout, for each of the slides' treatments of covariance.
+
+With R = Cov / (mean meanᵀ), a value is log(mean) and log(1 + R), and a product adds both. With the shares
+s[a, i] = W[a, i] mean[i] / Σ_j W[a, j] mean[j] and q = 1 - p, sums a and b have
+
+    R[a, b] = Σ_ij s[a, i] s[b, j] R[i, j] + (p / q) Σ_i s[a, i] s[b, i] (1 + R[i, i]),
+
+where edge masks have the second term only if a = b. No term is negative, so nothing cancels. A mean of 0 has R = 0.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import round_to, unit_roundoff
+from pcnum.arithmetic.schemes import scale_of
+from pcnum.arithmetic.walk import walk
+from pcnum.dropout.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
+from pcnum.dropout.masks import Dropout, Factored, Sums
+from pcnum.model.circuit import Circuit
+
+_PIECE = 2**22  # values
+
+
+class Moments(NamedTuple):
+    """`log_mean` is [regions, batch, components]. `spread`, log(1 + R), has a last axis that its treatment defines."""
+
+    log_mean: Tensor
+    spread: Tensor
+
+
+Partitions = Sequence[Sequence[Moments]]
+
+
+@dataclass(frozen=True)
+class Carrier(Factored, ABC):
+    """An arithmetic of moments. Unless it says otherwise, it carries variances alone: `spread` is [..., 1]."""
+
+    dropout: Dropout
+
+    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[Sums]:
+        layers = zip(circuit.layers, self.dropout.rates(circuit), strict=True)
+        return [Sums(round_to(layer.weights().log(), dtype).mT.contiguous(), p) for layer, p in layers]
+
+    def walk(
+        self, circuit: Circuit, stored: Sequence[Sums], log_leaves: Tensor, spread: Tensor | None
+    ) -> Iterator[Moments]:
+        """Every layer's moments, from the leaves' float64 logarithms and log(1 + R). Leaves are independent."""
+        dtype = stored[0].weights.dtype
+        log_mean = round_to(log_leaves, dtype)
+        spread = torch.zeros_like(log_mean) if spread is None else round_to(spread, dtype)
+        return walk(circuit, self, Moments(log_mean, self.independent(spread)), stored)
+
+    def independent(self, spread: Tensor) -> Tensor:
+        return spread[..., None]
+
+    def diagonal(self, spread: Tensor) -> Tensor:
+        return spread
+
+    def product(self, children: Sequence[Moments]) -> Moments:
+        return Moments(*(reduce(torch.add, part) for part in zip(*children, strict=True)))
+
+    def nodes(self, partitions: Partitions) -> Moments:
+        """The mean and the variance of every product node."""
+        means = [outer_sum([factor.log_mean for factor in factors]) for factors in partitions]
+        spreads = [outer_sum([self.diagonal(factor.spread) for factor in factors]) for factors in partitions]
+        return Moments(torch.cat(means, 2), torch.cat(spreads, 2))
+
+    @abstractmethod
+    def layer_sums(self, stored: Sums, products: Any) -> Moments: ...
+
+    @abstractmethod
+    def matrix(self, spread: Tensor) -> Tensor:
+        """The spread of every pair of components."""
+
+
+class Paired(Carrier):
+    """It carries covariances. The regions form a tree, so only a region's own components have any."""
+
+    def independent(self, spread: Tensor) -> Tensor:
+        return spread.diag_embed()
+
+    def diagonal(self, spread: Tensor) -> Tensor:
+        return spread.diagonal(0, 2, 3)[..., None]
+
+    def matrix(self, spread: Tensor) -> Tensor:
+        return spread
+
+
+class Treatment(Carrier):
+    """The slides' moments, with one way to treat the covariances of a sum's inputs."""
+
+    def layer_sums(self, stored: Sums, products: Any) -> Moments:
+        partitions = self.partitions(products)
+        nodes = self.nodes(partitions)
+        log_total, shares = log_shares(stored.weights, nodes.log_mean)
+        log_odds = math.log(stored.p) - math.log1p(-stored.p) if stored.p else -math.inf
+        return Moments(log_total + math.log1p(-stored.p), self.spread(shares, nodes.spread, log_odds, partitions))
+
+    @abstractmethod
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        """The sums' spread, from log shares [regions, batch, outputs, inputs], the nodes' spread, and log(p / q)."""
+
+
+def _alone(shares: Tensor, spread: Tensor, log_odds: float) -> Tensor:
+    """log R of sums whose inputs are uncorrelated."""
+    return (2 * shares + torch.logaddexp(log_expm1(spread), log_odds + spread)[:, :, None]).logsumexp(3)
+
+
+def _crossed(shares: Tensor, spread: Tensor) -> Tensor:
+    """log Σ s[i] s[j] √(R[i] R[j]) over i ≠ j: the most that covariances can add to a sum's R, or take from it."""
+    terms = shares + log_expm1(spread)[:, :, None] / 2
+    return (terms + log_others(terms)).logsumexp(3)
+
+
+def _geometric_means(spread: Tensor) -> Tensor:
+    half = log_expm1(spread) / 2
+    return half[..., :, None] + half[..., None, :]
+
+
+class Ignored(Treatment):
+    """Every covariance is taken as 0, as if each sum had its own copy of its inputs. This is a lower bound too."""
+
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        return softplus(_alone(shares, nodes[..., 0], log_odds))[..., None]
+
+    def matrix(self, spread: Tensor) -> Tensor:
+        return spread[..., 0].diag_embed()
+
+
+class Upper(Treatment):
+    """Every covariance is the largest that the Cauchy-Schwarz inequality allows."""
+
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        inherited = 2 * (shares + log_expm1(nodes).mT / 2).logsumexp(3)
+        return softplus(torch.logaddexp(inherited, log_odds + (2 * shares + nodes.mT).logsumexp(3)))[..., None]
+
+    def matrix(self, spread: Tensor) -> Tensor:
+        return softplus(_geometric_means(spread[..., 0]))
+
+
+class Lower(Treatment):
+    """Every covariance is the smallest that it allows. That takes the upper bounds, so `spread` is (lower, upper).
+
+    Two more facts tighten it: a variance is not negative, and values that are not negative have R ≥ -1.
+    """
+
+    def independent(self, spread: Tensor) -> Tensor:
+        return torch.stack([spread, spread], 3)
+
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        low, high = nodes.unbind(3)
+        own, crossed = _alone(shares, low, -math.inf), _crossed(shares, high)
+        inherited = torch.where(own > crossed, crossed + log_expm1(own - crossed), -math.inf)
+        inherited = torch.where(crossed == -math.inf, own, inherited)
+        lower = softplus(torch.logaddexp(inherited, log_odds + (2 * shares + low[:, :, None]).logsumexp(3)))
+        upper = Upper(self.dropout).spread(shares, high[..., None], log_odds, partitions)
+        return torch.cat([lower[..., None], upper], 3)
+
+    def matrix(self, spread: Tensor) -> Tensor:
+        bound = _geometric_means(spread[..., 1])
+        return torch.where(bound < 0, (-bound.exp()).log1p(), -math.inf).diagonal_scatter(spread[..., 0], 0, -2, -1)
+
+
+class Exact(Paired, Treatment):
+    """Every covariance, from the structure."""
+
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        """Scaled by √(1 + R[i, i]), and each sum by its largest term, it is all matrix products of numbers up to 1."""
+        terms = shares + nodes.mT / 2
+        shift = scale_of(terms, -math.inf, 0)
+        terms, log_scale = (terms - shift).exp_(), shift + shift.mT
+        own = terms @ terms.mT if self.dropout.masks == "node" else terms.square().sum(3).diag_embed()
+        pieces = zip(terms.chunk(len(partitions), 3), partitions, strict=True)
+        inherited = reduce(torch.add, (_inherited(piece, factors) for piece, factors in pieces))
+        spread = softplus(((inherited + inherited.mT) / 2 + math.exp(log_odds) * own).log() + log_scale)
+        # Terms have underflowed unseen where two sums vary hugely, and hardly together.
+        lost = math.log(terms.shape[3] ** 2 * (1 + math.exp(log_odds)) * torch.finfo(terms.dtype).tiny)
+        doubtful = (log_scale + lost > spread + math.log(unit_roundoff(terms.dtype))).nonzero()
+        for entries in doubtful.split(1 + _PIECE // terms.shape[3] ** 2) if len(doubtful) else ():
+            spread[entries.unbind(1)] = self._by_terms(entries, shares, nodes, log_odds, partitions)
+        return spread
+
+    def _by_terms(self, entries: Tensor, shares: Tensor, nodes: Tensor, log_odds: float, groups: Partitions) -> Tensor:
+        region, row, a, b = entries.unbind(1)
+        first, second = shares[region, row, a], shares[region, row, b]
+        total = log_odds + (first + second + nodes[region, row, :, 0]).logsumexp(1)
+        if self.dropout.masks == "edge":
+            total.masked_fill_(a != b, -math.inf)
+        for left, right, factors in zip(first.chunk(len(groups), 1), second.chunk(len(groups), 1), groups, strict=True):
+            pairs = reduce(_kronecker_sum, (factor.spread[region, row] for factor in factors))
+            total = torch.logaddexp(total, (left[:, :, None] + right[:, None] + log_expm1(pairs)).logsumexp((1, 2)))
+        return softplus(total)
+
+
+def _kronecker_sum(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, :, None, :, None] + b[:, None, :, None, :]).flatten(3).flatten(1, 2)
+
+
+def _inherited(terms: Tensor, factors: Sequence[Moments]) -> Tensor:
+    """terms R termsᵀ for one partition, a factor at a time: R = R₁ ⊗ (1 + R₂) + 1 ⊗ R₂, with each factor scaled."""
+
+    def through(values: Tensor, matrix: Tensor) -> Tensor:
+        """Apply a matrix to the last factor's axis, and make that the first."""
+        turned = values.reshape(*terms.shape[:2], -1, matrix.shape[2]) @ matrix
+        return turned.view(*terms.shape[:3], -1, matrix.shape[2]).mT.flatten(3)
+
+    if not any(factor.spread.any() for factor in factors):
+        return terms.new_zeros(*terms.shape[:3], terms.shape[2])
+    varying, constant = None, terms
+    for place, (_, spread) in reversed(list(enumerate(factors))):
+        half = spread.diagonal(0, 2, 3) / 2
+        log_scale = half[..., :, None] + half[..., None, :]
+        whole = (spread - log_scale).exp()
+        new = through(constant, whole * -(-spread).expm1())
+        varying = new if varying is None else new + through(varying, whole)
+        if place:
+            constant = through(constant, (-log_scale).exp())
+    assert varying is not None
+    return varying @ terms.mT
+
+
+TREATMENTS: dict[str, type[Treatment]] = {"exact": Exact, "upper": Upper, "lower": Lower, "ignored": Ignored}

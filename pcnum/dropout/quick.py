@@ -1,0 +1,122 @@
+"""A fast copy of `Ignored` for RAT-SPNs: two matrix products a layer, on the means and the variances themselves.
+
+It takes no logarithm, so its range is limited. Where a result might be off by more than rounding, it gives NaN, and
+the caller takes `Ignored` for that input.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import round_to, unit_roundoff
+from pcnum.arithmetic.schemes import scale_of
+from pcnum.arithmetic.walk import walk
+from pcnum.dropout.masks import Dropout, Factored
+from pcnum.dropout.moments import Moments
+from pcnum.dropout.scaled import Window, outer_sums, window
+from pcnum.model.circuit import Circuit
+from pcnum.model.layers import ElementwiseLayer
+
+_HEADROOM = 12  # bits, for variances that exceed the largest squared mean
+
+
+class Scaled(NamedTuple):
+    """[regions, 1, components, batch], in units that make the largest mean and the largest square `Window.top`."""
+
+    mean: Tensor
+    square: Tensor
+    variance: Tensor
+    log_scale: Tensor
+
+
+class Stored(NamedTuple):
+    weights: Tensor
+    squares: Tensor
+    p: float
+
+
+def serves(circuit: Circuit, dropout: Dropout) -> bool:
+    return dropout.p > 0 and all(
+        not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
+        for layer in circuit.layers
+    )
+
+
+def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[Stored]:
+    weights = [round_to(layer.weights(), dtype).mT.contiguous()[:, None] for layer in circuit.layers]
+    return [Stored(table, table.square(), p) for table, p in zip(weights, dropout.rates(circuit), strict=True)]
+
+
+def heads(circuit: Circuit, stored: Sequence[Stored], log_leaves: Tensor, spread: Tensor | None) -> Moments:
+    """The root's moments, as `Ignored` gives them, with NaN for the mean of a doubtful input."""
+    dtype = stored[0].weights.dtype
+    arithmetic = Quick(window(dtype, _HEADROOM))
+    leaves = arithmetic.from_log(log_leaves.mT[:, None], None if spread is None else spread.mT[:, None].expm1(), dtype)
+    *_, root = walk(circuit, arithmetic, leaves, stored)
+    log_mean = (root.mean / arithmetic.window.top).log() + root.log_scale
+    relative = root.variance / root.square
+    log_mean.masked_fill_(~(relative.log() + log_mean).isfinite(), math.nan)
+    return Moments(log_mean[:, 0].mT, relative[:, 0].mT.log1p()[..., None])
+
+
+@dataclass(frozen=True)
+class Quick(Factored):
+    """E[S] = q W E[N] and Var[S] = q W² (Var[N] + p E[N]²), where Var[N] = Var[l] E[r²] + E[l]² Var[r] for N = l r."""
+
+    window: Window
+
+    def from_log(self, logs: Tensor, relative: Tensor | None, dtype: torch.dtype) -> Scaled:
+        """Without a `relative` variance, the value has no variances at all."""
+        shift = scale_of(logs.mT, -math.inf, 0).mT
+        logs = (logs - shift).to(dtype)
+        square = self.window.exp(2 * logs)
+        variance = square[:, :, :0] if relative is None else self.window.exp(2 * logs + relative.log().to(dtype))
+        return Scaled(self.window.exp(logs), square, variance, shift.to(dtype))
+
+    def product(self, children: Sequence[Scaled]) -> Scaled:
+        raise ValueError("there is no fast path for elementwise products")
+
+    def layer_sums(self, stored: Stored, products: Any) -> Scaled:
+        count, q, top = len(products), 1 - stored.p, self.window.top
+        pieces = zip(stored.weights.chunk(count, 3), stored.squares.chunk(count, 3), products, strict=True)
+        sums = [self._partition(Stored(weights, squares, stored.p), *pair) for weights, squares, pair in pieces]
+        if count > 1:
+            return self._mix(q, *map(torch.stack, zip(*sums, strict=True)))
+        means, variances, floor, log_scale = sums[0]
+        sure = torch.minimum(means.amin(2, keepdim=True), variances.amin(2, keepdim=True)) >= floor
+        largest = means.amax(2, keepdim=True)
+        factor, ratio = top / largest, largest / top**2
+        square = means.mul_(factor) * (1 / top) * means
+        variance = variances.mul_(factor / q).div_(ratio)
+        log_scale = torch.where(sure, log_scale + (ratio * q).log(), math.nan)
+        flush = self.window.flush
+        return Scaled(flush(means), flush(square), flush(variance), log_scale)
+
+    def _partition(self, stored: Stored, left: Scaled, right: Scaled) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The sums of means and of variances, the least at which they are sure, and their scale."""
+        terms, ceiling = [(left.square, right.square * stored.p)], torch.full_like(left.log_scale, self.window.top)
+        if left.variance.numel():
+            terms = [(left.square, terms[0][1].add_(right.variance)), (left.variance, right.variance + right.square)]
+            ceiling += torch.maximum(left.variance.amax(2, keepdim=True), right.variance.amax(2, keepdim=True))
+        # Each factor has lost at most `bottom`, and each squared weight at most bottom², the smallest normal number.
+        lost = ceiling.mul_(self.window.bottom)
+        floor = lost * (6 + stored.weights.shape[3] * lost) / unit_roundoff(lost.dtype)
+        means = outer_sums(stored.weights, [(left.mean, right.mean)])
+        return means, outer_sums(stored.squares, terms), floor, left.log_scale + right.log_scale
+
+    def _mix(self, q: float, means: Tensor, variances: Tensor, floors: Tensor, log_scales: Tensor) -> Scaled:
+        """The sum over partitions, which lie along the first axis."""
+        shift, unit = log_scales.amax(0), self.window.top**-2
+        offsets = log_scales - shift
+
+        def total(values: Tensor, power: int) -> Tensor:
+            return ((values.double() * unit).log() + power * offsets).logsumexp(0)
+
+        mean, variance = total(means, 1), total(variances, 2)
+        sure = ((mean >= total(floors, 1)) & (variance >= total(floors, 2))).all(2, keepdim=True)
+        value = self.from_log(mean, (variance - 2 * mean).exp() / q, means.dtype)
+        return value._replace(log_scale=torch.where(sure, value.log_scale + math.log(q) + shift, math.nan))

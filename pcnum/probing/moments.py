@@ -1,0 +1,149 @@
+"""The probe for dropout moments: their error in every layer, against mpmath."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.plain import log_leaves
+from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
+from pcnum.arithmetic.walk import products
+from pcnum.dropout.masks import Dropout
+from pcnum.dropout.moments import TREATMENTS, Ignored, Moments, Partitions, Treatment
+from pcnum.hardware import describe
+from pcnum.limits import MAX_DIGITS, one_of, whole_number
+from pcnum.model.circuit import Circuit
+from pcnum.model.evidence import Evidence
+from pcnum.probing.probe import FEWEST_DIGITS, listed
+from pcnum.reference.exact import working_bits
+from pcnum.reference.moments import Region, mpmath_moments
+from pcnum.uncertainty.moments import working_dtype
+
+MAX_OPERATIONS = 10**8  # of mpmath, which does some hundred thousand a second
+
+
+class AsPrinted(Ignored):
+    """Var[P] = Π (Var[N] + E[N]²) - Π E[N]² as the slides print it, on logarithms so that nothing underflows."""
+
+    def product(self, children: Sequence[Moments]) -> Moments:
+        log_mean, log_square = super().product([_squares(child) for child in children])
+        return _difference(log_mean, log_square)
+
+    def nodes(self, partitions: Partitions) -> Moments:
+        if len(partitions[0]) == 1:
+            return super().nodes(partitions)
+        return _difference(*super().nodes([list(map(_squares, factors)) for factors in partitions]))
+
+
+def _squares(value: Moments) -> Moments:
+    return Moments(value.log_mean, 2 * value.log_mean[..., None] + value.spread)
+
+
+def _difference(log_mean: Tensor, log_square: Tensor) -> Moments:
+    return Moments(log_mean, (log_square - 2 * log_mean[..., None]).masked_fill(log_mean[..., None] == -math.inf, 0))
+
+
+@torch.no_grad()
+def probe_moments(
+    circuit: Circuit,
+    x: Any,
+    p: float = 0.2,
+    masks: str = "edge",
+    covariance: str = "ignored",
+    dtypes: Iterable[torch.dtype] = (torch.float64, torch.float32),
+    *,
+    root: bool = True,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    digits: int = 50,
+    source: str = "unspecified",
+) -> pd.DataFrame:
+    """A row for each formula, dtype and layer, with the error of the plain path of `dropout_moments`.
+
+    `log_mean_error` is the largest in nats. The others are relative errors of log(1 + R), which is about R while R is
+    small: over the sums' variances and covariances, and over the products' variances. With covariances ignored, the
+    formula "printed" stands beside "relative", which is ours.
+    """
+    evidence, dropout = Evidence(circuit, x, observed), Dropout(p, masks, root)
+    one_of("covariance", covariance, ("exact", "upper", "ignored"))
+    dtypes = [working_dtype(as_dtype(dtype)) for dtype in listed(dtypes, "dtypes")]
+    bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
+    _check_size(circuit, len(evidence), covariance)
+    circuit, arrays, codes = circuit.on(device), circuit.to_arrays(), evidence.codes()
+    inputs = [
+        [(_read(nodes, False), _read(sums, covariance == "exact")) for nodes, sums in layers]
+        for layers in (
+            mpmath_moments(arrays, row, bits, dropout.rates(circuit), masks, covariance) for row in codes.numpy()
+        )
+    ]
+    formulas = {"relative": TREATMENTS[covariance](dropout)}
+    if covariance == "ignored":
+        formulas["printed"] = AsPrinted(dropout)
+    rows = []
+    for name, treatment in formulas.items():
+        for dtype in dict.fromkeys(dtypes):
+            with strict(circuit.device):
+                found = _layers(circuit, treatment, codes, dtype)
+            for number, ((nodes, sums), truths) in enumerate(zip(found, zip(*inputs, strict=True), strict=True), 1):
+                true_nodes, true_sums = (
+                    Moments(*map(_stack, zip(*kind, strict=True))) for kind in zip(*truths, strict=True)
+                )
+                keys = {"formula": name, "dtype": dtype_name(dtype), "layer": number}
+                rows.append(keys | _errors("sum", sums, true_sums) | _errors("product", nodes, true_nodes))
+    return pd.DataFrame(rows).assign(
+        p=dropout.p, masks=masks, covariance=covariance, inputs=len(evidence), reference="mpmath", source=source,
+        hardware=describe(circuit.device),
+    )  # fmt: skip
+
+
+def _check_size(circuit: Circuit, inputs: int, covariance: str) -> None:
+    if not inputs:
+        raise ValueError("x holds no inputs")
+    pairs = [layer.child_regions[0].shape[0] if layer.child_regions.ndim == 3 else 1 for layer in circuit.layers]
+    sizes = zip((layer.logits for layer in circuit.layers), pairs, strict=True)
+    operations = inputs * sum(t.numel() * (t.shape[1] // groups if covariance == "exact" else 4) for t, groups in sizes)
+    if operations > MAX_OPERATIONS:
+        raise ValueError(
+            f"mpmath would take {operations:.0e} operations, and the limit is {MAX_OPERATIONS:.0e}; "
+            "probe fewer inputs or a smaller circuit"
+        )
+
+
+def _layers(circuit: Circuit, treatment: Treatment, codes: Tensor, dtype: torch.dtype) -> list[tuple[Moments, Moments]]:
+    """Each layer's products and sums."""
+    leaves = log_leaves(circuit, circuit.leaves.weights(), codes, dtype)
+    values = list(treatment.walk(circuit, treatment.store(circuit, dtype), leaves, None))
+    nodes = (treatment.nodes(treatment.partitions(products(treatment, layer, values))) for layer in circuit.layers)
+    return list(zip(nodes, values[1:], strict=True))
+
+
+def _read(regions: list[Region], pairs: bool) -> Moments:
+    """One input's true moments in a layer, rounded to float64."""
+    context, count = regions[0].means[0].context, len(regions[0].means)
+    spread = np.zeros((len(regions), count, count if pairs else 1))
+    for number, (means, covariances) in enumerate(regions):
+        for (a, b), value in covariances.items():
+            if value and means[a] and means[b] and (pairs or a == b):
+                spread[number, a, b if pairs else 0] = context.log1p(value / (means[a] * means[b]))
+    log_mean = np.array([[float(context.ln(mean)) for mean in region.means] for region in regions])
+    return Moments(torch.from_numpy(log_mean), torch.from_numpy(spread))
+
+
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(parts), 1)
+
+
+def _errors(kind: str, found: Moments, truth: Moments) -> dict[str, float]:
+    log_mean, spread = (part.double().cpu() for part in found)
+    counted = (truth.spread > 0) & (truth.log_mean > -math.inf)[..., None]
+    errors = ((spread - truth.spread) / truth.spread)[counted].abs().nan_to_num(math.inf, math.inf).numpy()
+    row = {f"{kind}_median_error": float(np.median(errors)) if len(errors) else 0.0}
+    row[f"{kind}_max_error"] = float(errors.max(initial=0))
+    if kind == "sum":
+        off = torch.where(log_mean == truth.log_mean, 0, log_mean - truth.log_mean).abs().nan_to_num(math.inf, math.inf)
+        row = {"log_mean_error": float(off.max()), "largest_log1p_r": float(truth.spread.max())} | row
+    return row

@@ -1,0 +1,1 @@
+"""Uncertainty from dropout: moments, sampled passes, posteriors over classes, and their scores."""
