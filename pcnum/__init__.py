@@ -5,7 +5,7 @@ from types import ModuleType
 
 from pcnum.arithmetic.precision import DTYPES
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
-from pcnum.datasets import load_dataset
+from pcnum.datasets import load_dataset, load_photos
 from pcnum.hardware import describe
 from pcnum.inference import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
 from pcnum.model.circuit import Circuit
@@ -33,7 +33,7 @@ __all__ = [
     "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo", "Scheme", "Smoothing", "Tree",
     "bits_per_dimension", "certified_log_likelihood", "conditional_log_likelihood", "describe", "dropout_moments",
     "dropout_posterior", "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "image_tree", "impute",
-    "layer_values", "load_dataset", "log", "log_likelihood", "lognormal_posterior", "monte_carlo_posterior",
+    "layer_values", "load_dataset", "load_photos", "log", "log_likelihood", "lognormal_posterior", "monte_carlo_posterior",
     "posterior", "probe", "probe_moments", "rat_spn", "read_results", "reference_layers", "reference_log_likelihood",
     "sample", "table_tree", "taylor_posterior", "write_results",
 ]  # fmt: skip

@@ -42,6 +42,7 @@ class Suite(StrEnum):
     scaling = "scaling"
     startup = "startup"
     references = "references"
+    dropout = "dropout"
 
 
 @app.command()
@@ -130,8 +131,8 @@ def probe(
 def bench(
     suite: Annotated[Suite, Argument(help="What to measure.")] = Suite.compare,
     out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
-    components: Annotated[int | None, Option(help="One size, in place of the usual 64 and 256.")] = None,
-    repeats: Annotated[int, Option(help="Timed turns for each contestant, in compare and scaling.")] = 5,
+    components: Annotated[int | None, Option(help="One size, in place of the usual ones.")] = None,
+    repeats: Annotated[int, Option(help="Timed turns for each contestant, in compare, scaling and dropout.")] = 5,
     noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
     cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
     compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
@@ -152,6 +153,9 @@ def bench(
         )  # fmt: skip
     elif suite is Suite.scaling:
         table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)
+    elif suite is Suite.dropout:
+        sums = [5, 10, 20] if components is None else [components]
+        table = bench.dropout_speed(sums, repeats=repeats, device=device, progress=not quiet)
     elif suite is Suite.startup:
         table = bench.startup(components=size, device=device, progress=not quiet)
     else:
@@ -167,6 +171,7 @@ def sweep(
         Path | None, Option(help="The tables' folder: data/results, or build/results for quick.")
     ] = None,
     work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
+    study: Annotated[str | None, Option(help="Only one paper's jobs: noflo or tdi.")] = None,
     table: Annotated[list[str] | None, Option(help="Only the jobs for this table; repeat it for several.")] = None,
     dataset: Annotated[list[str] | None, Option(help="Only the jobs on this data set; repeat it for several.")] = None,
     dry_run: Annotated[
@@ -175,15 +180,14 @@ def sweep(
     device: Device = "cpu",
     quiet: Quiet = False,
 ) -> None:
-    """Run the NoFlo paper's experiments that are not yet in the results. If killed, the same command goes on."""
-    from pcnum.experiments import sweep
-    from pcnum.experiments.noflo import profiles
+    """Run the papers' experiments that are not yet in the results. If killed, the same command goes on."""
+    from pcnum.experiments import profiles, sweep
 
     results = results or Path("build/results" if profile == "quick" else RESULTS)
     if profile == "quick" and results.resolve() in (RESULTS.resolve(), sweep.RECORDED):
         raise ValueError(f"{results} holds the recorded results, which a quick run never changes; give another folder")
     hardware = pcnum.describe(device)
-    planned = profiles.select(profile, device, tables=table or (), datasets=dataset or ())
+    planned = profiles.select(profile, device, study=study, tables=table or (), datasets=dataset or ())
     todo = sweep.unfinished(planned, results)
     print(f"{len(todo):,} of {len(planned):,} jobs are not yet in {results}.")
     if dry_run:
@@ -221,8 +225,8 @@ def figures(
 def claims(
     results: Results = RESULTS, out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None
 ) -> None:
-    """Set each claim of the NoFlo paper beside the results."""
-    from pcnum.experiments.noflo.page import TITLE, page
+    """Set each claim of the two papers beside the results."""
+    from pcnum.experiments.page import TITLE, page
 
     if not results.is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")

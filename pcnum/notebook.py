@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from pcnum import gallery, plots
-from pcnum.experiments.noflo.profiles import select
+from pcnum.experiments.profiles import select
 from pcnum.experiments.sweep import RECORDED, Place, read_table, sweep
 from pcnum.files import StrPath
 from pcnum.hardware import describe

@@ -117,6 +117,6 @@ def test_a_sweep_without_its_data_fails_and_records_nothing(run, tmp_path, monke
     def missing(name):
         raise FileNotFoundError(f"put {name} here")
 
-    monkeypatch.setattr("pcnum.experiments.noflo.profiles.load_dataset", missing)
+    monkeypatch.setattr("pcnum.experiments.noflo.run.load_dataset", missing)
     assert "150 jobs were not run, for want of their data" in run("sweep paper --dataset emnist-letters")[0]
     assert not list(tmp_path.rglob("*.csv"))

@@ -10,10 +10,8 @@ from circuits import each, random_circuit, random_rat
 
 import pcnum
 from pcnum.dropout import quick, scaled
-from pcnum.dropout.log_moments import LogMoments
 from pcnum.dropout.masks import Dropout
-from pcnum.model.evidence import Evidence
-from pcnum.uncertainty.moments import LeafPrior, head_moments
+from pcnum.uncertainty.posteriors import log_moments
 
 each_mask = each("masks", ["edge", "node"])
 U32 = 2.0**-24
@@ -331,10 +329,7 @@ def test_the_moments_of_the_logarithm_are_right_to_first_order_in_p(masks):
     circuit, x, p = random_rat(1, variables=3, depth=1, repetitions=2, leaves=2, heads=2), np.array([0.5, 1, -1]), 1e-6
     heads, chance = every_mask(circuit, x, p, masks)
     logs, chance = np.log(heads[heads.all(1)] / heads[-1]), chance[heads.all(1)]
-    carrier, evidence = LogMoments(Dropout(p, masks, True), 1.0), Evidence(circuit, x[None])
-    with torch.no_grad():
-        prior = LeafPrior(circuit, evidence, 0)
-        mean, covariance = head_moments(circuit, evidence, np.arange(1), carrier, torch.float64, prior)
+    mean, covariance = log_moments(circuit, x[None], p, masks, damping=1, dtype=torch.float64)
     np.testing.assert_allclose(mean[0].numpy() - np.log(heads[-1]), chance @ logs, rtol=1e3 * p)
     np.testing.assert_allclose(covariance[0], np.cov(logs.T, aweights=chance, ddof=0), rtol=1e3 * p, atol=p**2)
 

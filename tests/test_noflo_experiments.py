@@ -10,8 +10,9 @@ import torch
 from circuits import all_states, each
 
 import pcnum
+from pcnum.experiments import profiles
 from pcnum.experiments.images import centre
-from pcnum.experiments.noflo import operations, profiles
+from pcnum.experiments.noflo import operations
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
 from pcnum.experiments.noflo.density import Density, total_mass
@@ -128,7 +129,7 @@ def test_the_cost_model_recovers_known_prices_and_ignores_held_out_rows():
 
 
 def test_the_paper_profile_is_the_whole_grid():
-    planned = pd.DataFrame([job.settings for job in profiles.jobs("paper")])
+    planned = pd.DataFrame([job.settings for job in profiles.jobs("paper", study="noflo")])
     assert len(planned) == len(planned.drop_duplicates()) == 5 * 6 * 3 * 2 * 5  # tables, sets, sizes, schemes, seeds
     assert set(planned["tree"]) == {"neighbor", "halves"} and (planned["max_epochs"] == 50).all()
     assert (paper_gaps()["gap"] > 0).all() and len(paper_tables()) == len(planned) / 5

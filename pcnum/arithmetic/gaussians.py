@@ -17,7 +17,7 @@ def log_densities(scopes: Tensor, weights: Tensor, x: Tensor, dtype: torch.dtype
     `weights` holds the means and variances. The square is multiplied out into matrix products, which are far quicker,
     only if what then cancels is below the rounding to `dtype` that follows.
     """
-    means, precisions, constants = _terms(scopes, weights)
+    means, precisions, constants = gaussian_terms(scopes, weights)
     expand, centres = _cancelling(means, precisions, dtype) is not None, means.detach().mean(2, keepdim=True)
     if expand:
         means = means - centres
@@ -45,13 +45,13 @@ def log_densities(scopes: Tensor, weights: Tensor, x: Tensor, dtype: torch.dtype
 @torch.no_grad()
 def accuracy(scopes: Tensor, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     """(r, a) such that a log-density y from `log_densities` is within r |y| + a of the truth. See docs/bounds.md."""
-    means, precisions, constants = _terms(scopes, weights)
+    means, precisions, constants = gaussian_terms(scopes, weights)
     error, width = _rounding(means), means.shape[1]
     sizes = float(constants.abs().sum(1).max())
     return 2 * error, error * (3 * sizes + width) + (_cancelling(means, precisions, dtype) or 0)
 
 
-def _terms(scopes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def gaussian_terms(scopes: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """μ, 1 / 2σ² and -log σ√(2π), each [regions, width, components]. The last two are 0 for padding."""
     means, variances = weights.chunk(2, 1)
     real = (scopes >= 0)[..., None]

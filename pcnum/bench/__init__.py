@@ -2,9 +2,20 @@
 
 from pcnum.bench.compare import benchmark
 from pcnum.bench.contestants import Disagreement
+from pcnum.bench.dropout import dropout_speed
 from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
 from pcnum.bench.report import render
 from pcnum.bench.waits import references, startup
 
-__all__ = ["Disagreement", "Rates", "benchmark", "measure_rates", "references", "render", "scaling", "startup"]
+__all__ = [
+    "Disagreement",
+    "Rates",
+    "benchmark",
+    "dropout_speed",
+    "measure_rates",
+    "references",
+    "render",
+    "scaling",
+    "startup",
+]

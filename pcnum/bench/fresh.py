@@ -24,27 +24,33 @@ def run_fresh(
     job: Callable[..., dict[str, float]], contestant: Contestant, *arguments: Any, env: Mapping[str, str] | None = None
 ) -> dict[str, float]:
     """Call one of the jobs below in a new interpreter, with as many threads, on an unbuilt copy of `contestant`."""
-    if contestant.work.device.type == "cuda":
+    return call_fresh(contestant.work.device, job, replace(contestant), *arguments, env=env)
+
+
+def call_fresh(
+    device: torch.device, job: Callable[..., Any], *arguments: Any, env: Mapping[str, str] | None = None
+) -> Any:
+    if device.type == "cuda":
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result"
         process = subprocess.run(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            input=pickle.dumps((torch.get_num_threads(), result, job, replace(contestant), *arguments)),
+            input=pickle.dumps((torch.get_num_threads(), result, device, job, *arguments)),
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})},
             capture_output=True,
         )
         if process.returncode:
             said = process.stderr.decode(errors="replace").strip()[-2000:] or "it may have run out of memory"
-            raise ChildProcessError(f"the process for {contestant} ended with status {process.returncode}: {said}")
+            raise ChildProcessError(f"the process for {arguments[0]} ended with status {process.returncode}: {said}")
         return pickle.loads(result.read_bytes())
 
 
 def serve() -> None:
-    threads, result, job, contestant, *arguments = pickle.load(sys.stdin.buffer)
+    threads, result, device, job, *arguments = pickle.load(sys.stdin.buffer)
     torch.set_num_threads(threads)
-    with strict(contestant.work.device):
-        result.write_bytes(pickle.dumps(job(contestant, *arguments)))
+    with strict(device):
+        result.write_bytes(pickle.dumps(job(*arguments)))
 
 
 def training_memory(contestant: Contestant, batch_size: int) -> dict[str, float]:
@@ -66,9 +72,13 @@ def evaluation_memory(contestant: Contestant, images: int) -> dict[str, float]:
     tiny.build()
     tiny.evaluate(x[:1].reshape(1, -1)[:, :2])
     contestant.build()
-    baseline = _held(work.device)
-    contestant.evaluate(x)
-    return {"value": (_peak(work.device) - baseline) / 1e6, "baseline_mb": baseline / 1e6}
+    return rise_in_memory(work.device, lambda: contestant.evaluate(x))
+
+
+def rise_in_memory(device: torch.device, call: Callable[[], Any]) -> dict[str, float]:
+    baseline = _held(device)
+    call()
+    return {"value": (_peak(device) - baseline) / 1e6, "baseline_mb": baseline / 1e6}
 
 
 def first_results(contestant: Contestant, batch_size: int, launched: float) -> dict[str, float]:

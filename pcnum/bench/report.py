@@ -17,12 +17,13 @@ from pcnum.hardware import describe
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")
 HEADINGS = {
-    "cache": "cache", "grown": "grown", "variables": "variables", "images": "images", "contestant": "contestant",
+    "cache": "cache", "grown": "grown", "variables": "variables", "sums": "sums", "images": "images",
+    "contestant": "contestant",
     "scheme": "scheme", "value": "value", "spread": "quartiles", "growth": "growth", "expected": "expected",
     "vs_cirkit": "vs cirkit", "vs_best_cirkit": "vs its best", "vs_plain": "vs plain", "over_floor": "/ floor",
     "compile_s": "compile s", "first_call_s": "1st call s", "baseline_mb": "baseline MB", "import_s": "import s",
     "evaluation_s": "evaluated s", "step_s": "stepped s", "mpmath_s": "mpmath s", "flint_s": "flint s",
-    "speedup": "speedup",
+    "speedup": "speedup", "memory_mb": "MB",
 }  # fmt: skip
 
 

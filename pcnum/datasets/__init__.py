@@ -1,6 +1,7 @@
-"""Image data sets: MNIST, Fashion-MNIST, EMNIST and a bundled sample."""
+"""Image data sets: MNIST, Fashion-MNIST, EMNIST, a bundled sample, and four sets of photos."""
 
 from pcnum.datasets.catalog import DATASETS
 from pcnum.datasets.load import Dataset, Split, load_dataset
+from pcnum.datasets.photos import load_photos
 
-__all__ = ["DATASETS", "Dataset", "Split", "load_dataset"]
+__all__ = ["DATASETS", "Dataset", "Split", "load_dataset", "load_photos"]

@@ -98,6 +98,10 @@ CATALOG = {
 }
 
 DATASETS = (*CATALOG, SAMPLE)
+TRAINING_IMAGES = {
+    "mnist": 60_000, "fashion-mnist": 60_000, "emnist-mnist": 60_000, "emnist-letters": 124_800,
+    "emnist-balanced": 112_800, "emnist-byclass": 697_932, "svhn": 73_257, SAMPLE: 6_000,
+}  # fmt: skip
 
 
 def canonical_name(name: str, *, sample: bool = False) -> str:

@@ -12,7 +12,7 @@ from pcnum.files import StrPath
 
 def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[File], bool]:
     """Return the entry's four files, and whether they lie in an archive that has the published md5."""
-    folders, destination = _folders(entry, root)
+    folders, destination = search_folders(entry.folder, root)
     zipped = ARCHIVE in entry.downloads
     for folder in folders:
         if zipped and (folder / ARCHIVE).exists():
@@ -36,16 +36,16 @@ def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[Fil
     return _members(entry, found[ARCHIVE]) if zipped else ([found[name] for name in entry.files], False)
 
 
-def _folders(entry: Entry, root: StrPath | None) -> tuple[list[Path], Path]:
+def search_folders(folder: str, root: StrPath | None) -> tuple[list[Path], Path]:
     """Return the folders to search, in order, and the one that takes downloads."""
     if root is not None:
         base = Path(root).expanduser()
         if base.is_file():
             raise ValueError(f"root must be a folder, and {base} is a file")
-        return [base / entry.folder, base], base / entry.folder
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pcnum" / entry.folder
+        return [base / folder, base], base / folder
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pcnum" / folder
     data = os.environ.get("PCNUM_DATA")
-    return [Path(data).expanduser() / entry.folder, cache] if data else [cache], cache
+    return [Path(data).expanduser() / folder, cache] if data else [cache], cache
 
 
 def _members(entry: Entry, path: Path) -> tuple[list[File], bool]:

@@ -42,7 +42,13 @@ class Sums(NamedTuple):
 def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape: Sequence[int]) -> Tensor:
     """True for what stays of weights [regions, outputs, inputs], in each pass. The outputs share a node's mask."""
     regions, outputs, inputs = shape
-    return torch.from_numpy(rng.random((passes, regions, outputs if masks == "edge" else 1, inputs)) >= p)
+    size = (passes, regions, outputs if masks == "edge" else 1, inputs)
+    return torch.from_numpy(rng.random(size, np.float32) >= p if p else np.ones(size, bool))
+
+
+def streams(circuit: Circuit, seed: int, key: int) -> list[np.random.Generator]:
+    """One for each layer, so that the masks depend on neither the sizes of the blocks nor the device."""
+    return [np.random.default_rng([seed, number, key]) for number in range(len(circuit.layers))]
 
 
 class Factored:

@@ -21,7 +21,7 @@ from pcnum.dropout.scaled import Window, outer_sums, window
 from pcnum.model.circuit import Circuit
 from pcnum.model.layers import ElementwiseLayer
 
-_HEADROOM = 12  # bits, for variances that exceed the largest squared mean
+HEADROOM = 12  # bits, for variances that exceed the largest squared mean
 
 
 class Scaled(NamedTuple):
@@ -39,8 +39,9 @@ class Stored(NamedTuple):
     p: float
 
 
-def serves(circuit: Circuit, dropout: Dropout) -> bool:
-    return dropout.p > 0 and all(
+def serves(circuit: Circuit) -> bool:
+    """True if every layer takes outer products of pairs from one earlier layer."""
+    return all(
         not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
         for layer in circuit.layers
     )
@@ -54,10 +55,14 @@ def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[Stored
 def heads(circuit: Circuit, stored: Sequence[Stored], log_leaves: Tensor, spread: Tensor | None) -> Moments:
     """The root's moments, as `Ignored` gives them, with NaN for the mean of a doubtful input."""
     dtype = stored[0].weights.dtype
-    arithmetic = Quick(window(dtype, _HEADROOM))
+    arithmetic = Quick(window(dtype, HEADROOM))
     leaves = arithmetic.from_log(log_leaves.mT[:, None], None if spread is None else spread.mT[:, None].expm1(), dtype)
     *_, root = walk(circuit, arithmetic, leaves, stored)
-    log_mean = (root.mean / arithmetic.window.top).log() + root.log_scale
+    return read(root, arithmetic.window)
+
+
+def read(root: Scaled, limits: Window) -> Moments:
+    log_mean = (root.mean / limits.top).log() + root.log_scale
     relative = root.variance / root.square
     log_mean.masked_fill_(~(relative.log() + log_mean).isfinite(), math.nan)
     return Moments(log_mean[:, 0].mT, relative[:, 0].mT.log1p()[..., None])

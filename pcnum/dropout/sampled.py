@@ -14,10 +14,12 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.dropout.masks import Dropout, Factored, draw_mask
+from pcnum.dropout.masks import Dropout, Factored, draw_mask, streams
 from pcnum.dropout.scaled import AT_ONCE, Window, outer_sums, scaled_block, widest, window
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
+
+HEADROOM = 1  # bit
 
 
 class Passes(NamedTuple):
@@ -74,18 +76,12 @@ class Sampled(Factored):
 def sampled_heads(
     circuit: Circuit, evidence: Evidence, dropout: Dropout, passes: int, seed: int, shared: bool, dtype: torch.dtype
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done.
-
-    Each layer draws from a stream of its own, so the masks depend on neither the sizes of the blocks nor the device.
-    """
-    arithmetic, room = Sampled(window(dtype, 1)), AT_ONCE[circuit.device.type]
+    """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
+    arithmetic, room = Sampled(window(dtype, HEADROOM)), AT_ONCE[circuit.device.type]
     leaves, *tables = (table.weights() for table in circuit.tables)
     weights = [round_to(table, dtype).mT.contiguous() for table in tables]
     # Where children come from several layers, the walk joins their values, and each needs every pass.
     joined = any(len(layer.sources) > 1 for layer in circuit.layers)
-
-    def streams(*key: int) -> list[np.random.Generator]:
-        return [np.random.default_rng([seed, number, *key]) for number in range(len(weights))]
 
     def masked(table: Tensor, p: float, rng: np.random.Generator, count: int) -> Tensor:
         if not p:
@@ -97,7 +93,7 @@ def sampled_heads(
         logs = log_leaves(circuit, leaves, evidence.codes(rows), dtype)
         start, rngs = (
             arithmetic.from_log(logs.mT.contiguous()[:, None], dtype),
-            streams(0 if shared else rows.start + 1),
+            streams(circuit, seed, 0 if shared else rows.start + 1),
         )
         together = max(1, 4 * room // max(widest(circuit) * logs.shape[1], *map(Tensor.numel, weights)))
         for first in range(0, passes, together):

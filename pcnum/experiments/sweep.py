@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from pcnum.files import StrPath
 from pcnum.hardware import describe
+from pcnum.model.circuit import Circuit
 from pcnum.results import read_results, write_results
 
 RECORDED = Path(__file__).parents[2] / "data" / "results"
@@ -43,6 +44,9 @@ class Job:
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         """The rows for each table, by the table's name."""
         raise NotImplementedError(f"{type(self).__name__} only holds settings, and adds to no table")
+
+    def check_data(self) -> None:
+        """Raise FileNotFoundError if the job needs files that are not to be had."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -98,6 +102,21 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
     if failures:
         raise JobsFailed("\n".join([f"{len(performed):,} jobs are recorded, and {len(failures):,} failed:", *failures]))
     return performed
+
+
+def train_once(name: str, place: Place, fit: Callable[..., tuple[Circuit, pd.DataFrame]]) -> Circuit:
+    """Train, resume from a checkpoint, or read the finished circuit, whichever `place.work` allows.
+
+    `fit` takes the options `checkpoint`, `device` and `progress`. Its history and origin go into the circuit's notes.
+    """
+    file, checkpoint = place.work / f"{name}.safetensors", place.work / f"{name}.checkpoint"
+    with FileLock(place.work / "locks" / file.name):
+        if not file.exists():
+            circuit, history = fit(checkpoint=checkpoint, device=place.device, progress=place.progress)
+            circuit.notes |= {"history": history.to_dict("list"), "origin": origin(place.device)}
+            circuit.save(file)
+        checkpoint.unlink(missing_ok=True)
+    return Circuit.load(file).to(place.device)
 
 
 def origin(device: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pcnum.arithmetic.counts import Counter, EvaluatingCounter
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.step import Adam, PlainStepper, Stepper
+from pcnum.dropout.quick import serves
 from pcnum.model.circuit import Circuit
 
 PATHS = ("auto", "plain", "fast")
@@ -61,6 +62,10 @@ def choose_counter(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: s
 
         return CpuCounter(circuit, scheme)
     return EvaluatingCounter(lambda: choose_evaluator(circuit, scheme, dtype, path))
+
+
+def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
+    return circuit.device.type == "cpu" and dtype == torch.float32 and not circuit.categories and serves(circuit)
 
 
 def check_path(path: str) -> str:

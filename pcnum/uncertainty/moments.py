@@ -1,5 +1,6 @@
 """Tractable Dropout Inference: the moments of a circuit's heads under dropout, in one pass."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,9 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
 from pcnum.dropout import quick
 from pcnum.dropout.masks import Dropout
-from pcnum.dropout.moments import TREATMENTS, Carrier, Paired
+from pcnum.dropout.moments import TREATMENTS, Carrier, Moments, Paired
 from pcnum.dropout.scaled import scaled_block
-from pcnum.kernels import check_path
+from pcnum.kernels import check_path, has_dropout_kernel
 from pcnum.limits import one_of, require_memory
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
@@ -62,22 +63,33 @@ def dropout_moments(
     treatment, dtype = TREATMENTS[one_of("covariance", covariance, TREATMENTS)](dropout), working_dtype(as_dtype(dtype))
     circuit = circuit.on(device)
     circuit.check_parameters()
-    prior, leaves = LeafPrior(circuit, evidence, relative_leaf_variance), circuit.leaves.weights()
-    fast = covariance == "ignored" and quick.serves(circuit, dropout)
+    prior = LeafPrior(circuit, evidence, relative_leaf_variance)
+    fast = covariance == "ignored" and dropout.p > 0 and quick.serves(circuit)
     if check_path(path) == "fast" and not fast:
         raise ValueError("the fast path is for a RAT-SPN with covariance='ignored' and p > 0")
     log_mean, spread = _room(circuit, len(evidence))
     with strict(circuit.device):
         if fast and path != "plain":
-            stored = quick.store(circuit, dropout, dtype)
-            for rows in evidence.slices(scaled_block(circuit)):
-                codes = evidence.codes(rows)
-                found = quick.heads(circuit, stored, log_leaves(circuit, leaves, codes, dtype), prior.spread(codes))
+            for rows, found in _fast_moments(circuit, evidence, dropout, dtype, prior):
                 log_mean[rows], spread[rows] = found.log_mean[0], treatment.matrix(found.spread)[0]
         left = log_mean.isnan().any(1).nonzero()[:, 0]
         if len(left):
             log_mean[left], spread[left] = head_moments(circuit, evidence, left.cpu().numpy(), treatment, dtype, prior)
     return DropoutMoments(log_mean, spread)
+
+
+def _fast_moments(
+    circuit: Circuit, evidence: Evidence, dropout: Dropout, dtype: torch.dtype, prior: "LeafPrior"
+) -> Iterator[tuple[slice, Moments]]:
+    if has_dropout_kernel(circuit, dtype) and not prior.table.any():
+        from pcnum.kernels.cpu.dropout import OuterKernel
+
+        yield from OuterKernel(circuit, dropout).moments(evidence)
+        return
+    leaves, stored = circuit.leaves.weights(), quick.store(circuit, dropout, dtype)
+    for rows in evidence.slices(scaled_block(circuit)):
+        codes = evidence.codes(rows)
+        yield rows, quick.heads(circuit, stored, log_leaves(circuit, leaves, codes, dtype), prior.spread(codes))
 
 
 def head_moments(

@@ -9,6 +9,7 @@ from torch import Tensor
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.sampled import sampled_heads
+from pcnum.kernels import check_path, has_dropout_kernel
 from pcnum.limits import MAX_PASSES, MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit
 from pcnum.model.evidence import Evidence
@@ -22,7 +23,7 @@ def dropout_samples(
 ) -> Tensor:
     """The log heads in each pass, as float64 [passes, batch, heads]. A head that loses every path is -inf.
 
-    The options are `root`, `observed` and `device` as in `dropout_moments`, `seed=0`, `dtype=torch.float64`, and
+    The options are `root`, `observed`, `device` and `path` as in `dropout_moments`, `seed=0`, `dtype=torch.float64`, and
     `shared=True`, which gives all inputs the same masks. Masks of its own for each input take far longer.
     """
     count, device, blocks = _blocks(circuit, x, p, masks, passes, **options)
@@ -78,10 +79,17 @@ def _blocks(
     dtype: torch.dtype = torch.float64,
     observed: Any = None,
     device: str | torch.device | None = None,
+    path: str = "auto",
 ) -> tuple[int, torch.device, Iterator[tuple[slice, slice, Tensor]]]:
     evidence, dropout, dtype = Evidence(circuit, x, observed), Dropout(p, masks, root), working_dtype(as_dtype(dtype))
     passes, seed = whole_number("passes", passes, most=MAX_PASSES), whole_number("seed", seed, 0, MAX_SEED)
     circuit = circuit.on(device)
     circuit.check_parameters()
     require_memory(40 * sum(t.logits.numel() for t in circuit.tables), "masking this circuit's weights", circuit.device)
+    if check_path(path) != "plain" and shared and has_dropout_kernel(circuit, dtype):
+        from pcnum.kernels.cpu.dropout import OuterKernel
+
+        return len(evidence), circuit.device, OuterKernel(circuit, dropout).samples(evidence, passes, seed)
+    if path == "fast":
+        raise ValueError("the fast path is for a RAT-SPN in float32 on the CPU, with shared masks")
     return len(evidence), circuit.device, sampled_heads(circuit, evidence, dropout, passes, seed, shared, dtype)

@@ -69,32 +69,39 @@ def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Poste
     return _average(_joint(moments.log_mean - covariance.diagonal(0, 1, 2) / 2, priors), covariance)
 
 
-@torch.no_grad()
 def dropout_posterior(
+    circuit: Circuit, x: Any, p: float = 0.2, masks: str = "edge", *, priors: Any = None, **options: Any
+) -> Posterior:
+    """An estimate of Monte Carlo dropout's posterior in one pass, which is always a distribution.
+
+    It takes the log heads to be normal, with the moments that `log_moments` gives for these `options`.
+    """
+    mean, covariance = log_moments(circuit, x, p, masks, **options)
+    return _average(_joint(mean, priors), covariance)
+
+
+@torch.no_grad()
+def log_moments(
     circuit: Circuit,
     x: Any,
     p: float = 0.2,
     masks: str = "edge",
     *,
     root: bool = True,
-    priors: Any = None,
     damping: float = DAMPING,
     dtype: torch.dtype = torch.float32,
     observed: Any = None,
     device: str | torch.device | None = None,
-) -> Posterior:
-    """An estimate of Monte Carlo dropout's posterior in one pass, which is always a distribution.
-
-    It carries the moments of the logarithms (`pcnum.dropout.log_moments`), and takes the log heads to be normal.
-    """
+) -> tuple[Tensor, Tensor]:
+    """Estimates of the log heads' mean [batch, heads] and covariance under dropout. See `pcnum.dropout.log_moments`."""
     evidence, dtype = Evidence(circuit, x, observed), working_dtype(as_dtype(dtype))
-    treatment = LogMoments(Dropout(p, masks, root), positive_number("damping", damping))
+    carrier = LogMoments(Dropout(p, masks, root), positive_number("damping", damping))
     circuit = circuit.on(device)
     circuit.check_parameters()
     with strict(circuit.device):
-        rows, prior = np.arange(len(evidence)), LeafPrior(circuit, evidence, 0.0)
-        mean, covariance = head_moments(circuit, evidence, rows, treatment, dtype, prior)
-    return _average(_joint(mean, priors), covariance)
+        return head_moments(
+            circuit, evidence, np.arange(len(evidence)), carrier, dtype, LeafPrior(circuit, evidence, 0)
+        )
 
 
 def log_priors(priors: Any, classes: int) -> Tensor:

@@ -1,15 +1,13 @@
 """The three sizes of the reproduction, and how long they take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
 
-import pandas as pd
-
 from pcnum.datasets import load_dataset
-from pcnum.datasets.catalog import SAMPLE, canonical_name
+from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import Cost, Timing
 from pcnum.experiments.noflo.density import Density, Samples
@@ -20,49 +18,16 @@ from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Job
 from pcnum.training.fit import fit
 
-PROFILES = ("quick", "full", "paper")
 SETS = ("mnist", "fashion-mnist")
 WIDTHS = {"mnist": 4.0, "fashion-mnist": 1.5}  # of the smoothing, chosen on validation images
 TRAINED_WITH = (*SCHEMES, SUSPECT.name)
 PATCHES = ("3x5", "4x4")
-TRAINING_IMAGES = {
-    "mnist": 60_000, "fashion-mnist": 60_000, "emnist-mnist": 60_000, "emnist-letters": 124_800,
-    "emnist-balanced": 112_800, "emnist-byclass": 697_932, SAMPLE: 6_000,
-}  # fmt: skip
-USUAL_EPOCHS = {0.005: 24, 0.01: 15, 0.05: 9, 0.1: 8}  # by learning rate, patience included
+USUAL_EPOCHS = {0.005: 19, 0.01: 14, 0.05: 9, 0.1: 8}  # by learning rate, patience included
 _TIMED_IMAGES = 1000
 
 
 def jobs(profile: str, device: str = "cpu") -> list[Job]:
-    """`quick` needs only the bundled sample, `full` is what is recorded, and `paper` is all of Tables 2 to 6."""
-    if profile not in PROFILES:
-        raise ValueError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
-    return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device.partition(":")[0])
-
-
-def select(profile: str, device: str = "cpu", *, tables: Sequence[str] = (), datasets: Sequence[str] = ()) -> list[Job]:
-    """A profile's jobs, or those that add to one of `tables`, or train on one of `datasets`."""
-    chosen = jobs(profile, device)
-    filters = {"table": list(tables), "dataset": [canonical_name(name, sample=False) for name in datasets]}
-    for field, wanted in filters.items():
-        known = dict.fromkeys(getattr(job, field) for job in chosen if hasattr(job, field))
-        if unknown := [name for name in wanted if name not in known]:
-            raise ValueError(
-                f"the profile {profile} has no job with the {field} {unknown[0]}; it has {', '.join(known)}"
-            )
-        chosen = [job for job in chosen if not wanted or getattr(job, field, None) in wanted]
-    return chosen
-
-
-def with_data(todo: Sequence[Job]) -> tuple[list[Job], list[str]]:
-    """The jobs whose data set can be loaded, and for each other data set the reason."""
-    missing = {}
-    for name in dict.fromkeys(job.dataset for job in todo if isinstance(job, Run)):
-        try:
-            load_dataset(name)
-        except FileNotFoundError as error:
-            missing[name] = str(error)
-    return [job for job in todo if not (isinstance(job, Run) and job.dataset in missing)], list(missing.values())
+    return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device)
 
 
 def _quick(device: str) -> list[Job]:
@@ -114,12 +79,8 @@ def _paper() -> list[Job]:
     ]
 
 
-def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
-    """Hours of training for each data set and C, from a few steps of each kind of run on this machine.
-
-    `hours` assumes `USUAL_EPOCHS` for a run that patience can stop, and `hours_at_most` that none stops early. Jobs
-    that share a circuit count once. Scoring and the timing jobs are left out.
-    """
+def training_hours(todo: Sequence[Job], device: str) -> Iterator[tuple[str, int, float, float]]:
+    """For each circuit: its data set, C, its hours if patience stops it after `USUAL_EPOCHS`, and if nothing does."""
     images = load_dataset(SAMPLE).train.x
 
     @cache
@@ -131,12 +92,9 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
         short, long = (fit(circuit, x[: batch + more], **options)["seconds"].min() for more in (0, _TIMED_IMAGES))
         return (long - short if long > short else long) / _TIMED_IMAGES
 
-    rows = []
     for run in dict.fromkeys(Density(**job.settings) for job in todo if isinstance(job, Run)):
         kind = Density(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)
         kind = replace(kind, dtype=run.dtype, pixels=run.pixels, categories=run.categories)
         epoch = seconds_an_image(kind) * math.ceil(TRAINING_IMAGES[run.dataset] * (1 - VALIDATION)) / 3600
         likely = min(run.max_epochs, USUAL_EPOCHS.get(run.lr, run.max_epochs))
-        rows.append((run.dataset, run.components, 1, epoch * likely, epoch * run.max_epochs))
-    table = pd.DataFrame(rows, columns=["dataset", "components", "runs", "hours", "hours_at_most"])
-    return table.groupby(["dataset", "components"], as_index=False, sort=False).sum()
+        yield run.dataset, run.components, epoch * likely, epoch * run.max_epochs

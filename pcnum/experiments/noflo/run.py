@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from pcnum.arithmetic.precision import as_dtype
@@ -15,7 +14,7 @@ from pcnum.datasets import load_dataset
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo.recipes import prepare
 from pcnum.experiments.noflo.slips import SLIPS
-from pcnum.experiments.sweep import Job, Place, origin
+from pcnum.experiments.sweep import Job, Place, train_once
 from pcnum.inference import log_likelihood
 from pcnum.model.circuit import Circuit
 from pcnum.model.structures import image_tree
@@ -63,21 +62,17 @@ class Run(Job):
         options = prepare(self.recipe, circuit, x, self.lr, self.smoothing, self.seed)
         return circuit.to(as_dtype(self.dtype)), options | {"scheme": self.arithmetic, "epochs": self.max_epochs}
 
+    def check_data(self) -> None:
+        load_dataset(self.dataset)
+
     def train(self, place: Place) -> "Trained":
-        """Train, resume from a checkpoint, or read the finished circuit, whichever `place.work` allows."""
         data = load_dataset(self.dataset)
-        file = place.work / ("-".join(map(str, self.settings.values())) + ".safetensors")
-        checkpoint = file.with_suffix(".checkpoint")
-        with FileLock(place.work / "locks" / file.name):
-            if not file.exists():
-                x = self.cut(data.train.x)
-                circuit, options = self.start(x)
-                options.update(checkpoint=checkpoint, device=place.device, progress=place.progress)
-                history = fit(circuit, x, source=data.label, **options)
-                circuit.notes = {"history": history.to_dict("list"), "origin": origin(place.device)}
-                circuit.save(file)
-            checkpoint.unlink(missing_ok=True)
-        return Trained(Circuit.load(file).to(place.device), self.cut(data.test.x))
+
+        def train(**more: Any) -> tuple[Circuit, pd.DataFrame]:
+            circuit, options = self.start(x := self.cut(data.train.x))
+            return circuit, fit(circuit, x, source=data.label, **options, **more)
+
+        return Trained(train_once("-".join(map(str, self.settings.values())), place, train), self.cut(data.test.x))
 
 
 @dataclass(frozen=True)

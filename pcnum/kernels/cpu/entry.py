@@ -55,8 +55,9 @@ def _compile(sources: int) -> Any:
     return run
 
 
-_SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-run = _compile(zlib.crc32(_SOURCES + repr((BETA_1, BETA_2, EPSILON)).encode()))
+_TEXT = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+SOURCES = zlib.crc32(_TEXT + repr((BETA_1, BETA_2, EPSILON)).encode())
+run = _compile(SOURCES)
 
 
 @cache

@@ -1,0 +1,162 @@
+"""The colour images of the TDI slides' table: SVHN, CIFAR-100, CINIC-10 and LSUN."""
+
+import io
+import pickle
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pcnum.datasets.download import download_file, md5
+from pcnum.datasets.locate import search_folders
+from pcnum.files import StrPath
+from pcnum.limits import one_of, require_memory, whole_number
+
+SIDE = 32
+_SCENES = "*_val_lmdb"  # the TDI paper's code tests on the validation images of LSUN's ten scenes
+Arrays = tuple[np.ndarray, np.ndarray | None]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Photos:
+    """Images `x`, uint8 [N, 32, 32, 3], their classes `y` where the slides' table needs them, and their source."""
+
+    x: torch.Tensor
+    y: torch.Tensor | None
+    label: str
+
+
+class Form(NamedTuple):
+    """The files or folders that hold a split. With a published md5, it can be downloaded from `url`."""
+
+    name: str
+    read: Callable[[Path, str, int | None], Arrays]
+    url: str = ""
+    md5: str = ""
+
+
+def load_photos(
+    name: str, split: str = "test", *, limit: int | None = None, root: StrPath | None = None, download: bool = True
+) -> Photos:
+    """One split of "svhn", "cifar100", "cinic10" or "lsun", found as `load_dataset` finds its files.
+
+    `limit` takes so many images: the first, or evenly spaced ones from the two sets that are sorted.
+    """
+    name = one_of("the data set", str(name).lower().replace("-", ""), PHOTOS)
+    title, splits = PHOTOS[name]
+    forms, limit = splits[one_of(f"the split of {title}", split, splits)], limit and whole_number("limit", limit)
+    folders, destination = search_folders(name, root)
+    found = [(form, path) for folder in folders for form in forms for path in sorted(folder.glob(form.name))]
+    form, path = found[0] if found else (forms[0], destination / forms[0].name)
+    if not found:
+        advice = f"{title} was not found. Put {form.name}, from {form.url}, in {' or '.join(map(str, folders))}"
+        if not (download and form.md5):
+            raise FileNotFoundError(advice)
+        try:
+            download_file(form.url, path, form.md5)
+        except ConnectionError as error:
+            raise FileNotFoundError(f"{advice}; the download failed ({error})") from error
+    verified = bool(form.md5) and md5(path) == form.md5
+    if form.read is _cifar_archive and not verified:
+        raise ValueError(f"{path} does not have the published md5 {form.md5}. It holds pickles, so it was not opened")
+    try:
+        x, y = form.read(path, split, limit)
+        if x.dtype != np.uint8 or x.shape[1:] != (SIDE, SIDE, 3) or not len(x) or (y is not None and len(y) != len(x)):
+            raise ValueError(f"its images are {x.dtype} {list(x.shape)}, not uint8 [N, 32, 32, 3] with a label each")
+    except (ValueError, LookupError, OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not {title} as published: {error}") from error
+    labels = None if y is None else torch.tensor(y[:limit], dtype=torch.int64)
+    source = "full set" if verified else "unverified files"
+    return Photos(torch.from_numpy(x[:limit].copy()), labels, f"{title} ({source})")
+
+
+def _svhn(path: Path, split: str, limit: int | None) -> Arrays:
+    from scipy.io import matlab
+
+    try:
+        require_memory(2 * sum(int(np.prod(shape)) for _, shape, _ in matlab.whosmat(path)), f"reading {path}")
+        content = matlab.loadmat(path, variable_names=["X", "y"])
+    except (matlab.MatReadError, TypeError, NotImplementedError) as error:
+        raise ValueError(error) from error
+    labels = content["y"].ravel()
+    if not np.isin(labels, range(1, 11)).all():
+        raise ValueError("its labels must run from 1 to 10, where 10 is the digit 0")
+    return np.moveaxis(content["X"], -1, 0), labels % 10
+
+
+def _cifar_archive(path: Path, split: str, limit: int | None) -> Arrays:
+    with tarfile.open(path) as archive:
+        batch = pickle.load(_member(archive, f"cifar-100-python/{split}"), encoding="latin1")
+    return batch["data"].reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), np.array(batch["fine_labels"])
+
+
+def _cifar_arrays(path: Path, split: str, limit: int | None) -> Arrays:
+    with np.load(path) as arrays:
+        return arrays["images"], arrays["fine_labels"]
+
+
+def _cinic_archive(path: Path, split: str, limit: int | None) -> Arrays:
+    with tarfile.open(path) as archive:
+        members = {m.name: m for m in archive if m.isfile() and Path(m.name).match(f"{split}/*/[!.]*.png")}
+        names = _spaced(sorted(members), limit)
+        in_file_order = sorted(names, key=lambda name: members[name].offset)  # gzip can only seek forwards cheaply
+        images = {name: _decode(_member(archive, members[name])) for name in in_file_order}
+    return np.array([images[name] for name in names]), None
+
+
+def _cinic_folder(path: Path, split: str, limit: int | None) -> Arrays:
+    return np.array([_decode(file) for file in _spaced(sorted(path.glob("*/[!.]*.png")), limit)]), None
+
+
+def _lsun(path: Path, split: str, limit: int | None) -> Arrays:
+    import lmdb
+
+    images, scenes = [], sorted(path.parent.glob(_SCENES))
+    for scene in scenes:
+        try:
+            with lmdb.open(str(scene), readonly=True, lock=False) as database, database.begin() as reader:
+                records = _spaced(list(reader.cursor().iternext(keys=False)), limit)
+        except lmdb.Error as error:
+            raise ValueError(error) from error
+        images += [_decode(io.BytesIO(record)) for record in records]
+    return np.array(_spaced(images, limit)), None
+
+
+def _member(archive: tarfile.TarFile, member: str | tarfile.TarInfo) -> IO[bytes]:
+    if (file := archive.extractfile(member)) is None:
+        raise ValueError(f"{member} is not a file")
+    return file
+
+
+def _spaced(items: Sequence[Any], limit: int | None) -> list[Any]:
+    count = min(len(items), limit or len(items))
+    return [items[place * len(items) // count] for place in range(count)]
+
+
+def _decode(file: Path | IO[bytes]) -> np.ndarray:
+    from PIL import Image
+
+    with Image.open(file) as image:
+        return np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
+_SVHN, _CINIC = "http://ufldl.stanford.edu/housenumbers/", "https://datashare.ed.ac.uk/handle/10283/3192"
+_CIFAR = Form(
+    "cifar-100-python.tar.gz", _cifar_archive, "http://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
+    "eb9058c3a382ffc7106e4002c42a8d85",
+)  # fmt: skip
+PHOTOS: dict[str, tuple[str, dict[str, list[Form]]]] = {
+    "svhn": ("SVHN", {
+        "train": [Form("train_32x32.mat", _svhn, _SVHN + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373")],
+        "test": [Form("test_32x32.mat", _svhn, _SVHN + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3")],
+    }),
+    "cifar100": ("CIFAR-100", {"train": [_CIFAR], "test": [_CIFAR, Form("test.npz", _cifar_arrays)]}),
+    "cinic10": ("CINIC-10", {"test": [Form("CINIC-10.tar.gz", _cinic_archive, _CINIC), Form("test", _cinic_folder)]}),
+    "lsun": ("LSUN", {"test": [Form(_SCENES, _lsun, "https://github.com/fyu/lsun")]}),
+}  # fmt: skip

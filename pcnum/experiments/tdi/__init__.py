@@ -1,0 +1,1 @@
+"""Tractable Dropout Inference against Monte Carlo dropout."""

@@ -1,0 +1,135 @@
+"""Telling outliers by a classifier's entropy, and how near each posterior is to a long Monte Carlo run."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+import pcnum
+from pcnum.experiments.sweep import Place
+from pcnum.experiments.tdi.run import (
+    LOGNORMAL,
+    LONG_RUN,
+    MASKS,
+    METHODS,
+    MONTE_CARLO,
+    OURS,
+    PLAIN,
+    TDI,
+    TDI_EXACT,
+    VALIDATION,
+    Classifier,
+)  # fmt: skip
+from pcnum.training.loop import split_rows
+from pcnum.uncertainty import scores
+from pcnum.uncertainty.posteriors import Posterior
+
+BINS, DAMPINGS = 25, (0.55, 0.7, 0.85, 1.0)
+
+
+@dataclass(frozen=True)
+class Accuracy(Classifier):
+    """The plain circuit on the whole test set."""
+
+    table: ClassVar[str] = "classifiers"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        run, test = self.train(place), self.known("test")
+        history = pd.DataFrame(run.circuit.notes["history"])
+        kept = history[history["kept"]].iloc[0]
+        row = {
+            "test_accuracy": scores.accuracy(pcnum.posterior(run.circuit, run.standardise(test.x)).mean.cpu(), test.y),
+            "test_images": len(test.x), "validation_accuracy": 1 - kept["validation_error"], "kept_epoch": kept["epoch"],
+            "seconds": history["seconds"].sum(), "source": test.source,
+        }  # fmt: skip
+        return {self.table: pd.DataFrame([row | run.circuit.notes["origin"]])}
+
+
+@dataclass(frozen=True)
+class Pair(Classifier):
+    """A classifier, and at most `images` inliers and outliers, under dropout at the rate `p`."""
+
+    outliers: str = ""
+    p: float = 0.2
+    images: int = 2000
+    long_run: int = 2000
+
+    def check_data(self) -> None:
+        super().check_data()
+        self.unknown(self.outliers, "test", 1)
+
+
+@dataclass(frozen=True)
+class Outliers(Pair):
+    """A row of scores for each method, and histograms of its entropy. `standardised` is "training" or "own"."""
+
+    table: ClassVar[str] = "outliers"
+    standardised: str = "training"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        run, methods = self.train(place), (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
+        sets = self.known("test").take(slice(self.images)), self.unknown(self.outliers, "test", self.images)
+        inside, outside = (
+            run.posteriors(run.standardise(images.x, own=self.standardised == "own"), self.p, methods, self.long_run)
+            for images in sets
+        )
+        tables = {self.table: compare(inside, outside, sets[0].y)}
+        if (self.seed, self.standardised, self.p) == (0, "training", self.train_p):
+            tables["entropies"] = _histograms({"inliers": inside, "outliers": outside})
+        source = " against ".join(dict.fromkeys(images.source for images in sets))
+        return {name: table.assign(source=source) for name, table in tables.items()}
+
+
+@dataclass(frozen=True)
+class Choice(Pair):
+    """The candidates for our posterior, on validation images and on outliers from the other set's training images."""
+
+    table: ClassVar[str] = "choice"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        run, training = self.train(place), self.known("train")
+        validation = training.take(split_rows(len(training.x), VALIDATION, self.seed)[1][: self.images])
+        found = []
+        for images in (validation, self.unknown(self.outliers, "train", self.images)):
+            x = run.standardise(images.x)
+            found.append(run.posteriors(x, self.p, (PLAIN, TDI, TDI_EXACT, LOGNORMAL, LONG_RUN), self.long_run))
+            for damping in DAMPINGS:
+                name = f"moments of logarithms, damping {damping:g}"
+                found[-1][name] = pcnum.dropout_posterior(run.circuit, x, self.p, MASKS, root=False, damping=damping)
+        return {self.table: compare(found[0], found[1], validation.y).assign(source=validation.source)}
+
+
+def compare(inside: dict[str, Posterior], outside: dict[str, Posterior], labels: Tensor) -> pd.DataFrame:
+    """A Taylor posterior is scored as the authors' code leaves it, and `left_simplex` counts where that changed it."""
+    rows = []
+    for method in inside:
+        known, unknown = inside[method].clipped().cpu(), outside[method].clipped().cpu()
+        row: dict[str, Any] = {
+            "method": method,
+            "accuracy": scores.accuracy(known, labels),
+            "calibration_error": scores.calibration_error(known, labels),
+            "roc_auc": scores.roc_auc(scores.entropy(known), scores.entropy(unknown)),
+            "fpr_at_95": scores.false_positive_rate(scores.entropy(known), scores.entropy(unknown)),
+        }
+        for side, found, mean in (("in", inside, known), ("out", outside, unknown)):
+            row[f"area_{side}"] = scores.slides_area(scores.entropy(mean))
+            row[f"distance_{side}"] = scores.total_variation(mean, found[LONG_RUN].mean.cpu())
+            row[f"left_simplex_{side}"] = int(found[method].outside.sum())
+            row[f"images_{side}"] = len(mean)
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _histograms(sides: dict[str, dict[str, Posterior]]) -> pd.DataFrame:
+    edges, tables = torch.arange(BINS, dtype=torch.float64) / BINS, []
+    for side, found in sides.items():
+        for method in METHODS:
+            bins = torch.bucketize(scores.entropy(found[method].clipped().cpu()), edges[1:], right=True)
+            counts = np.bincount(bins.numpy(), minlength=BINS)
+            tables.append(
+                pd.DataFrame({"side": side, "method": method, "entropy_from": edges.numpy(), "count": counts})
+            )
+    return pd.concat(tables, ignore_index=True)

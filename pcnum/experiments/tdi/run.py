@@ -1,0 +1,137 @@
+"""One classifier, the images that it is shown, and the posteriors that are compared on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+import pcnum
+from pcnum.datasets.catalog import SAMPLE
+from pcnum.datasets.photos import PHOTOS, load_photos
+from pcnum.experiments.sweep import Job, Place, train_once
+from pcnum.limits import one_of
+from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.posteriors import Posterior
+
+HELD_OUT, MASKS, PASSES, VALIDATION = "held-out classes", "node", 100, 0.05
+PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance", "log-normal", "ours"
+MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
+METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
+RECIPES: dict[str, dict[str, Any]] = {"ours": {}, "authors": {"lr": 1e-3, "leaf_lr": 1e-3, "anneal": False}}
+
+
+class Images(NamedTuple):
+    """Grey levels from 0 to 255, [N, height, width] or with a last axis of colours."""
+
+    x: Tensor
+    y: Tensor
+    source: str
+
+    def take(self, rows: Any) -> "Images":
+        return Images(self.x[rows], self.y[rows], self.source)
+
+
+def load_images(name: str, split: str, limit: int | None = None) -> Images:
+    if name in PHOTOS:
+        photos = load_photos(name, split, limit=limit)
+        return Images(photos.x, torch.full((len(photos.x),), -1) if photos.y is None else photos.y, photos.label)
+    data = pcnum.load_dataset(name)
+    part = data.train if split == "train" else data.test
+    return Images(part.x[:limit], part.y[:limit], data.label)
+
+
+def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each colour, from the counts of its levels."""
+    channels = x.reshape(-1, x.shape[3] if x.ndim == 4 else 1).T
+    shares, levels = (
+        torch.stack([c.bincount(minlength=256) for c in channels]).double() / channels.shape[1],
+        torch.arange(256.0).double(),
+    )
+    mean = shares @ levels
+    return mean.float(), (shares @ levels**2 - mean**2).sqrt().float()
+
+
+@dataclass(frozen=True)
+class Classifier(Job):
+    """A RAT-SPN on the first `classes` classes, with `sums` sums and leaves a region. Jobs with these share it."""
+
+    dataset: str
+    classes: int = 10
+    sums: int = 10
+    recipe: str = "ours"
+    train_p: float = 0.2
+    max_epochs: int = 12
+    seed: int = 0
+
+    def check_data(self) -> None:
+        load_images(self.dataset, "test", 1)
+
+    def known(self, split: str) -> Images:
+        images = load_images(self.dataset, split)
+        return images.take(images.y < self.classes)
+
+    def unknown(self, name: str, split: str, count: int) -> Images:
+        """Outliers. For a grey model, photos are made grey and scaled down."""
+        if name == HELD_OUT:
+            images = load_images(self.dataset, split)
+            return images.take((images.y >= self.classes).nonzero()[:count, 0])
+        images = load_images(name, split, count)
+        if images.x.ndim == 3 or self.dataset in PHOTOS:
+            return images
+        from PIL import Image
+
+        grey = [
+            Image.fromarray(photo).convert("L").resize((28, 28), Image.Resampling.BILINEAR)
+            for photo in images.x.numpy()
+        ]
+        return images._replace(x=torch.from_numpy(np.array(grey)))
+
+    def train(self, place: Place) -> "Trained":
+        def fit(**options: Any) -> tuple[Circuit, pd.DataFrame]:
+            x, y, source = self.known("train")
+            circuit = pcnum.rat_spn(x.shape[1:], self.classes, sums=self.sums, leaves=self.sums, seed=self.seed)
+            circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
+            options |= RECIPES[one_of("recipe", self.recipe, RECIPES)] | {
+                "batch_size": 50 if self.dataset == SAMPLE else 200
+            }
+            return circuit, pcnum.fit_classifier(
+                circuit, Trained(circuit).standardise(x), y, p=self.train_p, masks=MASKS, epochs=self.max_epochs,
+                validation=VALIDATION, seed=self.seed, source=source, **options,
+            )  # fmt: skip
+
+        name = "-".join(str(getattr(self, field.name)) for field in fields(Classifier))
+        return Trained(train_once(f"rat-{name}", place, fit))
+
+
+@dataclass(frozen=True)
+class Trained:
+    circuit: Circuit
+
+    def standardise(self, x: Tensor, *, own: bool = False) -> Tensor:
+        """With the training set's statistics, or with its `own` as the authors do."""
+        mean, deviation = statistics(x) if own else map(torch.tensor, self.circuit.notes["standard"])
+        return x.to(torch.float32, copy=True).sub_(mean).div_(deviation)
+
+    def estimators(self, x: Tensor, p: float, long_run: int = 0) -> dict[str, Callable[[], Posterior]]:
+        """Each method, in float32 with node masks and no dropout at the root. The long run has masks of its own."""
+        given: tuple[Circuit, Tensor, float, str] = (self.circuit, x, p, MASKS)
+        options: dict[str, Any] = {"root": False, "dtype": torch.float32}
+        exact = cache(lambda: pcnum.dropout_moments(*given, "exact", **options))
+        return {
+            PLAIN: lambda: pcnum.posterior(self.circuit, x),
+            TDI: lambda: pcnum.taylor_posterior(pcnum.dropout_moments(*given, "ignored", **options)),
+            TDI_EXACT: lambda: pcnum.taylor_posterior(exact()),
+            LOGNORMAL: lambda: pcnum.lognormal_posterior(exact()),
+            OURS: lambda: pcnum.dropout_posterior(*given, **options),
+            MONTE_CARLO: lambda: pcnum.monte_carlo_posterior(*given, PASSES, seed=1, **options),
+            LONG_RUN: lambda: pcnum.monte_carlo_posterior(*given, long_run, **options),
+        }
+
+    def posteriors(self, x: Tensor, p: float, methods: Sequence[str], long_run: int = 0) -> dict[str, Posterior]:
+        estimators = self.estimators(x, p, long_run)
+        return {method: estimators[method]() for method in methods}

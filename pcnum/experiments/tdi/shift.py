@@ -1,0 +1,65 @@
+"""Accuracy and entropy as the test images are rotated or corrupted."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import ndimage
+
+from pcnum.experiments.sweep import Place
+from pcnum.experiments.tdi.run import METHODS, Classifier
+from pcnum.limits import one_of
+from pcnum.uncertainty import scores
+
+ROTATION = "rotation"
+
+
+def _elastic(x: np.ndarray, pixels: float, rng: np.random.Generator) -> np.ndarray:
+    """Move each pixel by a smooth random field, with this standard deviation."""
+    field = ndimage.gaussian_filter(rng.standard_normal((2, *x.shape)), 3, axes=(2, 3))
+    places = np.indices(x.shape, float)
+    places[1:] += pixels * field / field.std()
+    return ndimage.map_coordinates(x, places, order=1)
+
+
+SHIFTS: dict[str, tuple[Callable[[np.ndarray, float, np.random.Generator], np.ndarray], Sequence[float]]] = {
+    ROTATION: (lambda x, degrees, _: ndimage.rotate(x, degrees, (1, 2), reshape=False, order=1), range(5, 91, 5)),
+    "brightness": (lambda x, lift, _: x + lift, (0.1, 0.2, 0.3, 0.4, 0.5)),
+    "elastic": (_elastic, (0.5, 1, 1.5, 2, 3)),
+    "Gaussian noise": (lambda x, sigma, rng: rng.normal(x, sigma), (0.1, 0.2, 0.3, 0.45, 0.6)),
+    "blur": (lambda x, pixels, _: ndimage.gaussian_filter(x, pixels, axes=(1, 2)), (0.75, 1.25, 1.75, 2.25, 3)),
+}
+"""What each does to grey levels from 0 to 1, and its strengths."""
+
+
+def shifted(x: torch.Tensor, shift: str, strength: float) -> torch.Tensor:
+    """Grey images from 0 to 255, with black beyond their edges."""
+    levels = SHIFTS[one_of("shift", shift, SHIFTS)][0](x.numpy() / 255, strength, np.random.default_rng(0))
+    return torch.from_numpy((255 * levels.clip(0, 1)).round().astype(np.uint8))
+
+
+@dataclass(frozen=True)
+class Shift(Classifier):
+    """A row for each method and severity, from 0 for the images as they are. `every` skips severities."""
+
+    table: ClassVar[str] = "shift"
+    shift: str = ROTATION
+    p: float = 0.2
+    images: int = 2000
+    every: int = 1
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        run, test, rows = self.train(place), self.known("test").take(slice(self.images)), []
+        for severity, strength in list(enumerate((0, *SHIFTS[self.shift][1])))[:: self.every]:
+            x = run.standardise(shifted(test.x, self.shift, strength) if severity else test.x)
+            for method, found in run.posteriors(x, self.p, METHODS).items():
+                mean = found.clipped().cpu()
+                rows.append({
+                    "severity": severity, "strength": strength, "method": method,
+                    "accuracy": scores.accuracy(mean, test.y), "median_entropy": float(scores.entropy(mean).quantile(0.5)),
+                    "mean_entropy": float(scores.entropy(mean).mean()), "source": test.source,
+                })  # fmt: skip
+        return {self.table: pd.DataFrame(rows)}

@@ -1,0 +1,239 @@
+"""A RAT-SPN under dropout in float32, a tile of inputs at a time: the twins are `Quick` and `Sampled`.
+
+A region's slot has rows of TILE floats: its log scale, then each component's mean, its square, and its variance. Passes
+with masks use no squares or variances. `limits` holds the window's top and bottom, and 1 / u.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+from pcnum.kernels.cpu.elementary import exp, log
+from pcnum.kernels.cpu.entry import SOURCES
+from pcnum.kernels.cpu.matrix import multiply
+from pcnum.kernels.cpu.simd import (
+    FLUSHING,
+    LANES,
+    Lanes,
+    Pointer,
+    double,
+    doubles,
+    floats,
+    fma,
+    inlined,
+    kernel,
+    load,
+    single,
+    store,
+    swap_underflow,
+    where,
+)
+
+TILE = 4 * LANES
+REGION = np.dtype(
+    [(name, np.int64) for name in ("slot", "outputs", "width", "partitions", "children", "weights", "mask", "mask_row")]
+    + [("p", np.float32)],
+    align=True,
+)
+"""Offsets into the other arrays. `width` is each child's, and `mask_row` the mask's stride from output to output."""
+
+
+@inlined
+def _larger(a: Lanes, b: Lanes) -> Lanes:
+    return where(a > b, a, b)
+
+
+@inlined
+def _flush(values: Lanes, limits: Any) -> Lanes:
+    return where(values < limits[1], 0.0, values)
+
+
+@kernel
+def _leaf(x: Pointer, scope: Any, terms: Any, missing: bool, logs: Pointer, slot: Pointer, limits: Any) -> None:
+    """`terms` is [components, width, 3]: the mean, minus half the precision, and the normaliser's logarithm."""
+    components = terms.shape[0]
+    for lane in range(0, TILE, 2 * LANES):
+        for component in range(components):
+            first, second, constants = double(0.0), double(0.0), 0.0
+            for place in range(len(scope)):
+                row, term = x + (scope[place] * TILE + lane), terms[component, place]
+                a, b = load(row, 0) - term[0], load(row, LANES) - term[0]
+                if missing:
+                    first = where(a < math.inf, fma(a * term[1], a, first) + term[2], first)
+                    second = where(b < math.inf, fma(b * term[1], b, second) + term[2], second)
+                else:
+                    first, second, constants = (
+                        fma(a * term[1], a, first),
+                        fma(b * term[1], b, second),
+                        constants + term[2],
+                    )
+            store(logs, component * TILE + lane, first + constants)
+            store(logs, component * TILE + lane + LANES, second + constants)
+    for lane in range(0, TILE, LANES):
+        shift = load(logs, lane)
+        for component in range(1, components):
+            shift = _larger(load(logs, component * TILE + lane), shift)
+        store(slot, lane, single(shift))
+        for component in range(components):
+            ratio = exp(single(load(logs, component * TILE + lane) - shift))
+            mean = _flush(ratio * limits[0], limits)
+            store(slot, (1 + component) * TILE + lane, mean)
+            store(slot, (1 + components + component) * TILE + lane, _flush(mean * ratio, limits))
+
+
+@inlined
+def _common_scale(values: Pointer, children: Any, partitions: int, lane: int) -> Lanes:
+    scale = single(-3e38)
+    for partition in range(partitions):
+        own = load(values + children[2 * partition], lane) + load(values + children[2 * partition + 1], lane)
+        scale = _larger(scale, own)  # a NaN stays
+        scale = where(own < math.inf, scale, own)
+    return scale
+
+
+@inlined
+def _largest(rows: Pointer, count: int, lane: int) -> Lanes:
+    found = load(rows, lane)
+    for row in range(1, count):
+        found = _larger(load(rows, row * TILE + lane), found)
+    return found
+
+
+@inlined
+def _sums(weights: Pointer, region: Any, partition: int, products: Pointer, out: Pointer) -> None:
+    size = region.width * region.width
+    matrix, shape = (weights + partition * size, size * region.partitions, 1), (region.outputs, size, TILE)
+    multiply(matrix, (products, TILE), (out, TILE), shape, partition > 0, (products, 0))
+
+
+@kernel
+def _means(region: Any, children: Any, weights: Pointer, values: Pointer, products: Pointer) -> None:
+    """The region's scale, and its sums of the children's means before they are rescaled."""
+    slot, width = values + region.slot, region.width
+    for lane in range(0, TILE, LANES):
+        store(slot, lane, _common_scale(values, children, region.partitions, lane))
+    for partition in range(region.partitions):
+        left, right = values + children[2 * partition], values + children[2 * partition + 1]
+        if region.partitions > 1:
+            for lane in range(0, TILE, LANES):
+                factor = exp(load(left, lane) + load(right, lane) - load(slot, lane))
+                for i in range(width):
+                    store(products, (width * width + i) * TILE + lane, load(left, (1 + i) * TILE + lane) * factor)
+            left = products + (width * width - 1) * TILE
+        for i in range(width):
+            row = left + (1 + i) * TILE
+            a, b, c, d = load(row, 0), load(row, LANES), load(row, 2 * LANES), load(row, 3 * LANES)
+            for j in range(width):
+                source, target = right + (1 + j) * TILE, products + (i * width + j) * TILE
+                store(target, 0, a * load(source, 0))
+                store(target, LANES, b * load(source, LANES))
+                store(target, 2 * LANES, c * load(source, 2 * LANES))
+                store(target, 3 * LANES, d * load(source, 3 * LANES))
+        _sums(weights, region, partition, products, slot + TILE)
+
+
+@kernel
+def _sampled(region: Any, children: Any, weights: Any, mask: Any, values: Pointer, room: Pointer, limits: Any) -> None:
+    inputs, slot = region.partitions * region.width**2, values + region.slot
+    masked = room + (region.width**2 + 2 * region.width) * TILE
+    for output in range(region.outputs):
+        row, kept = weights[region.weights + output * inputs :], mask[region.mask + output * region.mask_row :]
+        for place in range(inputs):
+            masked[output * inputs + place] = row[place] * kept[place]
+    _means(region, children, masked, values, room)
+    for lane in range(0, TILE, LANES):
+        largest = _largest(slot + TILE, region.outputs, lane)
+        factor = single(limits[0]) / _larger(largest, single(limits[1]))
+        store(slot, lane, where(largest > 0.0, load(slot, lane) - log(factor * limits[0]), -math.inf))
+        for output in range(1, region.outputs + 1):
+            store(slot, output * TILE + lane, _flush(load(slot, output * TILE + lane) * factor, limits))
+
+
+@kernel
+def _moments(
+    region: Any, children: Any, weights: Any, values: Pointer, room: Pointer, limits: Any, exact: bool
+) -> None:
+    """`weights` holds the weights, then their squares. `exact` children have no variance."""
+    slot, width, outputs, top = values + region.slot, region.width, region.outputs, limits[0]
+    _means(region, children, floats(weights[0].ctypes.data) + region.weights, values, room)
+    variances, ceilings = slot + (1 + 2 * outputs) * TILE, slot + (1 + outputs) * TILE
+    squares, extra = floats(weights[1].ctypes.data) + region.weights, room + width * width * TILE
+    for partition in range(region.partitions):
+        left, right = values + children[2 * partition], values + children[2 * partition + 1]
+        for lane in range(0, TILE, LANES):
+            factor, ceiling = single(1.0), load(ceilings, lane) if partition else single(0.0)
+            if region.partitions > 1:
+                factor = exp((load(left, lane) + load(right, lane) - load(slot, lane)) * 2.0)
+            for j in range(width):
+                square = load(right, (1 + width + j) * TILE + lane)
+                variance = single(0.0) if exact else load(right, (1 + 2 * width + j) * TILE + lane)
+                store(extra, j * TILE + lane, fma(square, region.p, variance) * factor)
+                if not exact:
+                    store(extra, (width + j) * TILE + lane, (variance + square) * factor)
+                    ceiling = _larger(_larger(variance, load(left, (1 + 2 * width + j) * TILE + lane)), ceiling)
+            store(ceilings, lane, ceiling)
+        for i in range(width):
+            own, varying = left + (1 + width + i) * TILE, left + (1 + 2 * width + i) * TILE
+            for lane in range(0, TILE, 2 * LANES):
+                a, b = load(own, lane), load(own, lane + LANES)
+                c, d = load(varying, lane), load(varying, lane + LANES)
+                for j in range(width):
+                    first, second = a * load(extra, j * TILE + lane), b * load(extra, j * TILE + lane + LANES)
+                    if not exact:
+                        first = fma(c, load(extra, (width + j) * TILE + lane), first)
+                        second = fma(d, load(extra, (width + j) * TILE + lane + LANES), second)
+                    store(room, (i * width + j) * TILE + lane, first)
+                    store(room, (i * width + j) * TILE + lane + LANES, second)
+        _sums(squares, region, partition, room, variances)
+    q = np.float32(1) - region.p
+    for lane in range(0, TILE, LANES):
+        lost = (load(ceilings, lane) + top) * limits[1]
+        floor = lost * fma(lost, region.partitions * width * width, 8.0) * limits[2]
+        largest = _largest(slot + TILE, outputs, lane)
+        factor, ratio = single(top) / largest, largest * (1 / (top * top))
+        scale, inverse = load(slot, lane) + log(ratio * q), single(1.0) / (ratio * q)
+        for output in range(1, outputs + 1):
+            mean, variance = load(slot, output * TILE + lane), load(variances, (output - 1) * TILE + lane)
+            scale = where(mean > floor, where(variance > floor, scale, math.nan), math.nan)
+            mean = mean * factor
+            store(slot, output * TILE + lane, _flush(mean, limits))
+            store(slot, (outputs + output) * TILE + lane, _flush(mean * (1 / top) * mean, limits))
+            store(variances, (output - 1) * TILE + lane, _flush(variance * factor * inverse, limits))
+        store(slot, lane, scale)
+
+
+def _compile(sources: int) -> Any:
+    @numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+    def run_tiles(circuit: Any, x: Any, missing: bool, masks: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
+        """Fill `out` [passes, rows of the root's slot, inputs] from input `at`: with moments if `masks` has no passes."""
+        scopes, terms, slots, regions, children, weights = circuit
+        columns, logs, slot_memory, room = memory
+        values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)
+        for start in range(0, len(x), TILE):
+            count = min(TILE, len(x) - start)
+            for first in range(0, count, 8):
+                for variable in range(x.shape[1]):
+                    for lane in range(first, min(first + 8, count)):
+                        columns[variable, lane] = x[start + lane, variable]
+            for leaf in range(len(scopes)):
+                pointers = doubles(logs.ctypes.data), values + slots[leaf]
+                _leaf(doubles(columns.ctypes.data), scopes[leaf], terms[leaf], missing, *pointers, limits)
+            for number in range(len(out)):
+                for region in regions:
+                    own = children[region.children :]
+                    if len(masks):
+                        _sampled(region, own, weights[0], masks[number], values, floats(room.ctypes.data), limits)
+                    else:
+                        _moments(region, own, weights, values, floats(room.ctypes.data), limits, own[0] <= slots[-1])
+                for row in range(out.shape[1]):
+                    for lane in range(count):
+                        out[number, row, at + start + lane] = values[regions[-1].slot + row * TILE + lane]
+        swap_underflow(callers_mode)
+        return sources
+
+    return run_tiles
+
+
+run_tiles = _compile(SOURCES)
