@@ -33,9 +33,9 @@ __all__ = [
     "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo", "Scheme", "Smoothing", "Tree",
     "bits_per_dimension", "certified_log_likelihood", "conditional_log_likelihood", "describe", "dropout_moments",
     "dropout_posterior", "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "image_tree", "impute",
-    "layer_values", "load_dataset", "load_photos", "log", "log_likelihood", "lognormal_posterior", "monte_carlo_posterior",
-    "posterior", "probe", "probe_moments", "rat_spn", "read_results", "reference_layers", "reference_log_likelihood",
-    "sample", "table_tree", "taylor_posterior", "write_results",
+    "layer_values", "load_dataset", "load_photos", "log", "log_likelihood", "lognormal_posterior",
+    "monte_carlo_posterior", "posterior", "probe", "probe_moments", "rat_spn", "read_results", "reference_layers",
+    "reference_log_likelihood", "sample", "table_tree", "taylor_posterior", "write_results",
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from pcnum.experiments.sweep import read_table
 from pcnum.files import StrPath
 from pcnum.model.circuit import Circuit
 from pcnum.model.structures import IMAGE_TREES, image_tree, table_tree
+from pcnum.plots import moments, outliers
 from pcnum.plots.style import NothingToDraw
 
 
@@ -49,6 +50,19 @@ FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
     "gap": ("slips", plots.gap),
     "slips": ("slips", plots.slips),
     "mass": ("mass", plots.mass),
+    "tdi-convergence": ("convergence", moments.convergence),
+    "tdi-bounds": ("bounds", moments.bounds),
+    "tdi-rounding": ("moment-errors", moments.rounding),
+    "tdi-passes": ("passes", moments.passes),
+    "tdi-speed": ("dropout-speed", lambda table, **title: moments.speed(_last_device(table), **title)),
+    "tdi-entropies": ("entropies", outliers.entropies),
+    "tdi-thresholds": ("entropies", outliers.thresholds),
+    "tdi-distance": ("outliers", outliers.distance),
+    "tdi-standardising": ("outliers", outliers.standardising),
+    "tdi-rates": ("outliers", outliers.rates),
+    "tdi-density": ("density-scores", outliers.density),
+    "tdi-rotation": ("shift", outliers.rotation),
+    "tdi-corruptions": ("shift", outliers.corruptions),
 }
 """For each figure, its table and what draws it."""
 

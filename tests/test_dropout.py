@@ -409,3 +409,40 @@ def test_no_inputs_give_empty_results():
     assert pcnum.dropout_moments(circuit, x).relative_covariance.shape == (0, 3, 3)
     for function in (pcnum.posterior, pcnum.dropout_posterior, pcnum.monte_carlo_posterior):
         assert function(circuit, x).mean.shape == (0, 3)
+
+
+@each_mask
+@each("threads", [1, 3])
+def test_the_monte_carlo_kernel_equals_its_twin(masks, threads, monkeypatch):
+    """At awkward widths, with missing values, several blocks, and sums that lose every input."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr("pcnum.kernels.cpu.dropout._BLOCK_VALUES", 6000)
+    monkeypatch.setattr("pcnum.kernels.cpu.dropout._MASKS_AT_ONCE", 3000)
+    x = np.random.default_rng(0).normal(size=(333, 19))
+    for sums, leaves, p in ((1, 1, 0.2), (7, 3, 0.2), (2, 9, 0.6)):
+        circuit = random_rat(0, variables=19, depth=3, repetitions=3, sums=sums, leaves=leaves, heads=5)
+        options = {"observed": np.abs(x) < 2 if sums > 1 else None, "seed": 3}
+        fast = pcnum.dropout_samples(circuit, x, p, masks, 9, dtype=torch.float32, path="fast", **options)
+        np.testing.assert_allclose(fast, pcnum.dropout_samples(circuit, x, p, masks, 9, **options), rtol=64 * U32)
+
+
+@pytest.mark.cuda
+@each_mask
+def test_cuda_gives_what_the_cpu_gives(masks):
+    circuit = random_rat(0, variables=19, depth=3, repetitions=3, sums=4, leaves=3, heads=5)
+    x = np.random.default_rng(0).normal(size=(33, 19))
+    calls = [
+        lambda **on: pcnum.log_likelihood(circuit, x, **on).detach(),
+        lambda **on: pcnum.dropout_samples(circuit, x, 0.2, masks, 9, **on),
+        lambda **on: pcnum.dropout_posterior(circuit, x, 0.2, masks, **on).mean,
+        lambda **on: pcnum.monte_carlo_posterior(circuit, x, 0.2, masks, **on).mean,
+        *(
+            lambda name=name, **on: pcnum.dropout_moments(circuit, x, 0.2, masks, name, **on).relative_covariance
+            for name in ("exact", "ignored", "lower", "upper")
+        ),
+    ]
+    for call in calls:
+        for dtype, allowed in ((torch.float64, 1e-9), (torch.float32, 1e-3)):
+            found = call(device="cuda", dtype=dtype)
+            assert found.is_cuda
+            np.testing.assert_allclose(found.cpu(), call(dtype=torch.float64), rtol=allowed, atol=allowed)

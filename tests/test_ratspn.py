@@ -204,3 +204,10 @@ def test_fit_trains_a_gaussian_density():
     assert history["train_bpd"].iloc[-1] < independent
     with pytest.raises(ValueError, match="categorical leaves"):
         pcnum.fit(circuit, x, em=pcnum.EM())
+
+
+@pytest.mark.cuda
+def test_a_classifier_trains_on_cuda_as_on_the_cpu():
+    (x, y), options = blobs(), {"epochs": 2, "progress": False}
+    found = [pcnum.fit_classifier(classifier().double(), x, y, device=device, **options) for device in ("cpu", "cuda")]
+    np.testing.assert_allclose(*(history["train_loss"] for history in found), rtol=1e-8)

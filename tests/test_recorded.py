@@ -9,7 +9,7 @@ import pcnum
 from pcnum import gallery
 from pcnum.experiments.noflo.claims import claims
 from pcnum.experiments.noflo.cost import fit_cost_model
-from pcnum.experiments.noflo.page import page
+from pcnum.experiments.page import page
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.notebook import Results
 

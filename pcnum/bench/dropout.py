@@ -22,7 +22,8 @@ _QUICK: dict[str, Callable[..., Any]] = {
     BASELINE: partial(pcnum.monte_carlo_posterior, passes=PASSES, **_SETTINGS),
     "ignored": partial(pcnum.dropout_moments, covariance="ignored", **_SETTINGS),
 }
-CONTESTANTS = _QUICK | {
+CONTESTANTS: dict[str, Callable[..., Any]] = {
+    **_QUICK,
     **{name: partial(pcnum.dropout_moments, covariance=name, **_SETTINGS) for name in ("exact", "upper", "lower")},
     "ours": partial(pcnum.dropout_posterior, **_SETTINGS),
 }

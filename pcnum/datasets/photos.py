@@ -120,8 +120,12 @@ def _lsun(path: Path, split: str, limit: int | None) -> Arrays:
     images, scenes = [], sorted(path.parent.glob(_SCENES))
     for scene in scenes:
         try:
-            with lmdb.open(str(scene), readonly=True, lock=False) as database, database.begin() as reader:
-                records = _spaced(list(reader.cursor().iternext(keys=False)), limit)
+            with lmdb.open(str(scene), readonly=True, lock=False) as database:
+                # The file is mapped, so reading past its end would kill the process.
+                if (database.info()["last_pgno"] + 1) * database.stat()["psize"] > (scene / "data.mdb").stat().st_size:
+                    raise ValueError(f"{scene.name} is cut off")
+                with database.begin() as reader:
+                    records = _spaced(list(reader.cursor().iternext(keys=False)), limit)
         except lmdb.Error as error:
             raise ValueError(error) from error
         images += [_decode(io.BytesIO(record)) for record in records]

@@ -1,4 +1,4 @@
-"""What all figures share: a colour for each scheme, titles, and saving."""
+"""What all figures share: a colour for each scheme and method, titles, and saving."""
 
 import io
 import textwrap
@@ -22,6 +22,18 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "PowerOfTwo": ("#009E73", "D"),
     "PowerOfTwo(compensated=False)": ("#E69F00", "d"),
     "SumInThreeWay": ("#6A3D9A", "X"),
+    "plain": ("#999999", "v"),
+    "TDI": ("#D55E00", "^"),
+    "TDI, exact covariance": ("#E69F00", "d"),
+    "log-normal": ("#56B4E9", "s"),
+    "ours": ("#009E73", "D"),
+    "Monte Carlo": ("#0072B2", "o"),
+    "ignored": ("#D55E00", "^"),
+    "exact": ("#E69F00", "d"),
+    "upper": ("#6A3D9A", "X"),
+    "lower": ("#CC79A7", "P"),
+    "relative": ("#009E73", "D"),
+    "printed": ("#D55E00", "^"),
 }
 _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C510A") for marker in "P*hp<>"]
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
@@ -61,17 +73,19 @@ def require(table: pd.DataFrame, *columns: str) -> None:
         raise NothingToDraw("the table has no rows, so there is nothing to draw")
 
 
-def panels(table: pd.DataFrame, title: str, count: int, size: tuple[float, float]) -> tuple[Figure, list[Axes]]:
-    """A row of panels, each of `size` inches, under a title and a line that says where the table comes from."""
+def panels(
+    table: pd.DataFrame, title: str, count: int, size: tuple[float, float], rows: int = 1
+) -> tuple[Figure, list[Axes]]:
+    """Rows of `count` panels, each of `size` inches, under a title and a line that says where the table comes from."""
     width = max(8, count * size[0])
-    figure = Picture((width, size[1] + 1.2), layout="constrained")
+    figure = Picture((width, rows * size[1] + 1.2), layout="constrained")
     origin = [
         ", ".join(map(form.format, table[name].dropna().unique())) for name, form in _CONTEXT.items() if name in table
     ]
     lines = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
     figure.suptitle(literal(title) + "\n" * len(lines), fontweight="bold")
     figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(lines)), ha="center", va="top", size=9)
-    axes = [figure.add_subplot(1, count, place + 1) for place in range(count)]
+    axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes

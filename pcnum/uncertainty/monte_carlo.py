@@ -23,8 +23,9 @@ def dropout_samples(
 ) -> Tensor:
     """The log heads in each pass, as float64 [passes, batch, heads]. A head that loses every path is -inf.
 
-    The options are `root`, `observed`, `device` and `path` as in `dropout_moments`, `seed=0`, `dtype=torch.float64`, and
-    `shared=True`, which gives all inputs the same masks. Masks of its own for each input take far longer.
+    The options are `root`, `observed`, `device` and `path` as in `dropout_moments`, `seed=0`,
+    `dtype=torch.float64`, and `shared=True`, which gives all inputs the same masks. Masks of its own for each input
+    take far longer.
     """
     count, device, blocks = _blocks(circuit, x, p, masks, passes, **options)
     require_memory(8 * passes * count * circuit.heads, f"keeping {passes:,} passes of {count:,} inputs", device)

@@ -1,58 +1,33 @@
 """The paper's claims beside the results. Every number of ours, and every verdict, is computed from the tables."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo
+from pcnum.experiments.claim import Claim, Tables, judge, select
 from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.noflo.operations import cycles, executed_operations, paper_operations
-from pcnum.experiments.noflo.paper import CELL, NOT_RUN, SCHEMES, beside_the_paper, comparable, our_gaps, paper_gaps
+from pcnum.experiments.noflo.paper import CELL, SCHEMES, beside_the_paper, comparable, our_gaps, paper_gaps
 from pcnum.experiments.noflo.profiles import jobs
-from pcnum.experiments.sweep import read_table
 from pcnum.files import StrPath
 
 ROUNDING = 0.005  # bpd; the paper prints two decimals
 TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST"}
 UNDERFLOW, COST, TIME = "01-circuits-and-underflow", "03-cost-model", "04-structures-time-and-memory"
 DENSITY, ABLATION = "05-density-tables", "06-ablation-and-answer"
-Tables = Callable[[str], pd.DataFrame]
-
-
-@dataclass(frozen=True)
-class Claim:
-    claim: str
-    paper: str
-    notebook: str
-    ours: str = ""
-    holds: bool | None = None
-
-    @property
-    def verdict(self) -> str:
-        return NOT_RUN if self.holds is None else "reproduced" if self.holds else "not reproduced"
-
-    def found(self, ours: str, holds: bool | np.bool_) -> "Claim":
-        return replace(self, ours=ours, holds=bool(holds))
 
 
 def claims(results: StrPath) -> pd.DataFrame:
-    """One row for each claim: the paper's number, ours, the verdict and the notebook."""
-    sections = (_foundations, _gaps, _levels, _costs, _ablation)
-    found = [claim for section in sections for claim in section(lambda name: read_table(results, name))]
-    rows = [(c.claim, c.paper, c.ours or NOT_RUN, c.verdict, c.notebook) for c in found]
-    return pd.DataFrame(rows, columns=["claim", "the paper's", "ours", "verdict", "notebook"])
-
-
-def _select(table: pd.DataFrame, query: str) -> pd.DataFrame:
-    return table if table.empty else table.query(query)
+    return judge(results, (_foundations, _gaps, _levels, _costs, _ablation))
 
 
 def _foundations(read: Tables) -> Iterator[Claim]:
     claim = Claim("§1: plain probabilities underflow, and both tricks avoid that", "no number", UNDERFLOW)
-    errors = _select(read("precision"), "dtype == 'float32' and layer == layer.max()")
+    errors = select(read("precision"), "dtype == 'float32' and layer == layer.max()")
     if len(errors):
         root = errors.set_index("scheme")
         worst, layer = root.loc[SCHEMES, "max_error"].max(), root["first_failed_layer"]["Linear"]
@@ -60,7 +35,7 @@ def _foundations(read: Tables) -> Iterator[Claim]:
         claim = claim.found(ours, root.loc["Linear", "max_error"] == math.inf and worst < 1)
     yield claim
     claim = Claim("Proposition 2.3: a layered circuit is a distribution", "mass 1", ABLATION)
-    mass = _select(read("mass"), f"evaluated_with in {SCHEMES} and evaluated_in == 'float64'")
+    mass = select(read("mass"), f"evaluated_with in {SCHEMES} and evaluated_in == 'float64'")
     if len(mass):
         off = (mass["total_mass"] - 1).abs().max()
         claim = claim.found(f"1 within {off:.0e}, over all states of small patches", off < 1e-12)
@@ -124,7 +99,7 @@ def _costs(read: Tables) -> Iterator[Claim]:
     ours = "{NoFlo, corrected} corrected and {NoFlo, executed} as executed, against {LogSumExp, executed}"
     saved = np.polyval(priced.loc["LogSumExp, executed"] - priced.loc["NoFlo, executed"], 64)
     yield claim.found(ours.format_map(terms), bool(saved > 0))
-    timing = _select(read("timing"), f"path == 'plain' and scheme in {SCHEMES}")
+    timing = select(read("timing"), f"path == 'plain' and scheme in {SCHEMES}")
     figure_3 = [
         Claim("Figure 3: on a GPU, an epoch's time is almost linear in C", "a plot", TIME),
         Claim("Figure 3: on a GPU, NoFlo is somewhat slower than LogSumExp", "a plot", TIME),
@@ -147,14 +122,14 @@ def _costs(read: Tables) -> Iterator[Claim]:
 
 
 def _ablation(read: Tables) -> Iterator[Claim]:
-    table = _select(read("ablation"), f"scheme in {SCHEMES} and evaluated_with in {SCHEMES}")
+    table = select(read("ablation"), f"scheme in {SCHEMES} and evaluated_with in {SCHEMES}")
     texts = {
         "float32": "Figure 4: the same weights get a lower bpd from NoFlo than from LogSumExp",
         "float64": "§4.3: and still do in float64",
     }
     for dtype, text in texts.items():
         claim = Claim(text, "a plot" if dtype == "float32" else "no number", ABLATION)
-        rows = _select(table, f"evaluated_in == '{dtype}'")
+        rows = select(table, f"evaluated_in == '{dtype}'")
         if len(rows):
             bpd = rows.pivot_table("test_bpd", ["dataset", "components", "scheme", "dtype", "seed"], "evaluated_with")
             gaps = bpd["LogSumExp"] - bpd["NoFlo"]
@@ -163,7 +138,7 @@ def _ablation(read: Tables) -> Iterator[Claim]:
             )
         yield claim
     claim = Claim("§4.3: LogSumExp loses probability mass", "no number", ABLATION)
-    rows = _select(table, "evaluated_with == 'LogSumExp'")
+    rows = select(table, "evaluated_with == 'LogSumExp'")
     if len(rows):
         error = rows.groupby("evaluated_in")["certified_error"].max()
         ours = "it is within {float32:.0e} nats of the certified value in float32, and {float64:.0e} in float64"

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from pcnum.experiments.claim import NOT_RUN
+
 TREES = {"cross": "neighbor", "neighbor": "halves"}
 """From the paper's name for a tree to ours for the one whose likelihoods match it. The docs give the evidence."""
 
 SCHEMES = ["NoFlo", "LogSumExp"]
 CELL = ["dataset", "tree", "components", "lr", "scheme"]
-NOT_RUN = "not run"
 SPARSE_HCLT = {"mnist": 1.14, "fashion-mnist": 3.27}  # test bpd in Dang, Liu and Van den Broeck (2022)
 
 

@@ -42,8 +42,8 @@ class Accuracy(Classifier):
         kept = history[history["kept"]].iloc[0]
         row = {
             "test_accuracy": scores.accuracy(pcnum.posterior(run.circuit, run.standardise(test.x)).mean.cpu(), test.y),
-            "test_images": len(test.x), "validation_accuracy": 1 - kept["validation_error"], "kept_epoch": kept["epoch"],
-            "seconds": history["seconds"].sum(), "source": test.source,
+            "test_images": len(test.x), "validation_accuracy": 1 - kept["validation_error"],
+            "kept_epoch": kept["epoch"], "seconds": history["seconds"].sum(), "source": test.source,
         }  # fmt: skip
         return {self.table: pd.DataFrame([row | run.circuit.notes["origin"]])}
 

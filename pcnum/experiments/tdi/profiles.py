@@ -28,7 +28,7 @@ def jobs(profile: str, device: str) -> list[Job]:
 
 def _quick(device: str) -> list[Job]:
     model = Classifier(SAMPLE, classes=5, sums=4, max_epochs=2).settings
-    pair = model | {"outliers": HELD_OUT, "images": 200, "long_run": 2000}
+    pair: dict[str, Any] = model | {"outliers": HELD_OUT, "images": 200, "long_run": 2000}
     return [
         Convergence(most_passes=20_000), Accuracy(**model), Bounds(**model, images=8), Rounding(**model),
         Passes(**pair | {"images": 100}), Speed(4, device, memory=False),

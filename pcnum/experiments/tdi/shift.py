@@ -56,10 +56,10 @@ class Shift(Classifier):
         for severity, strength in list(enumerate((0, *SHIFTS[self.shift][1])))[:: self.every]:
             x = run.standardise(shifted(test.x, self.shift, strength) if severity else test.x)
             for method, found in run.posteriors(x, self.p, METHODS).items():
-                mean = found.clipped().cpu()
+                entropy = scores.entropy(mean := found.clipped().cpu())
                 rows.append({
                     "severity": severity, "strength": strength, "method": method,
-                    "accuracy": scores.accuracy(mean, test.y), "median_entropy": float(scores.entropy(mean).quantile(0.5)),
-                    "mean_entropy": float(scores.entropy(mean).mean()), "source": test.source,
+                    "accuracy": scores.accuracy(mean, test.y), "median_entropy": float(entropy.quantile(0.5)),
+                    "mean_entropy": float(entropy.mean()), "source": test.source,
                 })  # fmt: skip
         return {self.table: pd.DataFrame(rows)}

@@ -63,7 +63,8 @@ class OuterKernel:
         limits = window(torch.float32, quick.HEADROOM)
         for rows in evidence.slices(self.block):
             log_scale, values = self._run(evidence, rows, np.zeros((0, 0), np.uint8), limits, 3)
-            yield rows, quick.read(quick.Scaled(*values[:, None].chunk(3, 2), log_scale=log_scale[:, None]), limits)
+            mean, square, variance = values[:, None].chunk(3, 2)
+            yield rows, quick.read(quick.Scaled(mean, square, variance, log_scale[:, None]), limits)
 
     def samples(self, evidence: Evidence, passes: int, seed: int) -> Iterator[tuple[slice, slice, Tensor]]:
         """As `sampled_heads`, with the same masks."""

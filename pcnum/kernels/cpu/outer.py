@@ -207,7 +207,7 @@ def _moments(
 def _compile(sources: int) -> Any:
     @numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
     def run_tiles(circuit: Any, x: Any, missing: bool, masks: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
-        """Fill `out` [passes, rows of the root's slot, inputs] from input `at`: with moments if `masks` has no passes."""
+        """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if `masks` has no passes."""
         scopes, terms, slots, regions, children, weights = circuit
         columns, logs, slot_memory, room = memory
         values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)

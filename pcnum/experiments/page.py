@@ -1,0 +1,112 @@
+"""The claims page, as Markdown."""
+
+import pandas as pd
+
+from pcnum.experiments.claim import NOT_RUN
+from pcnum.experiments.noflo.claims import ROUNDING, claims
+from pcnum.experiments.profiles import jobs
+from pcnum.experiments.sweep import read_table, unfinished
+from pcnum.experiments.tdi import claims as tdi
+from pcnum.experiments.tdi.tables import pair_scores, slides_table
+from pcnum.files import StrPath
+
+_RUN_COLUMNS = {
+    "dataset": "Data set", "tree": "Tree", "components": "C", "scheme": "Scheme", "recipe": "Recipe", "lr": "lr",
+    "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)",
+    "total_mass": "Mass − 1",
+}  # fmt: skip
+TITLE = "# Claims"
+_PAGE = """{title}
+
+`pcnum claims` writes this page from the recorded results. {missing}
+
+## The NoFlo paper
+
+[noflo.md](noflo.md) has the method and the explanation. “The paper” is *The Normalized Float Trick: Numerical
+Stability for Probabilistic Circuits without the LogSumExp Trick*. Its “cross” is compared with our `neighbor` and its
+“neighbor” with our `halves` ([why](noflo.md#the-trees)). Ours is the mean ± the standard deviation over seeds, and a
+gap compares runs with the same seed.
+
+{claims}
+
+A bpd counts as reproduced within the paper's rounding, {rounding}, plus two standard errors, and a gap within
+{twice}. A deviation, a difference on the same weights or a loss of mass counts from {rounding} bpd. Figure 3 is
+judged on the plain path: its exponent within 0.25, and its memory within 15%, without the imports. A run that was cut
+short, or a CPU's time for a claim about a GPU, is shown and gets no verdict.
+
+### The density runs
+
+“Error” is the largest distance from the certified reference on the first 32 test images. For the recipe `em`, `lr` is
+the first step. A run that its cap on epochs stopped is marked †.
+
+{runs}
+
+## The TDI slides
+
+[tdi.md](tdi.md) has the method. “The slides” present *Probabilistic Circuits That Know What They Don't Know*
+(Ventola, Braun, Yu, Mundt and Kersting, UAI 2023). **Our data sets are others, and our circuits are smaller and
+trained differently.** A verdict on a formula carries to any circuit. One on an experiment says whether the effect
+appears here too, and cannot confirm or refute the numbers on SVHN. A range spans our pairs of data sets, each with
+its mean over seeds.
+
+{tdi}
+
+### The slides' table
+
+The area on outliers, for a circuit trained on SVHN. `pcnum sweep paper --dataset svhn` fills it in, given [the
+files](data.md#photos).
+
+{slides}
+
+### Our pairs
+
+Every set is standardised with the training set's statistics. “Distance” is the total variation from a long Monte
+Carlo run, and “left [0, 1]” counts the images whose Taylor mean did. Two numbers are for inliers / outliers, and ± is
+the deviation over seeds.
+
+{pairs}
+"""
+
+
+def page(results: StrPath) -> str:
+    outliers = read_table(results, "outliers")
+    pairs = pair_scores(outliers)
+    planned = jobs("full")
+    left = pd.Series([job.table for job in unfinished(planned, results)]).value_counts(sort=False)
+    missing = f"All {len(planned)} jobs of the `full` profile have run."
+    if len(left):
+        kinds = ", ".join(f"{count} in `{name}`" for name, count in left.items())
+        missing = f"Of the {len(planned)} jobs of the `full` profile, {left.sum()} have not run: {kinds}."
+    return _PAGE.format(
+        title=TITLE, rounding=ROUNDING, twice=2 * ROUNDING, claims=_claims(claims(results)),
+        tdi=_claims(tdi.claims(results)), slides=_markdown(slides_table(outliers)),
+        pairs=_markdown(pairs) if len(pairs) else "None has run.",
+        runs=_runs(read_table(results, "density")), missing=missing,
+    )  # fmt: skip
+
+
+def _claims(table: pd.DataFrame) -> str:
+    table["notebook"] = [f"[{name[:2]}](../notebooks/{name}.ipynb)" for name in table["notebook"]]
+    table["verdict"] = [verdict if verdict == NOT_RUN else f"**{verdict}**" for verdict in table["verdict"]]
+    return _markdown(table.rename(columns=str.capitalize))
+
+
+def _runs(density: pd.DataFrame) -> str:
+    if density.empty:
+        return "None has run."
+    runs = density.sort_values(["dataset", "recipe", "tree", "components", "lr", "scheme", "seed"])
+    capped = runs["stopped_by"].map({"max_epochs": " †", "patience": ""})
+    runs = runs.assign(
+        test_bpd=runs["test_bpd"].map("{:.4f}".format),
+        epochs=runs.apply("{kept_epoch} of {epochs}".format_map, axis=1) + capped,
+        certified_error=runs["certified_error"].map("{:.0e}".format),
+        total_mass=(runs["total_mass"] - 1).map("{:.0e}".format),
+    )
+    return _markdown(runs[list(_RUN_COLUMNS)].rename(columns=_RUN_COLUMNS))
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    rows = [list(table.columns), ["---"] * len(table.columns), *table.astype(str).to_numpy().tolist()]
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|").replace("<", "&lt;") for cell in row) + " |" for row in rows
+    )
