@@ -2,13 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(abspath $(VENV))/bin
-NOTEBOOKS := $(sort $(wildcard notebooks/*.ipynb))
-EXECUTE := "$(BIN)/jupyter" nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False --coalesce-streams
 
-.PHONY: reproduce test lint lab bench gpu figures notebooks install install-cirkit
+.PHONY: reproduce test lint lab bench gpu figures notebooks install install-cirkit install-peers
 
-reproduce: install  ## Run every notebook: copies with outputs go to build/notebooks, figures to figures/quick
-	$(EXECUTE) --output-dir build/notebooks $(NOTEBOOKS)
+reproduce: install  ## Run every notebook, redraw the figures, and write index.html
+	"$(BIN)/pcnum" reproduce
 
 test: install
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -n 2
@@ -34,11 +32,14 @@ figures: install  ## Redraw figures/ and rewrite docs/claims.md from data/result
 	"$(BIN)/pcnum" claims --out docs/claims.md
 
 notebooks: install  ## Refresh the outputs that are committed in notebooks/
-	$(EXECUTE) --inplace $(NOTEBOOKS)
+	"$(BIN)/pcnum" reproduce
+	cp build/notebooks/*.ipynb notebooks/
 
 install: $(VENV)/installed
 
 install-cirkit: $(VENV)/cirkit-installed
+
+install-peers: $(VENV)/peers-installed  ## The other libraries that the audit's tests examine
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"
@@ -48,4 +49,9 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/cirkit-installed: $(VENV)/installed
 	"$(BIN)/pip" install --quiet --editable ".[notebooks,dev,cirkit]"
+	touch "$@"
+
+# In a folder of their own, since this cirkit must not replace the other.
+$(VENV)/peers-installed: $(VENV)/cirkit-installed
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 fast_pytorch_kmeans pydot
 	touch "$@"

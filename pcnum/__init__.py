@@ -1,24 +1,30 @@
-"""The numerical referee for probabilistic circuits. `pcnum.plots`, `.experiments` and `.bench` load on first use."""
+"""The numerical referee for probabilistic circuits. `plots`, `experiments`, `bench` and `testing` load on first use."""
 
 from importlib import import_module
 from types import ModuleType
 
 from pcnum.arithmetic.precision import DTYPES
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
+from pcnum.auditing.audit import audit
+from pcnum.auditing.report import Finding, Report
 from pcnum.datasets import load_dataset, load_photos
 from pcnum.hardware import describe
 from pcnum.inference import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
 from pcnum.model.circuit import Circuit
+from pcnum.model.cirkit import from_cirkit
+from pcnum.model.columns import Columns
 from pcnum.model.leaves import Gaussians
 from pcnum.model.ratspn import rat_spn
 from pcnum.model.structures import Tree, image_tree, table_tree
 from pcnum.probing.bounds import error_bound
+from pcnum.probing.choice import Choice, choose_precision
 from pcnum.probing.moments import probe_moments
 from pcnum.probing.probe import Examination, examine, probe
 from pcnum.reference.certified import Enclosure, certified_log_likelihood
 from pcnum.reference.exact import reference_layers, reference_log_likelihood
 from pcnum.results import read_results, write_results
 from pcnum.sampling import impute, sample
+from pcnum.tables import Data, circuit_for, read_data
 from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
@@ -29,17 +35,18 @@ from pcnum.uncertainty.monte_carlo import dropout_samples, monte_carlo_posterior
 from pcnum.uncertainty.posteriors import Posterior, dropout_posterior, lognormal_posterior, posterior, taylor_posterior
 
 __all__ = [
-    "DTYPES", "EM", "SCHEMES", "Circuit", "DropoutMoments", "EdgeLogSumExp", "Enclosure", "Examination", "Gaussians",
-    "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo", "Scheme", "Smoothing", "Tree",
-    "bits_per_dimension", "certified_log_likelihood", "conditional_log_likelihood", "describe", "dropout_moments",
-    "dropout_posterior", "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "image_tree", "impute",
+    "DTYPES", "EM", "SCHEMES", "Choice", "Circuit", "Columns", "Data", "DropoutMoments", "EdgeLogSumExp", "Enclosure",
+    "Examination", "Finding", "Gaussians", "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo",
+    "Report", "Scheme", "Smoothing", "Tree", "audit", "bits_per_dimension", "certified_log_likelihood",
+    "choose_precision", "circuit_for", "conditional_log_likelihood", "describe", "dropout_moments", "dropout_posterior",
+    "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "from_cirkit", "image_tree", "impute",
     "layer_values", "load_dataset", "load_photos", "log", "log_likelihood", "lognormal_posterior",
-    "monte_carlo_posterior", "posterior", "probe", "probe_moments", "rat_spn", "read_results", "reference_layers",
-    "reference_log_likelihood", "sample", "table_tree", "taylor_posterior", "write_results",
+    "monte_carlo_posterior", "posterior", "probe", "probe_moments", "rat_spn", "read_data", "read_results",
+    "reference_layers", "reference_log_likelihood", "sample", "table_tree", "taylor_posterior", "write_results",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("bench", "experiments", "plots"):
+    if name in ("bench", "experiments", "plots", "testing"):
         return import_module(f"pcnum.{name}")
     raise AttributeError(f"module 'pcnum' has no attribute {name!r}")

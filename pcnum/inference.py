@@ -80,7 +80,7 @@ def conditional_log_likelihood(
 ) -> Tensor:
     """log p(observed variables | given variables). Both are masks; `options` are those of `log_likelihood`."""
     evidence = Evidence(circuit, x, observed)
-    condition = mask_like(evidence.x, given, circuit, "given")
+    condition = evidence.known(mask_like(evidence.x, given, circuit, "given"))
     both = None if evidence.observed is None else evidence.observed | condition
     denominator = log_likelihood(circuit, evidence.x, scheme, observed=condition, **options)
     impossible = (denominator == -math.inf).nonzero()

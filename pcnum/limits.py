@@ -1,16 +1,22 @@
 """Limits of size, and the checks that refuse a request before anything large is allocated."""
 
+import math
 import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 import torch
 
 MAX_VARIABLES = 1_000_000
+MAX_COMPONENTS = 65_536
 MAX_DIGITS = 10_000
 MAX_REAL = 1e30  # of an input or a mean of a Gaussian leaf, so that no square overflows float64
 MAX_PASSES = 10_000_000
+MAX_FILE = 2**30  # bytes of a data file, and of its array once decompressed
+MAX_TEXT = 2**27  # bytes of CSV once decompressed, which is the time that it takes to find out
+MAX_LINE, MAX_ROWS, MAX_COLUMNS = 2**20, 5_000_000, 20_000  # of CSV; the last, of a data frame too
+MAX_CATEGORIES = 4096  # of a table's column
 MAX_SEED = 2**63 - 1
 _SMALL = 2**26  # bytes; asking the system costs more than such a request is worth
 
@@ -46,6 +52,14 @@ def one_of(name: str, value: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
+
+
+def check_array(shape: Sequence[int], item_size: int) -> None:
+    """Refuse a user's array by its header."""
+    if math.prod(shape[1:]) > MAX_VARIABLES:
+        raise ValueError(f"its array has the shape {list(shape)}, and the limit is {MAX_VARIABLES:,} variables")
+    if math.prod(shape) * max(item_size, 1) > MAX_FILE:
+        raise ValueError(f"its array has the shape {list(shape)}, and the limit is {MAX_FILE >> 20:,} MiB")
 
 
 def require_memory(size: int, purpose: str, device: torch.device | None = None) -> None:

@@ -9,16 +9,17 @@ from matplotlib.figure import Figure
 
 from pcnum import gallery, plots
 from pcnum.experiments.profiles import select
-from pcnum.experiments.sweep import RECORDED, Place, read_table, sweep
+from pcnum.experiments.sweep import Place, read_table, sweep
 from pcnum.files import StrPath
 from pcnum.hardware import describe
+from pcnum.shipping import results_in
 
 
 class Results:
-    """A folder of result tables. Its figures and tables carry `label`, and say so if they were not run."""
+    """A folder of result tables, by default the one beside the notebooks. What it shows carries `label`."""
 
-    def __init__(self, folder: StrPath = RECORDED, label: str = "Recorded") -> None:
-        self.folder, self.label = Path(folder), label
+    def __init__(self, folder: StrPath | None = None, label: str = "Recorded") -> None:
+        self.folder, self.label = Path(folder or results_in("..")), label
 
     def __getitem__(self, table: str) -> pd.DataFrame:
         return read_table(self.folder, table)

@@ -27,8 +27,8 @@ def sample(circuit: Circuit, count: int, *, seed: int = 0, head: int = 0) -> Ten
 
 
 @torch.no_grad()
-def impute(circuit: Circuit, x: Any, observed: Any, *, seed: int = 0, head: int = 0) -> Tensor:
-    """`x`, with the variables that are False in `observed` drawn from their distribution given the others.
+def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, head: int = 0) -> Tensor:
+    """`x`, with the variables that are False in `observed`, or missing, drawn given the others.
 
     Categories come as int64, and real numbers as float64.
     """
@@ -57,7 +57,9 @@ def _descend(evaluator: PlainEvaluator, values: list[Tensor], count: int, head: 
     """From the root down, let each region's chosen output pick a product, which names an output of its children."""
     circuit = evaluator.circuit
     chosen = torch.full((circuit.starts[-1], count), head, device=circuit.device)
-    reached = torch.ones_like(chosen, dtype=torch.bool)  # a mixture picks one partition, and leaves out the others
+    chosen[:-1] = 0
+    reached = torch.zeros_like(chosen)  # a mixture picks one partition, so at most one parent reaches a region
+    reached[-1] = 1
 
     def rows(number: int) -> Tensor:
         outputs = chosen[circuit.starts[number] : circuit.starts[number + 1]]
@@ -72,7 +74,9 @@ def _descend(evaluator: PlainEvaluator, values: list[Tensor], count: int, head: 
             arity, width = children.shape[2], values[layer.sources[0][0]].shape[2]
             through &= output // width**arity == partition[:, None]
             output = output // width ** (arity - 1 - place[:, None]) % width
-        chosen[children[children >= 0]], reached[children[children >= 0]] = output, through
+        below = torch.from_numpy(children[children >= 0]).to(circuit.device)
+        chosen.index_add_(0, below, output * through)
+        reached.index_add_(0, below, through)
     if not isinstance(circuit.leaves, GaussianLeaves):
         return _draw(rows(0), rng)
     means, variances = rows(0).chunk(2, 2)

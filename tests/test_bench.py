@@ -14,8 +14,8 @@ import torch
 import pcnum
 from pcnum import bench, hardware
 from pcnum.bench import contestants, fresh, rival, waits
-from pcnum.bench.timing import race
 from pcnum.bench.workload import CPU, Workload
+from pcnum.timing import race
 
 needs_cirkit = pytest.mark.skipif(not list(metadata.distributions(name="libcirkit")), reason="libcirkit is absent")
 RATES = bench.Rates(bandwidth=1e6, arithmetic=1e9)

@@ -93,8 +93,9 @@ def test_importing_pcnum_loads_no_optional_library():
         ("sweep huge", "unknown profile 'huge'"),
         ("sweep quick --table prices", "no job with the table prices"),
         ("sweep quick --dataset mnist", "no job with the dataset mnist"),
-        ("figures", "no folder of results"),
-        ("claims", "no folder of results"),
+        ("reproduce", "pcnum notebooks"),
+        ("figures --results none", "no folder of results"),
+        ("claims --results none", "no folder of results"),
     ],
 )
 def test_a_mistake_about_results_writes_nothing(run, tmp_path, line, message):

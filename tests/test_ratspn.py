@@ -158,7 +158,8 @@ def classifier():
 @each("masks", ["edge", "node"])
 def test_a_classifier_nears_the_bayes_rate(masks):
     (x, y), circuit = blobs(), classifier()
-    history = pcnum.fit_classifier(circuit, x, y, masks=masks, leaf_lr=0.1, batch_size=50, epochs=20, progress=False)
+    options = {"leaf_lr": 0.1, "batch_size": 50, "validation": 0.3, "progress": False}  # enough to tell epochs apart
+    history = pcnum.fit_classifier(circuit, x, y, masks=masks, **options)
     centres = np.array([x[y == label].mean(0) for label in range(3)])
     best = (np.square(x[:, None] - centres).sum(2).argmin(1) == y).mean()
     assert (pcnum.posterior(circuit, x).mean.argmax(1).numpy() == y).mean() > best - 0.03

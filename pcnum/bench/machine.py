@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from pcnum.arithmetic.precision import strict
-from pcnum.bench.timing import timed
 from pcnum.bench.workload import Workload
 from pcnum.limits import require_memory, whole_number
 from pcnum.model.circuit import resolve_device
+from pcnum.timing import timed
 
 
 @dataclass(frozen=True)

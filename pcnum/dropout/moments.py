@@ -83,6 +83,14 @@ class Carrier(Factored, ABC):
 class Paired(Carrier):
     """It carries covariances. The regions form a tree, so only a region's own components have any."""
 
+    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[Sums]:
+        if not circuit.is_tree:
+            raise ValueError(
+                "covariances can be carried only if the regions form a tree, and this circuit's partitions share some; "
+                "take covariance='ignored', a bound, or Monte Carlo"
+            )
+        return super().store(circuit, dtype)
+
     def independent(self, spread: Tensor) -> Tensor:
         return spread.diag_embed()
 

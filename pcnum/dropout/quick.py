@@ -40,8 +40,8 @@ class Stored(NamedTuple):
 
 
 def serves(circuit: Circuit) -> bool:
-    """True if every layer takes outer products of pairs from one earlier layer."""
-    return all(
+    """True for a tree in which every layer takes outer products of pairs from one earlier layer."""
+    return circuit.is_tree and all(
         not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
         for layer in circuit.layers
     )

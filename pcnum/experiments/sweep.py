@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
@@ -16,13 +16,19 @@ from pcnum.files import StrPath
 from pcnum.hardware import describe
 from pcnum.model.circuit import Circuit
 from pcnum.results import read_results, write_results
+from pcnum.shipping import RESULTS, SHIPPED
 
-RECORDED = Path(__file__).parents[2] / "data" / "results"
-"""The project's recorded results, in a checkout."""
+RECORDED = SHIPPED / RESULTS
+Tables = dict[str, pd.DataFrame]
 
 
 class JobsFailed(ValueError):
     """Some jobs of a sweep could not be done. All the others were."""
+
+    @classmethod
+    def check(cls, performed: Sized, failures: Sequence[str]) -> None:
+        if failures:
+            raise cls("\n".join([f"{len(performed):,} jobs are recorded, and {len(failures):,} failed:", *failures]))
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Job:
     table: ClassVar[str]
     """The job is finished once this table has a row with its settings."""
 
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+    def perform(self, place: Place) -> Tables:
         """The rows for each table, by the table's name."""
         raise NotImplementedError(f"{type(self).__name__} only holds settings, and adds to no table")
 
@@ -88,20 +94,39 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
         with claim:
             if not unfinished([job], results):
                 continue
-            here = origin(place.device)
             try:
-                tables = job.perform(place)
+                tables = perform(job, place)
             except ValueError as error:
                 failures.append(f"{job.name}: {error}")
                 continue
-            with FileLock(Path(results) / ".lock"):
-                for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
-                    rows = tables[name]
-                    _record(job, rows.assign(**{key: rows.get(key, here[key]) for key in here}), results, name)
+            record(job, tables, results)
             performed.append(job)
-    if failures:
-        raise JobsFailed("\n".join([f"{len(performed):,} jobs are recorded, and {len(failures):,} failed:", *failures]))
+    JobsFailed.check(performed, failures)
     return performed
+
+
+def perform(job: Job, place: Place) -> Tables:
+    """The job's rows, with their origin."""
+    here = origin(place.device)
+    return {
+        name: rows.assign(**{key: rows.get(key, here[key]) for key in here})
+        for name, rows in job.perform(place).items()
+    }
+
+
+def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()) -> None:
+    """Add the rows, before those of the `later` jobs. Any that the job has there come from a try that was killed."""
+    with FileLock(Path(results) / ".lock"):
+        for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
+            old, new = (
+                read_table(results, name),
+                pd.DataFrame(job.settings, index=tables[name].index).join(tables[name]),
+            )
+            old = old[~job.matches(old)]
+            after = pd.Series(False, old.index)
+            for other in later:
+                after |= other.matches(old)
+            write_results(pd.concat([old[~after], new, old[after]], ignore_index=True), Path(results) / f"{name}.csv")
 
 
 def train_once(name: str, place: Place, fit: Callable[..., tuple[Circuit, pd.DataFrame]]) -> Circuit:
@@ -124,12 +149,6 @@ def origin(device: str) -> dict[str, Any]:
     return {"commit": commit(), "hardware": describe(device)}
 
 
-def _record(job: Job, rows: pd.DataFrame, results: StrPath, name: str) -> None:
-    """Any rows that the job has there already come from a try that was killed between two tables."""
-    old, new = read_table(results, name), pd.DataFrame(job.settings, index=rows.index).join(rows)
-    write_results(pd.concat([old[~job.matches(old)], new], ignore_index=True), Path(results) / f"{name}.csv")
-
-
 @cache
 def commit() -> str:
     """The last commit that changed the package, or its version outside a checkout."""
@@ -138,6 +157,6 @@ def commit() -> str:
         command = ["git", "-C", str(Path(__file__).parents[1]), *arguments, "--", "."]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
-    if shutil.which("git") and (last := git("log", "-1", "--format=%h")):
+    if (SHIPPED / ".git").exists() and shutil.which("git") and (last := git("log", "-1", "--format=%h")):
         return last + (" with changes" if git("status", "--porcelain") else "")
     return f"version {version('pcnum')}"

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from itertools import accumulate
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pcnum.files import StrPath, read_tensors, write_tensors
-from pcnum.limits import MAX_SEED, require_memory, whole_number
+from pcnum.limits import MAX_COMPONENTS, MAX_SEED, require_memory, whole_number
+from pcnum.model.columns import Columns
 from pcnum.model.layers import LAYERS, ElementwiseLayer, Layer, Table, to_logits
 from pcnum.model.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
 from pcnum.model.structures import Tree
@@ -26,6 +28,7 @@ class Circuit(nn.Module):
     """Leaves (layer 0) under layers of products and row-normalised sums, which end in one root.
 
     Make one with `random`, `from_arrays`, `load` or `rat_spn`. `notes` holds anything JSON can, and is saved with it.
+    So are the `columns` of the table that it was made for, by which other tables are read.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class Circuit(nn.Module):
         self.variables = len(tables[0][0]) if tree.scopes is None else int(tree.scopes.max()) + 1
         self.image_shape = _image_shape(tree.image_shape, self.variables)
         self.notes: dict[str, Any] = {}
+        self.columns: Columns | None = None
         self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
         self.leaves = (
             CategoricalLeaves(*tables[0])
@@ -66,6 +70,7 @@ class Circuit(nn.Module):
         shapes += [(len(children), components, components) for children in tree.layers[:-1]] + [(1, components, 1)]
         parameters = sum(map(math.prod, shapes))
         require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
+        whole_number("components", components, most=MAX_COMPONENTS)
         return cls(tree, [(torch.rand(shape, generator=generator, dtype=torch.float32), None) for shape in shapes])
 
     @classmethod
@@ -147,6 +152,11 @@ class Circuit(nn.Module):
         return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind}
 
     @property
+    def is_tree(self) -> bool:
+        """False if the partitions of a mixture share a region."""
+        return sum(len(layer.taken) for layer in self.layers) == self.starts[-1] - 1
+
+    @property
     def heads(self) -> int:
         """The number of the root's outputs."""
         return self.tables[-1].logits.shape[2]
@@ -193,6 +203,8 @@ class Circuit(nn.Module):
         header: dict[str, Any] = {"kinds": self.kinds, "image_shape": self.image_shape, "notes": self.notes}
         if isinstance(self.leaves, GaussianLeaves):
             tensors["0.scopes"], header["variance_range"] = self.leaves.scopes, self.leaves.variance_range
+        if self.columns:
+            header["columns"] = asdict(self.columns)
         write_tensors(path, FORMAT, VERSION, tensors, header)
 
     @classmethod
@@ -209,6 +221,8 @@ class Circuit(nn.Module):
             tree = Tree(0, children, header["image_shape"], scopes=scopes, kinds=tuple(kinds[1:]))
             circuit = cls(tree, tables, variance_range=header.get("variance_range"))
             circuit.notes = dict(header["notes"])
+            if "columns" in header:
+                circuit.columns = Columns(**header["columns"]).fitting(circuit.variables, circuit.categories)
             circuit.check_parameters()
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} does not hold a valid circuit: {error}") from error

@@ -11,6 +11,7 @@ from torch import Tensor
 from pcnum.limits import MAX_REAL
 from pcnum.model.circuit import Circuit
 from pcnum.model.validation import as_numpy
+from pcnum.tables import SOURCES, read_data
 
 _CHECKED_AT_ONCE = 2**20  # values
 
@@ -20,20 +21,32 @@ class Evidence:
 
     Arithmetic sees *codes*: int32 [batch, variables] on the CPU, where the code `circuit.categories` stands for a
     marginalised variable. For Gaussian leaves they are the float64 inputs, and NaN stands for it.
+
+    `x` may also be a data frame, a file or `Data`, whose missing cells are marginalised.
     """
 
     def __init__(self, circuit: Circuit, x: Any, observed: Any = None) -> None:
         if not isinstance(circuit, Circuit):
             raise ValueError(f"expected a pcnum.Circuit, not a {type(circuit).__name__}")
         self.variables, self.categories = circuit.variables, circuit.categories
+        self.filled: np.ndarray | None = None  # False where a table's cell is missing
+        if isinstance(x, SOURCES):
+            table = read_data(x, circuit)
+            x, self.filled = table.x, None if table.observed is None else table.observed.numpy()
         self.x = as_numpy(x, "x")
         _check_shape(self.x.shape, circuit)
-        self.observed = None if observed is None else mask_like(self.x, observed, circuit)
+        self.observed = self.known(None if observed is None else mask_like(self.x, observed, circuit))
         for rows in self.slices(max(1, _CHECKED_AT_ONCE // self.variables)):
             self._check_values(rows)
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def known(self, mask: np.ndarray | None) -> np.ndarray | None:
+        """A mask, less the missing cells of a table. None stands for all."""
+        if mask is None or self.filled is None:
+            return self.filled if mask is None else mask
+        return mask & self.filled
 
     def snapshot(self) -> Self:
         """A copy that later changes to the caller's arrays cannot reach."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pcnum.limits import MAX_REAL, MAX_VARIABLES
+from pcnum.limits import MAX_COMPONENTS, MAX_REAL, MAX_VARIABLES, whole_number
 from pcnum.model.layers import LAYERS
 from pcnum.model.leaves import Gaussians
 from pcnum.model.structures import Tree
@@ -35,13 +35,14 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
 
 
 def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
-    """Check that the layers form one tree of regions, which is smooth and decomposable.
+    """Check that the layers form one graph of regions, which is smooth and decomposable.
 
     `shapes` are [regions, components, categories or parameters] for the leaves, then [regions, outputs, inputs].
     """
     if len(shapes[0]) != 3 or 0 in shapes[0]:
         raise ValueError(f"leaves must be [variables, components, categories], none of them 0, not {list(shapes[0])}")
     leaves = shapes[0][0]
+    whole_number("the number of components", max(shape[1] for shape in shapes if len(shape) == 3), 0, MAX_COMPONENTS)
     if tree.scopes is None and leaves > MAX_VARIABLES:
         raise ValueError(f"a circuit has at most {MAX_VARIABLES:,} variables, not {leaves:,}")
     if not tree.layers:
@@ -66,10 +67,10 @@ def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
                     raise ValueError(
                         f"{where} takes {shape[2]} inputs, but its child {child} has {widths[child]}{products}"
                     )
-                if child in parents:
+                if child in parents and "mixture" not in tree.kinds:  # whose partitions may share regions
                     raise ValueError(
                         f"{where} has the child {child}, which is already a child of region {parents[child]}: "
-                        + ("a region has one parent" if "mixture" in tree.kinds else _OVERLAP)
+                        + _OVERLAP
                     )
                 parents[child] = region
         widths += [shape[1]] * len(rows)
@@ -150,7 +151,7 @@ def check_gaussians(given: Gaussians) -> Gaussians:
 
 
 def check_distributions(table: np.ndarray, first_region: int, layer: int) -> None:
-    """Check that each row of [regions, rows, n] is a distribution, up to what float32 rounding leaves in a sum of n."""
+    """Check that each row of [regions, rows, n] is a distribution."""
 
     def where(region: int, row: int) -> str:
         place = f"layer {layer}" if layer else f"the leaf of variable {region}"
@@ -163,8 +164,11 @@ def check_distributions(table: np.ndarray, first_region: int, layer: int) -> Non
             f"{where(region, row)}: the weight {table[region, row, column]} in column {column} "
             "is negative or not finite"
         )
-    totals = table.sum(-1)
-    off = np.abs(totals - 1) > (table.shape[-1] + 4) * 2.0**-24
-    if off.any():
-        region, row = np.argwhere(off)[0]
-        raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {totals[region, row]}, not 1")
+    for region, row in np.argwhere(unnormalised(table))[:1]:
+        total = table[region, row].sum()
+        raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1")
+
+
+def unnormalised(table: np.ndarray) -> np.ndarray:
+    """The rows whose sum is farther from 1 than float32 rounding leaves it."""
+    return np.abs(table.sum(-1) - 1) > (table.shape[-1] + 4) * 2.0**-24

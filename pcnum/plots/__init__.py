@@ -1,7 +1,7 @@
 """Figures. Each function draws one tidy table, and returns a matplotlib figure that pyplot does not own."""
 
 from pcnum.plots.cost import cost_model, time_and_memory
-from pcnum.plots.density import curves, density_cells, recipes, samples, tree_evidence
+from pcnum.plots.density import curves, density_cells, image_rows, recipes, samples, tree_evidence
 from pcnum.plots.gaps import ablation, gap, mass, slips
 from pcnum.plots.precision import error_by_layer, error_growth, error_map, magnitudes
 from pcnum.plots.structures import circuit_units, partition_trees
@@ -9,6 +9,6 @@ from pcnum.plots.style import save
 
 __all__ = [
     "ablation", "circuit_units", "cost_model", "curves", "density_cells", "error_by_layer", "error_growth", "error_map",
-    "gap", "magnitudes", "mass", "partition_trees", "recipes", "samples", "save", "slips", "time_and_memory",
-    "tree_evidence",
+    "gap", "image_rows", "magnitudes", "mass", "partition_trees", "recipes", "samples", "save", "slips",
+    "time_and_memory", "tree_evidence",
 ]  # fmt: skip

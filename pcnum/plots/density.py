@@ -1,5 +1,6 @@
 """Figures of trained densities. The paper's numbers are always hollow or grey, and named as the paper's."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -82,14 +83,23 @@ def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits wit
 def samples(table: pd.DataFrame, *, title: str = "The first draws from each trained circuit") -> Figure:
     """A row of pictures for each run in a `samples` table."""
     require(table, "dataset", "recipe", "components", "pixels", "image")
-    runs = list(table.groupby(["dataset", "recipe", "components", "pixels"], sort=False))
-    figure, (panel,) = panels(table, title, 1, (11, 0.8 * len(runs) - 0.3))
-    for y, ((*_, pixels), rows) in enumerate(runs):
-        for x, text in enumerate(rows["image"]):
-            image = np.frombuffer(bytes.fromhex(text), np.uint8).reshape(*map(int, str(pixels).split("x")))
+    images = {}
+    for key, rows in table.groupby(["dataset", "recipe", "components", "pixels"], sort=False):
+        levels = np.frombuffer(bytes.fromhex("".join(rows["image"])), np.uint8)
+        images["{}\n{} recipe, C = {}".format(*key)] = levels.reshape(-1, *map(int, str(key[3]).split("x")))
+    return image_rows(images, title, table)
+
+
+def image_rows(images: Mapping[str, Any], title: str, origin: pd.DataFrame | None = None) -> Figure:
+    """A labelled row for each array [count, height, width] of grey levels."""
+    longest = max(map(len, images.values()))
+    size = (0.8 * longest + 1.4, 0.8 * len(images) - 0.3)
+    figure, (panel,) = panels(pd.DataFrame() if origin is None else origin, title, 1, size)
+    for y, row in enumerate(images.values()):
+        for x, image in enumerate(row):
             panel.imshow(image, cmap="gray", vmin=0, vmax=255, extent=(x, x + 0.95, y + 0.475, y - 0.475))
-    panel.set_yticks(range(len(runs)), [literal("{}\n{} recipe, C = {}".format(*key)) for key, _ in runs], size=9)
-    panel.set(xticks=[], xlim=(0, max(len(rows) for _, rows in runs)), ylim=(len(runs) - 0.5, -0.5), frame_on=False)
+    panel.set_yticks(range(len(images)), list(map(literal, images)), size=9)
+    panel.set(xticks=[], xlim=(0, longest), ylim=(len(images) - 0.5, -0.5), frame_on=False)
     panel.tick_params(length=0)
     return figure
 

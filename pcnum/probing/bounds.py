@@ -24,17 +24,12 @@ from pcnum.probing.intervals import Interval
 
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
 _U64 = unit_roundoff(torch.float64)
+_NEVER = -1e100  # a logarithm below that of any value
 
 
 def _gamma(roundings: int, u: float) -> float:
     """The relative error of so many roundings in a row."""
     return roundings * u / (1 - roundings * u) if roundings * u < 1 else math.inf
-
-
-def _underflow(dtype: torch.dtype) -> float:
-    """log η, the absolute error of one rounding below the normal range. Matrix units flush bfloat16 subnormals."""
-    flushed = dtype == torch.bfloat16
-    return math.log(torch.finfo(dtype).tiny) + (0 if flushed else math.log(unit_roundoff(dtype)))
 
 
 @dataclass(frozen=True)
@@ -44,6 +39,14 @@ class Bound(Scheme):
     scheme: Scheme
     dtype: torch.dtype
     density_error: tuple[float, float] = (0, 0)  # of a Gaussian leaf's float64 logarithm: relative, and absolute
+    underflow: bool = True  # False bounds rounding alone, as if the exponent had no lower limit
+    upward: bool = False  # True bounds only how far the result can be above the truth
+
+    def eta(self, dtype: torch.dtype) -> float:
+        """log η, the absolute error of one rounding below the normal range. Matrix units flush bfloat16 subnormals."""
+        if not self.underflow:
+            return _NEVER
+        return math.log(torch.finfo(dtype).tiny) + (0 if dtype == torch.bfloat16 else math.log(unit_roundoff(dtype)))
 
     @property
     def u(self) -> float:
@@ -55,7 +58,7 @@ class Bound(Scheme):
 
     def stored(self, value: Interval) -> Interval:
         """Rounded to the dtype, with a rounding to spare."""
-        return value.relative(2 * self.u).absolute(_underflow(self.dtype), 0)
+        return value.relative(2 * self.u).absolute(self.eta(self.dtype), 0)
 
     def density(self, log_density: Tensor) -> Interval:
         relative, absolute = self.density_error
@@ -66,11 +69,11 @@ class Bound(Scheme):
 
     def underflows(self, terms: int, roundings: Tensor | int) -> Tensor:
         """log of the absolute error of a dot product of numbers up to 1, whose inputs met so many `roundings`."""
-        in_sum = 3 * terms * math.exp(_underflow(self.accumulator) - _underflow(self.dtype))
-        return torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64).log() + _underflow(self.dtype)
+        in_sum = 3 * terms * math.exp(self.eta(self.accumulator) - self.eta(self.dtype))
+        return torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64).log() + self.eta(self.dtype)
 
     def read(self, value: Interval) -> Tensor:
-        bound = torch.maximum(value.up, value.down) + value.drift
+        bound = (value.up if self.upward else torch.maximum(value.up, value.down)) + value.drift
         if not isinstance(self.scheme, LogSumExp | EdgeLogSumExp):  # reading takes a logarithm in float64
             bound = bound + 8 * _U64 * (value.true.abs() + value.top.abs() + bound + 1)
         return bound.nan_to_num(math.inf, math.inf).masked_fill(value.true == -math.inf, 0)
@@ -79,7 +82,7 @@ class Bound(Scheme):
 class _LogDomain(Bound):
     def rounded(self, value: Interval, roundings: int = 1, origin: Tensor | float = 0) -> Interval:
         """A stored logarithm, which may itself be subnormal, or overflow to -inf."""
-        floor = roundings * math.exp(_underflow(self.dtype))
+        floor = roundings * math.exp(self.eta(self.dtype))
         value = value.logarithmic(roundings * self.u, origin).widened(floor, floor)
         return value.widened(0, torch.where(value.true - value.down < torch.finfo(self.dtype).min / 2, math.inf, 0))
 
@@ -115,7 +118,7 @@ class _EdgeLogSumExp(_LogDomain):
         rest = edge * (math.log(terms) + 2 * value.top.relu()) + FUNCTION * self.u * math.log(terms)
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
-        return self.rounded(sums.relative(2 * FUNCTION * terms * math.exp(_underflow(self.dtype))))
+        return self.rounded(sums.relative(2 * FUNCTION * terms * math.exp(self.eta(self.dtype))))
 
 
 class _Product(NamedTuple):
@@ -183,24 +186,24 @@ class _Scaled(_Linear):
         return value.bottom, value.top
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
-        return value.absolute(_underflow(self.dtype) + value.top, 0)
+        return value.absolute(self.eta(self.dtype) + value.top, 0)
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
         value = self.exponential(log_density).logarithmic(4 * _U64)
         value = value.widened(*[4 * _U64 * value.top.abs()] * 2).relative(2 * self.u)  # taking out the scale; rounding
         value = self.added_scales(value, value.bottom, value.top)
-        return value.absolute(_underflow(self.dtype) + math.log(2) + value.top)
+        return value.absolute(self.eta(self.dtype) + math.log(2) + value.top)
 
 
 class _NoFlo(_Scaled):
     def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
-        farthest = torch.full_like(least, -2 * _underflow(self.dtype))  # past it, the factor underflows
+        farthest = torch.full_like(least, -2 * self.eta(self.dtype))  # past it, the factor underflows
         error = self.u * torch.fmin(common - least, farthest)
         return value.widened(error, error).relative(_gamma(FUNCTION + 1, self.u))
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         size = torch.maximum(least.abs(), most.abs()) + value.drift
-        drift = value.drift + self.u * size + math.exp(_underflow(self.dtype))
+        drift = value.drift + self.u * size + math.exp(self.eta(self.dtype))
         return value._replace(drift=drift.masked_fill(~(size < torch.finfo(self.dtype).max / 2), math.inf))
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
@@ -228,11 +231,11 @@ _BOUNDS: dict[type[Scheme], Any] = {
 }
 
 
-def bound_for(scheme: Scheme, dtype: torch.dtype, circuit: Circuit) -> Bound | None:
+def bound_for(scheme: Scheme, dtype: torch.dtype, circuit: Circuit, **options: bool) -> Bound | None:
     """None for a user's scheme or a subclass, whose steps are not known."""
     leaves = circuit.leaves
     error = accuracy(leaves.scopes, leaves.weights(), dtype) if isinstance(leaves, GaussianLeaves) else (0, 0)
-    return _BOUNDS[type(scheme)](scheme, dtype, error) if type(scheme) in _BOUNDS else None
+    return _BOUNDS[type(scheme)](scheme, dtype, error, **options) if type(scheme) in _BOUNDS else None
 
 
 def error_bound(

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.model.circuit import Arrays
+from pcnum.model.circuit import Arrays, Circuit
+from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import Gaussians
 from pcnum.reference.certified import ball_layers
-from pcnum.reference.exact import mpmath_layers
+from pcnum.reference.exact import code_blocks, mpmath_layers, working_bits
 from pcnum.reference.wiring import factors, partitions
 
 REFERENCES = ("flint", "mpmath")
@@ -57,6 +58,18 @@ def true_layers(arrays: Arrays, codes: np.ndarray, reference: str, bits: int) ->
     return truths
 
 
+def true_log_likelihood(circuit: Circuit, x: Any, observed: Any) -> Truth:
+    """The root's truth alone, as [batch, heads], from the certified reference."""
+    from flint import arb, ctx
+
+    arrays, bits, blocks = circuit.to_arrays(), working_bits(30), []
+    with ctx.workprec(bits):
+        for codes in code_blocks(circuit, Evidence(circuit, x, observed), bits):
+            *_, (root,) = ball_layers(arrays, codes)
+            blocks.append(_split(root, arb.log).reshape(2, -1, len(codes)).mT)
+    return Truth(*np.concatenate(blocks, 1))
+
+
 def _split(probabilities: Iterable[Any], log: Callable[[Any], Any]) -> np.ndarray:
     def pair(p: Any) -> tuple[float, float]:
         if p == 0:
@@ -88,7 +101,7 @@ def true_flows(arrays: Arrays, codes: np.ndarray, truths: list[Truth], edges: li
             count += edge_flows
             for group, share in zip(groups, np.split(inflow, len(groups), 1), strict=True):
                 for child, pick in zip(group, picks, strict=True):
-                    flows[child] = share @ (pick[:, None] == components) if kind else share
+                    flows[child] = flows.get(child, 0) + (share @ (pick[:, None] == components) if kind else share)
     if isinstance(leaves, Gaussians):
         _add_gaussian_flows(leaves, codes, np.array([flows[leaf] for leaf in range(region)]), edges[0])
     else:

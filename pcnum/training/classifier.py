@@ -23,6 +23,7 @@ from pcnum.files import StrPath
 from pcnum.limits import MAX_SEED, one_of, positive_number, require_memory, share, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence, check_labels
+from pcnum.tables import training_data
 from pcnum.training.diagnosis import find_cause, spoiled_layer
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
 from pcnum.training.state import Run, shelf
@@ -61,6 +62,7 @@ def fit_classifier(
 
     The circuit keeps the epoch with the fewest errors on the held-out share `validation`. The rest is as in `fit`.
     """
+    x, columns = training_data(circuit, x)
     evidence = Evidence(circuit, x, observed)
     labels = check_labels(y, len(evidence), circuit.heads)
     if circuit.heads == 1:
@@ -81,6 +83,7 @@ def fit_classifier(
     }  # fmt: skip
     with ExitStack() as cleanup:
         cleanup.callback(circuit.to, circuit.device)
+        circuit.columns = columns
         circuit.to(target)
         adam = Adam.start(circuit, lr)
         run = Run(circuit, adam, recipe, cleanup.enter_context(shelf()), "validation_error")

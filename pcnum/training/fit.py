@@ -19,6 +19,7 @@ from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
 from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.model.evidence import Evidence
+from pcnum.tables import training_data
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
@@ -61,6 +62,7 @@ def fit(
     The walk computes in `dtype`, by default that of the parameters. The file `checkpoint` is written after every
     epoch, and the same call resumes from it to the same result. `source` labels the data in the table.
     """
+    x, columns = training_data(circuit, x)
     evidence = Evidence(circuit, x, observed)
     scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
     batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
@@ -81,6 +83,7 @@ def fit(
     }  # fmt: skip
     with ExitStack() as cleanup:
         cleanup.callback(circuit.to, home)
+        circuit.columns = columns
         circuit.to(target)
         stepper: Stepper
         state: Adam | RunningCounts

@@ -11,7 +11,6 @@ import torch
 import pcnum
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.bench.dropout import dropout_speed
-from pcnum.bench.timing import race
 from pcnum.dropout.masks import MASKS as BOTH_MASKS
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.moments import TREATMENTS
@@ -19,6 +18,7 @@ from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PLAIN, TDI, Classifier
 from pcnum.model.evidence import Evidence
+from pcnum.timing import race
 from pcnum.uncertainty import scores
 
 PASS_COUNTS, REPEATS = (1, 3, 10, 30, 100, 300, 1000), 3

@@ -1,0 +1,1 @@
+"""The audit: rounding or a bug, in anyone's implementation."""

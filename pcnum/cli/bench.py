@@ -1,0 +1,54 @@
+"""The command that times things."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import pcnum
+from pcnum.cli.options import Device, Quiet, check_outputs
+
+
+class Suite(StrEnum):
+    compare = "compare"
+    scaling = "scaling"
+    startup = "startup"
+    references = "references"
+    dropout = "dropout"
+
+
+def bench(
+    suite: Annotated[Suite, Argument(help="What to measure.")] = Suite.compare,
+    out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
+    components: Annotated[int | None, Option(help="One size, in place of the usual ones.")] = None,
+    repeats: Annotated[int, Option(help="Timed turns for each contestant, in compare, scaling and dropout.")] = 5,
+    noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
+    cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
+    compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
+    device: Device = "cpu",
+    quiet: Quiet = False,
+) -> None:
+    """Time the fast path against the plain one, libcirkit and the machine's limits. Run it on an idle machine."""
+    from pcnum import bench
+
+    out = out or Path(f"bench-{suite}.csv")
+    check_outputs(table=out)
+    size = 64 if components is None else components
+    if suite is Suite.compare:
+        sizes = [64, 256] if components is None else [components]
+        table = bench.benchmark(
+            step_components=sizes, evaluation_components=sizes[:1], memory_components=sizes[-1:], repeats=repeats,
+            noise=noise, cirkit=cirkit, compile_cirkit=compile_cirkit, device=device, progress=not quiet,
+        )  # fmt: skip
+    elif suite is Suite.scaling:
+        table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)
+    elif suite is Suite.dropout:
+        sums = [5, 10, 20] if components is None else [components]
+        table = bench.dropout_speed(sums, repeats=repeats, device=device, progress=not quiet)
+    elif suite is Suite.startup:
+        table = bench.startup(components=size, device=device, progress=not quiet)
+    else:
+        table = bench.references(components=size, progress=not quiet)
+    pcnum.write_results(table, out)
+    print(f"{bench.render(table)}\n\nWrote {out}.")

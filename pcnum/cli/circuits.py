@@ -1,0 +1,193 @@
+"""The commands for one circuit: train it, score data, probe it, and choose a precision."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import pandas as pd
+import torch
+from typer import Argument, Exit, Option
+
+import pcnum
+from pcnum.arithmetic.precision import as_dtype
+from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load
+from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
+from pcnum.kernels import FAST_SCHEMES
+from pcnum.limits import whole_number
+from pcnum.model.evidence import Evidence
+from pcnum.model.structures import IMAGE_TREES, TABLE_TREES
+
+ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
+Saved = Annotated[Path, Argument(help="A saved circuit.")]
+SchemeName = Annotated[str, Option(help=f"One of {', '.join(SCHEMES)}.")]
+DtypeName = Annotated[str, Option(help=f"One of {DTYPE_NAMES}.")]
+_TREES = f"{', '.join(IMAGE_TREES)} for images; {', '.join(TABLE_TREES)} for a table. By default the first."
+
+
+def train(
+    data: Source,
+    out: Annotated[Path, Option(help="The file for the trained circuit.")],
+    test: Annotated[Path | None, Option(help="A second file, to score the trained circuit on.")] = None,
+    tree: Annotated[str | None, Option(help=_TREES)] = None,
+    components: int = 64,
+    scheme: SchemeName = "NoFlo",
+    dtype: DtypeName = "float32",
+    lr: float = 0.05,
+    batch_size: int = 50,
+    epochs: int = 50,
+    patience: int = 5,
+    validation: Annotated[float, Option(help="The share of rows to hold out.")] = 0.05,
+    seed: int = 0,
+    checkpoint: Annotated[Path | None, Option(help="Saved after every epoch, and resumed from if it exists.")] = None,
+    history: Annotated[Path | None, Option(help="A CSV file for the table of epochs.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a circuit that is already at --out.")] = False,
+    header: Header = None,
+    separator: Separator = None,
+    missing: Missing = None,
+    drop: Drop = None,
+    array: Array = None,
+    unseen: Unseen = "error",
+    categories: Annotated[int | None, Option(help="Give columns of small whole numbers so many categories.")] = None,
+    match_case: Annotated[bool, Option("--match-case", help="Tell labels apart by their letter case.")] = False,
+    device: Device = "cpu",
+    path: PathName = "auto",
+    quiet: Quiet = False,
+) -> None:
+    """Train a circuit on a file or a data set, by default with the NoFlo paper's recipe."""
+    chosen, precision = scheme_named(scheme), as_dtype(dtype)
+    if out.is_file() and not overwrite:
+        raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
+    check_outputs(out, checkpoint, table=history, inputs=(data, test))
+    layout: dict[str, Any] = {"header": header, "separator": separator, "array": array}
+    rows = load(data, "train", missing=missing, drop=drop, categories=categories, match_case=match_case, **layout)
+    circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
+    held_out = load(str(test or data), "test", circuit, unseen=unseen, **layout) if test or is_named(data) else None
+    print(rows, flush=True)
+    table = pcnum.fit(
+        circuit, rows, chosen, lr, batch_size, epochs, patience, validation, seed, dtype=precision,
+        device=device, path=path, checkpoint=checkpoint, progress=not quiet, source=rows.label,
+    )  # fmt: skip
+    circuit.notes["trained_on"] = rows.label
+    circuit.save(out)
+    if history:
+        pcnum.write_results(table, history)
+    print(table[["epoch", "train_bpd", "validation_bpd", "kept", "seconds", "path"]].to_string(index=False))
+    if held_out:
+        log_p = pcnum.log_likelihood(circuit, held_out, chosen, precision, device=device, path=path)
+        print(f"Test bpd on {_summary(held_out, log_p, circuit)}")
+    print(f"Wrote {out}.")
+
+
+@torch.no_grad()
+def score(
+    circuit: Saved,
+    data: Source,
+    out: Annotated[Path | None, Option(help="A CSV file for each row's log p.")] = None,
+    scheme: SchemeName = "PowerOfTwo",
+    dtype: DtypeName = "float32",
+    header: Header = None,
+    separator: Separator = None,
+    missing: Missing = None,
+    drop: Drop = None,
+    array: Array = None,
+    unseen: Unseen = "error",
+    device: Device = "cpu",
+) -> None:
+    """Print a circuit's likelihood of a file, or of a data set's test images."""
+    loaded, rows = _open(
+        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
+    )
+    log_p = pcnum.log_likelihood(loaded, rows, scheme_named(scheme), as_dtype(dtype), device=device)
+    if out:
+        names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
+        pcnum.write_results(pd.DataFrame(log_p.cpu().numpy(), columns=names).rename_axis("row"), out)
+    print(f"bpd on {_summary(rows, log_p, loaded)}")
+
+
+def probe(
+    circuit: Saved,
+    data: Source,
+    images: Annotated[
+        int | None, Option("--images", "--rows", help="How many inputs, from the first; by default up to 8.")
+    ] = None,
+    scheme: Annotated[list[str] | None, Option(help=f"Any of {', '.join(SCHEMES)}; repeat it for several.")] = None,
+    dtype: Annotated[list[str] | None, Option(help=f"Any of {DTYPE_NAMES}; repeat it for several.")] = None,
+    reference: Annotated[str, Option(help="flint, or the much slower mpmath.")] = "flint",
+    out: Annotated[Path | None, Option(help="A CSV file for the table of every layer.")] = None,
+    figures: Annotated[Path | None, Option(help="A folder for the figures.")] = None,
+    header: Header = None,
+    separator: Separator = None,
+    missing: Missing = None,
+    drop: Drop = None,
+    array: Array = None,
+    unseen: Unseen = "error",
+    device: Device = "cpu",
+    path: PathName = "auto",
+    quiet: Quiet = False,
+) -> None:
+    """Measure a circuit's error in every layer. Without --scheme and --dtype, try all that --path has."""
+    usual = [name for name in SCHEMES if path != "fast" or type(SCHEMES[name]) in FAST_SCHEMES]
+    schemes = [scheme_named(name) for name in scheme or usual]
+    dtypes = [as_dtype(name) for name in dtype or (["float32"] if path == "fast" else DTYPE_NAMES.split(", "))]
+    count = 8 if images is None else whole_number("--images", images)
+    loaded, rows = _open(
+        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
+    )
+    check_outputs(figures and figures / "error-by-layer.png", table=None)
+    rows = rows[: count if images is None else whole_number("--images", count, most=len(rows))]
+    found = pcnum.examine(
+        loaded, rows, schemes, dtypes, device=device, path=path, reference=reference, source=rows.label,
+        progress=not quiet,
+    )  # fmt: skip
+    if out:
+        pcnum.write_results(found.layers, out)
+    kind = "test images" if is_named(data) else "rows"
+    print(f"Error of log p in nats, on {len(rows):,} {kind} of {rows.label}, against {reference}")
+    worst = found.layers.groupby(["scheme", "dtype"], sort=False)["gradient_error"].max().to_numpy()
+    summary = found.root.assign(worst_gradient=worst)
+    print(summary[ROOT_COLUMNS].to_string(index=False, float_format="{:.2g}".format).replace("<NA>", "none"))
+    if figures:
+        from pcnum import plots
+
+        plots.save(plots.error_by_layer(found.layers), figures / "error-by-layer.png")
+        plots.save(plots.error_by_layer(found.layers, local=True), figures / "local-error-by-layer.png")
+        for name in found.variables["dtype"].unique():
+            plots.save(plots.error_map(found.variables, name), figures / f"error-map-{name}.png")
+
+
+def precision(
+    circuit: Saved,
+    data: Source,
+    tolerance: Annotated[float, Option(help="The largest error of any log p, in nats.")],
+    rows: Annotated[int | None, Option(help="Only so many inputs, from the first.")] = None,
+    out: Annotated[Path | None, Option(help="A CSV file for the table of times and errors.")] = None,
+    header: Header = None,
+    separator: Separator = None,
+    missing: Missing = None,
+    drop: Drop = None,
+    array: Array = None,
+    unseen: Unseen = "error",
+    device: Device = "cpu",
+) -> None:
+    """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
+    loaded, inputs = _open(
+        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
+    )
+    inputs = inputs if rows is None else inputs[: whole_number("--rows", rows)]
+    choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
+    if out:
+        pcnum.write_results(choice.table.assign(source=inputs.label), out)
+    print(choice)
+    raise Exit(0 if choice else 1)
+
+
+def _open(circuit: Path, data: str, out: Path | None, **options: Any) -> tuple[pcnum.Circuit, pcnum.Data]:
+    loaded = pcnum.Circuit.load(circuit)
+    check_outputs(table=out, inputs=(circuit, data))
+    rows = load(data, "test", loaded, **options)
+    Evidence(loaded, rows[:1])
+    return loaded, rows
+
+
+def _summary(rows: pcnum.Data, log_p: torch.Tensor, circuit: pcnum.Circuit) -> str:
+    bpd, mean = pcnum.bits_per_dimension(log_p, circuit.variables), float(log_p.detach().mean())
+    return f"{rows.label}: {bpd:.4f}. That is a mean log p of {mean:.4f} nats, over {len(rows):,} rows."

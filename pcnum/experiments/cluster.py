@@ -1,0 +1,51 @@
+"""The same sweep on a Dask cluster. Workers compute, and only the caller writes the tables."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from pcnum.experiments.sweep import Job, JobsFailed, Place, Tables, perform, record, unfinished
+from pcnum.files import StrPath
+
+_ONE_AT_A_TIME = threading.Lock()  # in a worker, however many threads it was given
+
+
+def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, scheduler: str) -> list[Job]:
+    """`sweep`, by the workers of the scheduler at that address. The tables come out as a serial run's, in its order.
+
+    A job whose worker dies goes to another, which resumes from its checkpoint if they share `place.work`.
+    """
+    try:
+        from distributed import Client, as_completed
+    except ImportError as error:
+        raise ValueError("a sweep on a cluster needs Dask: install pcnum with its extra `cluster`") from error
+    todo, performed, failures = unfinished(jobs, results), set[int](), []
+    Path(results).mkdir(parents=True, exist_ok=True)
+    there = replace(place, work=place.work.resolve(), progress=False)
+    with Client(scheduler, set_as_default=False) as client:
+        futures = {
+            client.submit(_perform_alone, job, there, pure=False, priority=-number): number
+            for number, job in enumerate(todo)
+        }
+        finished = as_completed(futures, loop=client.loop)
+        for future in tqdm(finished, total=len(todo), unit="job", disable=not place.progress):
+            number = futures[future]
+            try:
+                tables = future.result()
+            except Exception as error:  # whatever a worker raised, or its death on every try
+                failures.append(f"{todo[number].name}: {type(error).__name__}: {error}")
+                continue
+            finally:
+                future.release()  # or the death of its worker would have it computed again
+            record(todo[number], tables, results, [todo[later] for later in performed if later > number])
+            performed.add(number)
+    JobsFailed.check(performed, failures)
+    return [todo[number] for number in sorted(performed)]
+
+
+def _perform_alone(job: Job, place: Place) -> Tables:
+    with _ONE_AT_A_TIME:
+        return perform(job, place)

@@ -1,0 +1,1 @@
+"""One run of every notebook, and the static page that shows it."""
