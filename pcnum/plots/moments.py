@@ -58,7 +58,7 @@ def rounding(table: pd.DataFrame, title: str = "The printed product variance can
 
 
 def passes(
-    table: pd.DataFrame, title: str = "Our one pass is about as near as 100 sampled ones, but takes longer"
+    table: pd.DataFrame, title: str = "Our one pass is as near as 30 to 100 sampled ones, but takes longer"
 ) -> Figure:
     require(table, "method", "passes", "ms_an_image", "distance_in", "distance_out", "accuracy")
     labels = {"distance_in": "distance on inliers", "distance_out": "distance on outliers", "accuracy": "accuracy"}

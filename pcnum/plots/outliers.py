@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcnum.experiments.tdi.run import METHODS, PLAIN
+from pcnum.experiments.tdi.run import LONG_RUN, METHODS, PLAIN
 from pcnum.experiments.tdi.tables import named, usual
 from pcnum.plots.style import HOLLOW, POINT, legend, literal, panels, require, style
 
@@ -41,7 +41,7 @@ def entropies(
 
 
 def thresholds(
-    table: pd.DataFrame, title: str = "Dropout flags more outliers at any threshold, and more inliers too"
+    table: pd.DataFrame, title: str = "Dropout flags a few more outliers, and a few more inliers too"
 ) -> Figure:
     require(table, "side", "method", "entropy_from", "count")
     table = named(table)
@@ -71,10 +71,10 @@ def _by_pair(panel: Axes, table: pd.DataFrame, column: str, pairs: list[str], me
 
 
 def distance(
-    table: pd.DataFrame, title: str = "Our one-pass posterior is the nearest to Monte Carlo dropout"
+    table: pd.DataFrame, title: str = "Of the one-pass posteriors, ours is the nearest to Monte Carlo dropout"
 ) -> Figure:
     require(table, "method", "distance_in", "distance_out")
-    require(table := usual(table).query("method != @LONG_RUN"))
+    require(table := usual(table[table["method"] != LONG_RUN]))
     figure, axes = panels(table, title, 2, (5.2, 4))
     pairs, methods = list(table["pair"].unique()), list(table["method"].unique())
     for panel, side in zip(axes, ("in", "out"), strict=True):
@@ -85,7 +85,7 @@ def distance(
 
 
 def standardising(
-    table: pd.DataFrame, title: str = "How the outliers are standardised matters more than dropout"
+    table: pd.DataFrame, title: str = "Each set's own statistics move the scores about as much as dropout does"
 ) -> Figure:
     require(table, "method", "standardised", "area_out", "roc_auc")
     ours, theirs = (usual(table, way).query("seed == 0") for way in ("training", "own"))
@@ -126,7 +126,9 @@ def rates(
     return figure
 
 
-def density(table: pd.DataFrame, title: str = "Dropout variance as an outlier score for a density circuit") -> Figure:
+def density(
+    table: pd.DataFrame, title: str = "For a density, dropout variance points to MNIST, whichever set trained it"
+) -> Figure:
     require(table, "method", "score", "roc_auc")
     table, methods = named(table), dict(zip(table["method"], table["score"], strict=True))
     figure, (panel,) = panels(table, title, 1, (9, 2.8))

@@ -39,7 +39,7 @@ _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
 HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
-_CONTEXT = {"source": "{}", "inputs": "{:,} inputs", "reference": "against {}", "hardware": "{}"}
+_CONTEXT = {"source": "{}", "inputs": "inputs: {:,}", "reference": "against {}", "hardware": "{}"}
 
 
 class NothingToDraw(ValueError):

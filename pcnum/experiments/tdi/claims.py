@@ -66,32 +66,41 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         accuracy = runs["test_accuracy"]
         claim = claim.found(f"{_span(accuracy, '.1%')} over {len(runs)} runs", accuracy.min() >= 0.96)
     yield claim
-    plain, gain, behind = SLIDES.loc[PLAIN], SLIDES.loc[TDI] - SLIDES.loc[PLAIN], SLIDES.diff().loc[MONTE_CARLO]
+    plain, gain = SLIDES.loc[PLAIN], SLIDES.loc[TDI] - SLIDES.loc[PLAIN]
+    share = gain / (SLIDES.loc[MONTE_CARLO] - plain)
     listed = [
         Claim("Circuits are overconfident on outliers (an area below 50)", _span(plain, ".1f"), OUTLIERS),
         Claim("TDI raises the area on outliers remarkably (by 10 or more)", _span(gain, "+.1f"), OUTLIERS),
         Claim("TDI detects outliers better (ROC AUC up by 0.01 on average)", "not measured", OUTLIERS),
-        Claim("TDI is competitive with Monte Carlo (the area within 5)", _span(-behind, "+.1f"), OUTLIERS),
+        Claim(
+            "TDI is competitive with Monte Carlo (three quarters of its gain in area)", _span(share, ".0%"), OUTLIERS
+        ),
         Claim("The Taylor posterior is effective (nearer to Monte Carlo than the plain one)", "no number", OUTLIERS),
     ]
     if len(table := usual(read("outliers"))):
         means: Any = table.groupby(["method", "pair"]).mean(numeric_only=True)
         none, tdi, sampled = (means.loc[method] for method in (PLAIN, TDI, MONTE_CARLO))
-        raised, short = tdi - none, tdi["area_out"] - sampled["area_out"]
+        raised, share = tdi - none, (tdi - none)["area_out"] / (sampled - none)["area_out"]
         ratios = pd.concat([tdi[column] / none[column] for column in ("distance_in", "distance_out")])
         left = (tdi["left_simplex_in"] + tdi["left_simplex_out"]) / (tdi["images_in"] + tdi["images_out"])
         found = [
             (_span(none["area_out"], ".1f"), none["area_out"].max() < 50),
             (f"{_span(raised['area_out'], '+.1f')}; Monte Carlo {_span((sampled - none)['area_out'], '+.1f')}",
              raised["area_out"].min() >= 10),
-            (f"{_span(raised['roc_auc'], '+.3f')}; Monte Carlo {_span((sampled - none)['roc_auc'], '+.3f')}",
+            (f"{_span(raised['roc_auc'], '+.3f')}; Monte Carlo {_span((sampled - none)['roc_auc'], '+z.3f')}",
              raised["roc_auc"].mean() >= 0.01),
-            (_span(short, "+.1f"), short.abs().max() <= 5),
+            (_span(share, ".0%"), share.min() >= 0.75),
             (f"{_span(ratios, '.2f')} times the plain distance; {_span(left, '.1%')} of the images leave [0, 1]",
              ratios.max() < 1),
         ]  # fmt: skip
         listed = [claim.found(*evidence) for claim, evidence in zip(listed, found, strict=True)]
     yield from listed
+    claim = Claim("The area rises by 10, and competitively, if training had no dropout", "not measured", OUTLIERS)
+    if len(table := select(read("outliers"), "train_p == 0 and dataset != 'svhn'")):
+        gains = (areas := table.groupby("method")["area_out"].mean()) - areas[PLAIN]
+        ours = f"{gains[TDI]:+.1f}; Monte Carlo {gains[MONTE_CARLO]:+.1f}"
+        claim = claim.found(ours, gains[TDI] >= max(10, 0.75 * gains[MONTE_CARLO]))
+    yield claim
     claim = Claim("The table on SVHN (each area within 5)", "below", OUTLIERS)
     if (off := (svhn_areas(read("outliers")).loc[SLIDES.index] - SLIDES).abs().to_numpy()).max() >= 0:
         claim = claim.found(f"off by at most {off.max():.1f}", off.max() <= 5)
