@@ -1,9 +1,10 @@
 """Run a folder's notebooks, each in a fresh kernel, redraw its figures, and write its page."""
 
-import sys
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
@@ -17,6 +18,8 @@ from pcnum.files import StrPath, atomic
 from pcnum.gallery import redraw
 from pcnum.shipping import results_in
 from pcnum.site.index import Chapter, check_replaceable, write_index
+
+_LONGEST_SOCKET = 80  # characters of its folder
 
 
 def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
@@ -59,11 +62,13 @@ def _run(file: Path, copy: Path) -> Chapter:
             cell.outputs, cell.execution_count = [], None
     # Without any folder of kernels, Jupyter takes this very interpreter, which is the one that has pcnum.
     kernel: Any = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    kernel.transport = "tcp" if sys.platform == "win32" else "ipc"
     client = NotebookClient(notebook, kernel, record_timing=False, coalesce_streams=True)
     problem = ""
     try:
-        client.execute(cwd=str(file.parent), cleanup_kc=True)
+        with TemporaryDirectory() as private:
+            if os.name == "posix" and len(private) < _LONGEST_SOCKET:  # no port is opened then
+                kernel.transport, kernel.ip = "ipc", f"{private}/kernel"
+            client.execute(cwd=str(file.parent), cleanup_kc=True)
     except CellExecutionError as error:
         problem = f"Failed: {error.ename}: {error.evalue}"
     except DeadKernelError:
