@@ -121,3 +121,19 @@ def test_a_sweep_without_its_data_fails_and_records_nothing(run, tmp_path, monke
     monkeypatch.setattr("pcnum.experiments.noflo.run.load_dataset", missing)
     assert "150 jobs were not run, for want of their data" in run("sweep paper --dataset emnist-letters")[0]
     assert not list(tmp_path.rglob("*.csv"))
+
+
+def test_a_users_table_from_training_to_a_precision(run, tmp_path):
+    rows = ["red,yes", "blue,no", "red,", "green,no"]
+    (tmp_path / "a.csv").write_text("\n".join(["colour,tame", *rows * 10]))
+    (tmp_path / "b.csv").write_text("Later\nTAME;Colour\nno;Blue\n;red\n")
+    code, said = run("train a.csv --out c.st --test b.csv --components 2 --epochs 3 --quiet")
+    circuit = pcnum.Circuit.load("c.st")
+    expected = pcnum.log_likelihood(circuit, [[0, 0], [2, 0]], observed=[[True, True], [True, False]])
+    assert code == 0 and "10 cells missing" in said and f"mean log p of {expected.mean():.4f}" in said
+    assert run("score c.st b.csv --out p.csv")[0] == 0
+    assert pcnum.read_results("p.csv")["log_p"].tolist() == expected.tolist()
+    assert "on 2 rows of b.csv" in run("probe c.st b.csv --dtype float64 --quiet")[1]
+    assert [run(f"precision c.st b.csv --tolerance {nats}")[0] for nats in (1e-3, 1e-30)] == [0, 1]
+    for line in ("score c.st b.csv --out b.csv", "train a.csv --out a.csv --overwrite"):
+        assert "given twice" in run(line)[0]

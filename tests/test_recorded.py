@@ -1,5 +1,6 @@
 """The claims page and the figures follow from the recorded results, and from nothing else."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pcnum.experiments.noflo.claims import claims
 from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.page import page
 from pcnum.experiments.sweep import RECORDED, read_table
+from pcnum.experiments.tdi import claims as tdi
 from pcnum.notebook import Results
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +25,8 @@ def verdict(results, words):
 
 def test_the_committed_page_is_current():
     assert (ROOT / "docs" / "claims.md").read_text(encoding="utf-8") == page(RECORDED), "run `make figures`"
-    assert all((ROOT / "notebooks" / f"{name}.ipynb").exists() for name in claims(RECORDED)["notebook"])
+    cited = {*claims(RECORDED)["notebook"], *tdi.claims(RECORDED)["notebook"]}
+    assert all((ROOT / "notebooks" / f"{name}.ipynb").exists() for name in cited)
 
 
 def test_without_results_only_the_derivation_has_a_verdict(tmp_path):
@@ -60,3 +63,10 @@ def test_the_recorded_cost_model_is_within_30_percent_at_sizes_that_it_never_saw
     table, _ = fit_cost_model(read_table(RECORDED, "cost").query("device == 'cpu'"))
     fitted, held_out = (table[table["role"] == role] for role in ("fitted", "held out"))
     assert set(fitted["components"]).isdisjoint(held_out["components"]) and held_out["miss"].abs().max() < 0.3
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda file: file.stem)
+def test_a_committed_notebook_ran_through_without_a_warning(file):
+    cells = [cell for cell in json.loads(file.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1)), "run `make notebooks`"
+    assert not [out for cell in cells for out in cell["outputs"] if out.get("name") == "stderr" or "ename" in out]

@@ -83,6 +83,7 @@ VARIANTS = {
     "markers": FRAME.to_csv(index=False, na_rep="?"),
     "floats": FRAME.astype({"legs": float, "year": float}).to_csv(index=False, na_rep="NaN"),
     "decimal commas": FRAME.astype({"legs": float}).to_csv(index=False, sep=";", decimal=","),
+    "full-width digits": CLEAN.replace(",2,", ",２,", 1),
     "no header": BODY,
     "two pages": CLEAN + HEADER + "\n",
     "gzip": gzip.compress(CLEAN.encode()),

@@ -126,6 +126,9 @@ def _precision(hearing: Hearing) -> Iterator[Finding]:
         yield Finding(
             "precision", False, evidence, "A wider dtype does not cure it, so it is not rounding.", general=True
         )
+    if wrong_in[0] and both.sum() >= 8 and (wide.error[both] > 0).all():
+        cause = f"It is always a little too high, by what {narrow.name} would hide: look for a tiny epsilon."
+        yield Finding("precision", False, evidence, cause)
     if wrong_in[0]:
         cause = (
             f"It is right only to about {narrow.name}: the dtype is ignored, a step or the weights are kept in "

@@ -80,6 +80,8 @@ def distance(
     for panel, side in zip(axes, ("in", "out"), strict=True):
         _by_pair(panel, table, f"distance_{side}", pairs, methods, POINT)
         panel.set(xscale="log", xlabel="total variation from a long run", title=f"{side}liers")
+        panel.sharex(axes[0])
+        panel.tick_params(which="minor", labelbottom=False)
     legend(figure, methods[:-1], {"Monte Carlo, 100 passes": style(methods[-1])})
     return figure
 

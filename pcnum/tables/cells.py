@@ -13,8 +13,8 @@ import pandas as pd
 from pcnum.limits import MAX_COLUMNS
 
 Cell = int | float | str | None
-_NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-_WHOLE = re.compile(r"([+-]?\d{1,30})(\.0*|,00?)?", re.ASCII)  # "1,000" may be a thousand
+_NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
+_WHOLE = re.compile(r"([+-]?\d{1,30})(\.0*|,00?)?")  # "1,000" may be a thousand
 
 
 def key(text: object, match_case: bool = False) -> str:

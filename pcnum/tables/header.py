@@ -45,7 +45,7 @@ def find_header(
             below = rows[place + 1 :]
             if len(below) > _MOST_TITLES and _is_header(below) and not _is_header(below[1:]) and width > 1:
                 lines = f"{records[place].line} and {records[place + 1].line}"
-                raise ValueError(f"lines {lines} both look like a header; {_ADVICE}")
+                raise ValueError(f"lines {lines} both look like a header; remove one, or {_ADVICE}")
             return records[place], True
     for record in head[:_MOST_TITLES]:
         first, *others = (read(text) for text in record.fields if text.strip())

@@ -49,7 +49,7 @@ class Data:
         kind = f"up to {self.categories:,} categories" if self.categories else "real numbers"
         return (
             f"{self.label}: {len(self):,} rows of {math.prod(self.x.shape[1:]):,} variables, {kind}, "
-            f"{missing:,} cells missing. {self.columns}"
+            f"{missing:,} cells missing\n{self.columns}"
         )
 
     def frame(self) -> pd.DataFrame:

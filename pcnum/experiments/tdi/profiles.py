@@ -27,14 +27,14 @@ def jobs(profile: str, device: str) -> list[Job]:
 
 
 def _quick(device: str) -> list[Job]:
-    model = Classifier(SAMPLE, classes=5, sums=4, max_epochs=2).settings
+    model = Classifier(SAMPLE, classes=5, sums=4, max_epochs=6).settings
     pair: dict[str, Any] = model | {"outliers": HELD_OUT, "images": 200, "long_run": 2000}
     return [
         Convergence(most_passes=20_000), Accuracy(**model), Bounds(**model, images=8), Rounding(**model),
         replace(Passes(**pair), images=100), Speed(4, device, memory=False),
         *(Outliers(**pair, p=p) for p in (0.2, 0.05, 0.5)), Outliers(**pair, standardised="own"), Choice(**pair),
         *(Shift(**model, shift=name, images=100, every=3 if name == ROTATION else 1) for name in SHIFTS),
-        replace(DensityScores(**pair), sums=8, train_p=0.0, recipe="paper", images=50, long_run=0),
+        replace(DensityScores(**pair), sums=8, train_p=0.0, recipe="paper", max_epochs=2, images=50, long_run=0),
     ]  # fmt: skip
 
 
