@@ -11,10 +11,10 @@ from torch.autograd.function import once_differentiable
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
 from pcnum.arithmetic.values import Value
+from pcnum.evidence import Evidence, mask_like
 from pcnum.kernels import choose_evaluator
 from pcnum.limits import require_memory, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence, mask_like
 from pcnum.model.validation import as_numpy
 
 DEFAULT_SCHEME = PowerOfTwo()

@@ -10,9 +10,9 @@ from torch import Tensor
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.schemes import EdgeLogSumExp
 from pcnum.arithmetic.walk import products
+from pcnum.evidence import Evidence
 from pcnum.limits import MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.layers import ElementwiseLayer
 from pcnum.model.leaves import GaussianLeaves
 

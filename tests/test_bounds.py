@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcnum
-from pcnum.model.evidence import Evidence
+from pcnum.evidence import Evidence
 from pcnum.probing.bounds import bound_for
 from pcnum.reference.truth import true_layers
 

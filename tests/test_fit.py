@@ -14,7 +14,7 @@ from circuits import assert_within, each, each_dtype, each_path, each_scheme, to
 
 import pcnum
 from pcnum.arithmetic import plain
-from pcnum.model.evidence import Evidence
+from pcnum.evidence import Evidence
 from pcnum.training import state
 from pcnum.training.loop import split_rows
 

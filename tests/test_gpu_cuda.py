@@ -11,9 +11,9 @@ import pcnum
 
 pytest.importorskip("triton")
 
+from pcnum.evidence import Evidence
 from pcnum.kernels.gpu import driver
 from pcnum.kernels.gpu.selfcheck import SCHEMES, compare_steps, compare_values, flow_error
-from pcnum.model.evidence import Evidence
 
 pytestmark = pytest.mark.cuda
 each_scheme = each("scheme", SCHEMES)

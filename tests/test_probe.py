@@ -11,7 +11,7 @@ import torch
 from circuits import all_states, each, random_circuit
 
 import pcnum
-from pcnum.model.evidence import Evidence
+from pcnum.evidence import Evidence
 from pcnum.probing import measure
 from pcnum.reference import exact
 from pcnum.reference.truth import true_flows, true_layers

@@ -10,9 +10,9 @@ import torch
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
 from pcnum.auditing.hearing import Case, Grade, Hearing
 from pcnum.auditing.report import Report, Worst
+from pcnum.evidence import Evidence
 from pcnum.limits import MAX_SEED, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.probing.probe import listed
 
 

@@ -14,9 +14,9 @@ from pcnum.arithmetic.precision import dtype_name, unit_roundoff
 from pcnum.arithmetic.schemes import PowerOfTwo
 from pcnum.auditing import tolerance
 from pcnum.auditing.inputs import extra_inputs
+from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.validation import as_numpy
 from pcnum.reference.truth import Truth, true_log_likelihood
 

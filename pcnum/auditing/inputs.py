@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 
 MAX_STATES, _MOST_WORK, _MOST_ROWS = 2**16, 2**35, 256
 

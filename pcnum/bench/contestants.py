@@ -16,10 +16,10 @@ from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check
 from pcnum.arithmetic.step import Adam
 from pcnum.bench import rival
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
+from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
 from pcnum.kernels import FAST_SCHEMES, choose_evaluator, choose_stepper
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.timing import timed
 from pcnum.training.fit import fit
 

@@ -11,9 +11,9 @@ import pcnum
 from pcnum.arithmetic.precision import as_dtype
 from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
+from pcnum.evidence import Evidence
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.limits import whole_number
-from pcnum.model.evidence import Evidence
 from pcnum.model.structures import IMAGE_TREES, TABLE_TREES
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]

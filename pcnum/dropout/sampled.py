@@ -16,8 +16,8 @@ from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
 from pcnum.dropout.masks import Dropout, Factored, draw_mask, streams
 from pcnum.dropout.scaled import AT_ONCE, Window, outer_sums, scaled_block, widest, window
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 
 HEADROOM = 1  # bit
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from pcnum.arithmetic.gaussians import accuracy
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
+from pcnum.evidence import Evidence
 from pcnum.inference import DEFAULT_SCHEME, log_likelihood
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import GaussianLeaves
 from pcnum.probing.intervals import Interval
 

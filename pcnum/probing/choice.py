@@ -13,12 +13,12 @@ import torch
 
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name
 from pcnum.arithmetic.schemes import SCHEMES, PowerOfTwo, Scheme, check_scheme
+from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.inference import log_likelihood
 from pcnum.kernels import choose_evaluator
 from pcnum.limits import positive_number, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.probing.bounds import error_bound
 from pcnum.probing.probe import listed
 from pcnum.reference.truth import Truth, true_log_likelihood

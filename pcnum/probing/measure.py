@@ -15,8 +15,8 @@ from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.values import Value, map_parts, parts
 from pcnum.arithmetic.walk import apply_layer
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.probing.bounds import bound_for
 from pcnum.probing.standard import Standard, TrueLayer
 from pcnum.reference.truth import Truth

@@ -14,10 +14,10 @@ from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
 from pcnum.arithmetic.walk import products
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.moments import TREATMENTS, Ignored, Moments, Partitions, Treatment
+from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.limits import MAX_DIGITS, one_of, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.probing.probe import FEWEST_DIGITS, listed
 from pcnum.reference.exact import working_bits
 from pcnum.reference.moments import Region, mpmath_moments

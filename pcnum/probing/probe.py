@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name, strict
 from pcnum.arithmetic.schemes import SCHEMES, Scheme, check_scheme
+from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.kernels import choose_evaluator
 from pcnum.limits import MAX_DIGITS, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.probing.measure import Trial
 from pcnum.probing.standard import establish
 from pcnum.probing.summary import input_table, layer_table, region_table, variable_table

@@ -8,9 +8,9 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.schemes import Exact
+from pcnum.evidence import Evidence
 from pcnum.limits import require_memory
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import Gaussians
 from pcnum.reference.exact import code_blocks, values_per_input
 from pcnum.reference.truth import Truth, true_flows, true_layers

@@ -9,8 +9,8 @@ from typing import Any
 import mpmath
 import numpy as np
 
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import Gaussians
 from pcnum.reference.exact import code_blocks, leaf_probabilities, working_bits
 from pcnum.reference.wiring import factors, observed_gaussians, partitions

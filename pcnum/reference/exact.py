@@ -7,9 +7,9 @@ from typing import Any
 import mpmath
 import numpy as np
 
+from pcnum.evidence import Evidence
 from pcnum.limits import MAX_DIGITS, require_memory, whole_number
 from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import Gaussians
 from pcnum.reference.wiring import factors, observed_gaussians, partitions
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import Gaussians
 from pcnum.reference.certified import ball_layers
 from pcnum.reference.exact import code_blocks, mpmath_layers, working_bits

@@ -19,10 +19,10 @@ from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
 from pcnum.arithmetic.step import Adam, training_weights
 from pcnum.dropout.masks import MASKS, draw_mask
+from pcnum.evidence import Evidence, check_labels
 from pcnum.files import StrPath
 from pcnum.limits import MAX_SEED, one_of, positive_number, require_memory, share, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.model.evidence import Evidence, check_labels
 from pcnum.tables import training_data
 from pcnum.training.diagnosis import find_cause, spoiled_layer
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows

@@ -9,8 +9,8 @@ from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_w
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.step import training_weights
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 
 
 class NonFiniteLoss(ValueError, FloatingPointError):

@@ -13,12 +13,12 @@ from tqdm import tqdm
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
 from pcnum.arithmetic.step import Adam, Stepper
+from pcnum.evidence import Evidence
 from pcnum.files import StrPath
 from pcnum.inference import bits_per_dimension
 from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
 from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.model.evidence import Evidence
 from pcnum.tables import training_data
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper

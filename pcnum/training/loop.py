@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from pcnum.arithmetic.precision import dtype_name, strict
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.evidence import Evidence
 from pcnum.files import StrPath, checksum
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import GaussianLeaves
 from pcnum.training.state import Run, fingerprint
 

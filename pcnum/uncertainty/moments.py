@@ -14,10 +14,10 @@ from pcnum.dropout import quick
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.moments import TREATMENTS, Carrier, Moments, Paired
 from pcnum.dropout.scaled import scaled_block
+from pcnum.evidence import Evidence
 from pcnum.kernels import check_path, has_dropout_kernel
 from pcnum.limits import one_of, require_memory
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import GaussianLeaves
 from pcnum.model.validation import as_numpy
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.sampled import sampled_heads
+from pcnum.evidence import Evidence
 from pcnum.kernels import check_path, has_dropout_kernel
 from pcnum.limits import MAX_PASSES, MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.uncertainty.moments import working_dtype
 from pcnum.uncertainty.posteriors import Posterior, log_priors
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.dropout.log_moments import DAMPING, LogMoments
 from pcnum.dropout.masks import Dropout
+from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
 from pcnum.limits import positive_number
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.validation import as_numpy
 from pcnum.uncertainty.moments import DropoutMoments, LeafPrior, head_moments, working_dtype
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.training.em import EM
 from pcnum.training.loop import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies

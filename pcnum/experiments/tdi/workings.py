@@ -14,10 +14,10 @@ from pcnum.bench.dropout import dropout_speed
 from pcnum.dropout.masks import MASKS as BOTH_MASKS
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.moments import TREATMENTS
+from pcnum.evidence import Evidence
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PLAIN, TDI, Classifier
-from pcnum.model.evidence import Evidence
 from pcnum.timing import race
 from pcnum.uncertainty import scores
 

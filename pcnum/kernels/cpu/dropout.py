@@ -13,10 +13,10 @@ from pcnum.dropout import quick, sampled
 from pcnum.dropout.masks import Dropout, draw_mask, streams
 from pcnum.dropout.moments import Moments
 from pcnum.dropout.scaled import Window, window
+from pcnum.evidence import Evidence
 from pcnum.kernels.cpu.entry import together
 from pcnum.kernels.cpu.outer import REGION, TILE, run_tiles
 from pcnum.model.circuit import Circuit
-from pcnum.model.evidence import Evidence
 from pcnum.model.leaves import GaussianLeaves
 
 _BLOCK_VALUES, _MASKS_AT_ONCE, _OUTPUTS_AT_ONCE = 2**21, 2**24, 2**21
