@@ -132,6 +132,20 @@ def test_probability_zero_must_be_minus_infinity(stand_in):
     assert report.worst.row is None and report.worst.x[0] == 0 and report.worst.truth == -math.inf
 
 
+def test_a_floor_is_found_where_underflow_could_excuse_each_error():
+    circuit = random_circuit(3, variables=40, components=3, categories=4, spread=60)
+    right = using(circuit, pcnum.EdgeLogSumExp())
+    report = pcnum.audit(lambda x, dtype: right(x, dtype).clamp_min(-744.44), circuit, pcnum.sample(circuit, 6))
+    assert "floor" in checks(report)
+
+
+def test_an_ignored_mask_is_named_and_16_bits_alone_are_refused(patch):
+    circuit, x = patch
+    assert "missing variables" in pcnum.audit(lambda x, d, _: using(circuit)(x, d), circuit, x, observed=x > 0).cause
+    with pytest.raises(ValueError, match="must include float32 or float64"):
+        pcnum.audit(using(circuit), circuit, x, dtypes=[torch.bfloat16])
+
+
 def test_a_table_is_audited_on_its_own_states_and_text_stays_text():
     frame = pd.DataFrame({"a": ["<b>", "y", "z", None] * 3, "b": ["p", "q"] * 6})
     circuit = pcnum.circuit_for(frame, 2)

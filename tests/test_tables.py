@@ -84,6 +84,7 @@ VARIANTS = {
     "floats": FRAME.astype({"legs": float, "year": float}).to_csv(index=False, na_rep="NaN"),
     "decimal commas": FRAME.astype({"legs": float}).to_csv(index=False, sep=";", decimal=","),
     "full-width digits": CLEAN.replace(",2,", ",２,", 1),
+    "short title": "a,b,c,d,e,f,g,h\n" + CLEAN,
     "no header": BODY,
     "two pages": CLEAN + HEADER + "\n",
     "gzip": gzip.compress(CLEAN.encode()),
@@ -98,6 +99,7 @@ def test_a_variant_reads_as_the_clean_file_does(tmp_path, circuit, name):
         assert_same(pcnum.read_data(file), clean)
 
 
+@pytest.mark.filterwarnings("ignore:line 1 is left out as a title")
 @pytest.mark.parametrize(
     "content",
     [
@@ -106,6 +108,7 @@ def test_a_variant_reads_as_the_clean_file_does(tmp_path, circuit, name):
         pd.DataFrame(BITS).to_csv(index=False),
         "My bits\n" + pd.DataFrame(BITS).to_csv(index=False, header=False, sep=";"),
         saved(np.savetxt, BITS),
+        saved(np.savetxt, BITS, header="a b c d e f"),
         saved(np.savetxt, BITS, delimiter=",", header="a,b,c,d,e,f"),
         saved(np.save, BITS.astype(bool)),
         gzip.compress(saved(np.save, np.asfortranarray(BITS.astype(">f4")))),
@@ -113,7 +116,7 @@ def test_a_variant_reads_as_the_clean_file_does(tmp_path, circuit, name):
         idx(BITS.astype("u1")),
         gzip.compress(idx(BITS.astype(">i4"), 12)),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_every_format_gives_the_same_numbers(tmp_path, content):
     data = pcnum.read_data(write(tmp_path, content))
@@ -155,6 +158,7 @@ def test_fit_gives_a_plain_circuit_its_first_tables_columns():
     circuit = pcnum.Circuit.random(pcnum.table_tree(4), 2, 5)
     pcnum.fit(circuit, FRAME, epochs=1, progress=False)
     assert circuit.columns == pcnum.read_data(FRAME).columns
+    assert set(circuit.columns.decode(pcnum.sample(circuit, 200))["tame"]) == {"yes", "no"}
     with pytest.raises(ValueError, match="'Colour' has 4 labels, but the circuit has 3"):
         pcnum.fit(pcnum.Circuit.random(pcnum.table_tree(4), 2, 3), FRAME)
 
@@ -164,6 +168,46 @@ def test_gaussian_leaves_take_measurements(tmp_path):
     x[3, 1] = np.nan
     file = write(tmp_path, pd.DataFrame(x, columns=list("abcd")).to_csv(index=False))
     assert torch.equal(pcnum.log_likelihood(circuit, file), pcnum.log_likelihood(circuit, x, observed=x == x))
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "rows"),
+    [
+        (",a,b\n0,x,u\n1,y,v\n2,z,w\n", ("a", "b"), 3),
+        ("label,0,1,2\n" + "m,0,1,2\nf,1,2,0\n" * 15, ("label", "0", "1", "2"), 30),
+        ("a,,1\n" * 10 + "b,first,7\n" + "a,c,0\nb,d,1\n" * 25, None, 61),
+    ],
+    ids=["index", "numbered names", "gaps first"],
+)
+def test_no_row_is_taken_for_another_kind(tmp_path, content, names, rows):
+    data = pcnum.read_data(write(tmp_path, content))
+    assert (data.columns.names, len(data)) == (names, rows)
+
+
+def test_rows_keep_their_lines_and_one_may_equal_the_header(tmp_path, circuit):
+    data = pcnum.read_data(write(tmp_path, "a,b\na,b\n,\nc,b\na,d\n"), header=1)
+    assert data.lines.tolist() == [2, 4, 5] and data[1:].lines.tolist() == [4, 5]
+    assert pcnum.read_data(write(tmp_path, "red,2,1999,no"), circuit).x.tolist() == [[3, 2, 0, 0]]
+
+
+def test_a_long_file_with_a_wide_title_is_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("pcnum.tables.text._PIECE", 50)
+    assert_same(pcnum.read_data(write(tmp_path, VARIANTS["short title"])), pcnum.read_data(FRAME))
+
+
+@pytest.mark.parametrize("mark", [99, 99.0, "99"])
+def test_a_number_marks_missing_cells_however_it_is_spelled(mark):
+    for source in (pd.DataFrame({"n": [0, 99, None, 1]}), np.array([[0], [99], [np.nan], [1]])):
+        data = pcnum.read_data(source, missing=mark)
+        assert data.categories == 2 and data.observed.flatten().tolist() == [True, False, False, True]
+
+
+def test_numbered_columns_go_by_their_numbers_and_bare_arrays_hold_no_labels():
+    frame = pd.DataFrame(BITS)
+    assert pcnum.read_data(frame.iloc[:, ::-1], pcnum.circuit_for(frame, 2)).x.tolist() == BITS.tolist()
+    assert pcnum.read_data(pcnum.read_data(frame), drop=0).x.tolist() == BITS[:, 1:].tolist()
+    with pytest.raises(ValueError, match="values are labels"):
+        pcnum.circuit_for(2 * BITS - 1)
 
 
 def test_doubtful_labels_get_a_warning():
@@ -186,10 +230,12 @@ def test_doubtful_labels_get_a_warning():
         (CLEAN + 'red,2,"1,999",no\n', "'1,999' is not plainly"),
         (CLEAN + "Total,120,,\n", "row of totals"),
         (CLEAN.replace("legs", "YEAR"), "2 columns are named"),
-        (CLEAN.replace("legs", ""), "column 2 has values but no name"),
+        (CLEAN.replace("legs", ""), "column 1, counting from 0, has values but no name"),
         ("a,b,c,d\n" + CLEAN, "lines 1 and 2 both look like a header"),
         ("x,p\n" + "y,p\nz,q\n" * 9, "line 1 could be a header or data"),
         ("0,1\n" + pd.DataFrame(BITS).to_csv(index=False, header=False), "line 1 has 2 cells"),
+        ("1,2,3,4,5\n" + pd.DataFrame(RNG.integers(1, 6, (99, 5))).to_csv(index=False, header=False), "could be a"),
+        ("2019,2020\n" + "0,1\n1,1\n" * 9, "could be a header"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.replace("red", "röd").encode("cp1252"), "UTF-8"),
         (gzip.compress(CLEAN.encode())[:-9], "cut off"),
@@ -224,7 +270,7 @@ def test_options_settle_what_is_unclear(tmp_path):
     file = write(tmp_path, "x,p\n" + "y,p\nz,q\n" * 9)
     assert [len(pcnum.read_data(file, header=line)) for line in (0, 1)] == [19, 18]
     file = write(tmp_path, saved(np.savez, train=BITS, test=BITS[:3]))
-    data = pcnum.read_data(file, array="test", categories=7, drop=[1])
+    data = pcnum.read_data(file, array="test", categories=7, drop=[0])
     assert data.x.tolist() == BITS[:3, 1:].tolist() and data.categories == 7
 
 

@@ -38,6 +38,10 @@ def audit(
     if not len(evidence):
         raise ValueError("x holds no inputs")
     formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
+    if formats[0].itemsize < 4:
+        raise ValueError(
+            "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
+        )
     circuit.check_parameters()
     with torch.no_grad():
         hearing = Hearing(candidate, circuit, evidence, formats, seed, not isinstance(x, np.ndarray))

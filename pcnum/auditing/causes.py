@@ -31,6 +31,9 @@ def known_level(level: float) -> str:
 def wrong_cause(case: Case, wrong: np.ndarray, circuit: Circuit) -> str:
     usable = np.isfinite(case.value) & np.isfinite(case.truth)
     value, truth, allowed = case.value[usable], case.truth[usable], case.tolerance[usable]
+    masked = ~case.hearing.inputs[1].reshape(len(wrong), -1).all(1)
+    if masked[wrong.any(1)].all():
+        return "Only inputs with missing variables are wrong. Where `observed` is False, a leaf must be exactly 1."
     if (case.value[wrong] == -math.inf).all():
         return "A possible input is given probability 0: a wrong index or mask, or weights that were cut off."
     if len(np.unique(truth)) > 2:
@@ -52,7 +55,8 @@ def wrong_cause(case: Case, wrong: np.ndarray, circuit: Circuit) -> str:
     if (case.error[wrong] > 0).all():
         cause = "It is only ever too high, so it creates mass: an epsilon, a factor left out, or unnormalised weights."
         merges = any(arity > 2 for layer in circuit.layers for arity, _ in layer.groups) and circuit.short_form
-        return cause + " This circuit has products of three or more children; try one without." * merges
+        large = bool(np.median(case.error[wrong]) > 0.01)
+        return cause + " Look at the products of three or more children, too." * (merges and large)
     if (case.error[wrong] < 0).all():
         return "It is only ever too low, so it loses mass: terms left out of a sum, or a factor taken twice."
     return (

@@ -12,7 +12,7 @@ from pcnum.auditing.hearing import CandidateError, Case, Grade, Hearing
 from pcnum.auditing.inputs import MAX_STATES
 from pcnum.auditing.report import Finding
 
-_ALONE = 4
+_ALONE, _FAR = 4, 20  # inputs; nats
 
 
 def run_checks(hearing: Hearing) -> list[Finding]:
@@ -79,7 +79,9 @@ def _nan(hearing: Hearing) -> Iterator[Finding]:
 
 def _floor(hearing: Hearing) -> Iterator[Finding]:
     for case in hearing.cases:
-        lifted = (case.grade == Grade.WRONG) & (case.error > 0) & np.isfinite(case.value)
+        # A scheme that underflows loses some inputs outright, and does not stop at a level far above them all.
+        stops = (case.error > _FAR) & ~(case.error == -math.inf).any() & ((case.error > _FAR).sum() > 2)
+        lifted = ((case.grade == Grade.WRONG) | stops) & (case.error > 0) & np.isfinite(case.value)
         level = float(np.nanmin(hearing.values[case.dtype])) if lifted.any() else -math.inf
         width = 16 * unit_roundoff(case.dtype) * (1 + abs(level)) + 1e-6
         flat = lifted & (case.value <= level + width)
@@ -104,7 +106,7 @@ def _underflow(hearing: Hearing) -> Iterator[Finding]:
         )
         yield Finding("range", False, f"Underflow can explain {evidence}", cause)
     for _, _, evidence in _failures(hearing, (case.grade == Grade.UNDERFLOW for case in hearing.cases)):
-        yield Finding("range", True, f"Your inputs are within its range. It underflows on {evidence}")
+        yield Finding("range", True, f"Your inputs are within its range. It underflows on {evidence}", caveat=True)
     yield Finding("range", True, "Nothing underflowed.")
 
 
@@ -159,8 +161,8 @@ def _reference(hearing: Hearing) -> Iterator[Finding]:
 
 def _mass(hearing: Hearing) -> Iterator[Finding]:
     case = hearing.cases[0]
-    if not hearing.every_state or case.dtype.itemsize < 4:
-        yield Finding("mass", None, f"That takes at most {MAX_STATES:,} states, a small circuit, and 32 bits or more.")
+    if not hearing.every_state:
+        yield Finding("mass", None, f"That takes at most {MAX_STATES:,} states, and a small circuit.")
     states = hearing.values[case.dtype][hearing.given :]
     with np.errstate(invalid="ignore", over="ignore"):
         totals = logsumexp(states, 0)

@@ -20,6 +20,7 @@ class Finding:
     evidence: str
     cause: str = ""
     general: bool = field(default=False, repr=False)
+    caveat: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.check}: {self.evidence} {self.cause}".strip()
@@ -59,6 +60,8 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        if self.passed and any(check.caveat for check in self.checks):
+            return "Passed: every error on your inputs is rounding. Harder inputs are out of its range."
         if self.passed:
             return "Passed: every error is rounding."
         if [finding.check for finding in self.findings] == ["range"]:

@@ -81,7 +81,7 @@ def train(
 def score(
     circuit: Saved,
     data: Source,
-    out: Annotated[Path | None, Option(help="A CSV file for each row's log p.")] = None,
+    out: Annotated[Path | None, Option(help="A CSV file for each row's log p, by its line if DATA is CSV.")] = None,
     scheme: SchemeName = "PowerOfTwo",
     dtype: DtypeName = "float32",
     header: Header = None,
@@ -99,7 +99,8 @@ def score(
     log_p = pcnum.log_likelihood(loaded, rows, scheme_named(scheme), as_dtype(dtype), device=device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
-        pcnum.write_results(pd.DataFrame(log_p.cpu().numpy(), columns=names).rename_axis("row"), out)
+        index = pd.RangeIndex(len(rows), name="row") if rows.lines is None else pd.Index(rows.lines, name="line")
+        pcnum.write_results(pd.DataFrame(log_p.cpu().numpy(), index, names), out)
     print(f"bpd on {_summary(rows, log_p, loaded)}")
 
 

@@ -14,7 +14,7 @@ Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {
 Header = Annotated[int | None, Option(help="The line of a CSV file's header, or 0 for none. By default it is found.")]
 Separator = Annotated[str | None, Option(help="A CSV file's separator. By default it is found.")]
 Missing = Annotated[list[str] | None, Option(help="What marks a missing cell, in place of NA, ? and so on; repeat it.")]
-Drop = Annotated[list[str] | None, Option(help="A column to leave out, by name or else from 1; repeat it for several.")]
+Drop = Annotated[list[str] | None, Option(help="A column to leave out, by name or else from 0; repeat it for several.")]
 Array = Annotated[str | None, Option(help="Which array of an NPZ file.")]
 Unseen = Annotated[str, Option(help="What a label is that the circuit does not know: error or missing.")]
 

@@ -42,7 +42,7 @@ class Columns:
         for place, labels in enumerate(self.labels or ()):
             if not 0 < len(labels) <= categories:
                 raise ValueError(
-                    f"column {self.names[place] if self.names else place + 1!r} has {len(labels):,} labels, but the "
+                    f"column {self.names[place] if self.names else place!r} has {len(labels):,} labels, but the "
                     f"circuit has {categories:,} categories; pcnum.circuit_for makes one that fits"
                 )
         return self

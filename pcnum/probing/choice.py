@@ -47,6 +47,8 @@ class Choice:
             f"{best['scheme']} in {best['dtype']}",
             f"within {self.tolerance:g} nats on {best['inputs']:,} inputs",
         )
+        if best["max_error"] == math.inf:
+            return f"None is {within}: each loses some to underflow."
         if not self:
             return f"None is {within}. The nearest is {name}, at {best['max_error']:.2g}."
         return f"{name} is the fastest {within}: {best['ms']:.3g} ms, and at most {best['max_error']:.2g} nats off."

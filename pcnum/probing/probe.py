@@ -107,7 +107,7 @@ def listed(given: Any, name: str) -> list[Any]:
     """One item stands for a list of one."""
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not items:
-        raise ValueError(f"{name} is empty, so there is nothing to probe")
+        raise ValueError(f"{name} is empty, so there is nothing to run")
     return items
 
 

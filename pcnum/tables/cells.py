@@ -3,14 +3,16 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pcnum.limits import MAX_COLUMNS
+from pcnum.limits import MAX_CATEGORIES, MAX_COLUMNS
+from pcnum.model.columns import Columns
 
 Cell = int | float | str | None
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
@@ -24,17 +26,21 @@ def key(text: object, match_case: bool = False) -> str:
 
 
 def parse(value: Any, missing: Collection[str]) -> Cell:
-    """A whole number, another number, text, or None for a missing cell. `missing` holds keys."""
-    text = str(value).strip()
-    if not text or key(text) in missing:
-        return None
+    """A whole number, another number, text, or None for a missing cell. `missing` comes from `missing_keys`."""
+    cell: Cell = (text := str(value).strip())
     if whole := _WHOLE.fullmatch(text):
-        return int(whole[1])
-    if not _NUMBER.fullmatch(text) or not math.isfinite(number := float(text)):
-        return text
-    if number.is_integer():
-        return None if str(int(number)) in missing else int(number)
-    return number
+        cell = int(whole[1])
+    elif _NUMBER.fullmatch(text) and math.isfinite(number := float(text)):
+        cell = int(number) if number.is_integer() else number
+    return None if not text or key(cell) in missing else cell
+
+
+def missing_keys(columns: Columns) -> set[str]:
+    return {key(parse(mark, ())) for mark in columns.missing if mark.strip()}
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 class Column(NamedTuple):
@@ -47,19 +53,35 @@ class Column(NamedTuple):
     def first_row(self, value: int) -> int:
         return int(np.argmax(self.places == value))
 
+    def take(self, rows: np.ndarray) -> "Column":
+        places, used = pd.factorize(self.places[rows])
+        return Column(places.astype(self.places.dtype), [self.values[place] for place in used])
+
 
 @dataclass(frozen=True)
 class Cells:
-    """`where` turns a row's index into words."""
+    """`rows` has each row's line in a file, or its label in a data frame."""
 
     names: list[str] | None
     columns: list[Column]
-    where: Callable[[int], str]
+    rows: Any
+    in_file: bool = False
+
+    def where(self, row: int) -> str:
+        return f"{'line' if self.in_file else 'row'} {self.rows[row]}"
 
 
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise ValueError(f"it has {columns:,} columns, and the limit for a table is {MAX_COLUMNS:,}")
+
+
+def check_labels(name: str, count: int) -> None:
+    if count > MAX_CATEGORIES:
+        raise ValueError(
+            f"column {name!r} has more than {MAX_CATEGORIES:,} different values, which is the limit; "
+            "bin it, or leave it out (drop=, or --drop)"
+        )
 
 
 def frame_cells(frame: pd.DataFrame) -> Cells:
@@ -75,7 +97,7 @@ def frame_cells(frame: pd.DataFrame) -> Cells:
             raise ValueError(f"column {name!r} holds something that is no label ({error})") from error
         columns.append(Column(places, values.tolist()))
     names = list(map(str, frame.columns))
-    return Cells(None if numbered(names) else names, columns, lambda row: f"row {frame.index[row]}")
+    return Cells(None if numbered(names) else names, columns, frame.index)
 
 
 def numbered(names: Sequence[object]) -> bool:

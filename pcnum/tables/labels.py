@@ -1,16 +1,14 @@
 """From cells to categories: choosing a first table's labels, and reading any table by them."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from pcnum.limits import MAX_CATEGORIES
 from pcnum.model.columns import Columns
-from pcnum.tables.cells import Cell, Cells, Column, key, parse
+from pcnum.tables.cells import Cell, Cells, Column, check_labels, key, missing_keys, parse, warn
 
 GREY_LEVELS = 256
 _COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?")
@@ -20,16 +18,20 @@ _FEW_ROWS = 20
 
 def choose_columns(cells: Cells, columns: Columns, least: int | None) -> Cells:
     """The variables, in the order of `columns.names` if there are names on both sides. `least` is their number."""
-    names = cells.names or [str(place + 1) for place in range(len(cells.columns))]
+    names = cells.names or [str(place) for place in range(len(cells.columns))]
     keys, dropped = [key(name, columns.match_case) for name in names], {key(name) for name in columns.dropped}
     kept = [place for place, name in enumerate(names) if key(name) not in dropped]
     if least is None and (unknown := dropped - set(map(key, names))):
         raise ValueError(f"it has no column {min(unknown)!r} to drop; it has {_some(names)}")
     for name, count in Counter(keys[place] for place in kept).items():
         if not name:
-            raise ValueError(f"column {keys.index(name) + 1} has values but no name")
+            raise ValueError(
+                f"column {keys.index(name)}, counting from 0, has values but no name; name it or remove it"
+            )
         if count > 1:
             raise ValueError(f"{count} columns are named {names[keys.index(name)]!r}")
+    if not columns.names and least and set(names) == set(numbers := tuple(map(str, range(least)))):
+        columns = replace(columns, names=numbers)  # a data frame's own numbers, in any order
     if cells.names and columns.names:
         places = {keys[place]: place for place in kept}
         if lacking := [name for name in columns.names if key(name, columns.match_case) not in places]:
@@ -44,22 +46,24 @@ def choose_columns(cells: Cells, columns: Columns, least: int | None) -> Cells:
         raise ValueError(f"it has {len(kept):,} columns, but the circuit has {least:,} variables")
     if not kept or not len(cells.columns[0].places):
         raise ValueError("it has no rows of data" if kept else "it has no columns")
-    return Cells([names[place] for place in kept], [cells.columns[place] for place in kept], cells.where)
+    return replace(cells, names=[names[place] for place in kept], columns=[cells.columns[place] for place in kept])
 
 
 def learn_labels(cells: Cells, columns: Columns, categories: int | None, numbers: bool) -> Columns:
     """Labels for a first table. With `numbers`, one that holds only categories' numbers needs none."""
+    assert cells.names
+    for name, column in zip(cells.names, cells.columns, strict=True):
+        check_labels(name, len(column.values))
     parsed = [_parse(column, columns) for column in cells.columns]
     limit = categories or GREY_LEVELS
     if numbers and all(_are_codes(values, limit) for values in parsed):
         return columns
-    assert cells.names
     labels = []
     for name, column, values in zip(cells.names, cells.columns, parsed, strict=True):
         spellings: dict[str, Cell] = {}
         for value in (value for value in values if value is not None):
             if str(first := spellings.setdefault(key(value, columns.match_case), value)).split() != str(value).split():
-                _warn(f"column {name!r}: {value!r} is read as {first!r}; to keep them apart, match the case")
+                warn(f"column {name!r}: {value!r} is read as {first!r}; to keep them apart, match the case")
         if not spellings:
             raise ValueError(f"column {name!r} has no values; leave it out (drop=, or --drop)")
         found = list(spellings.values())
@@ -68,11 +72,6 @@ def learn_labels(cells: Cells, columns: Columns, categories: int | None, numbers
             found.sort(key=lambda value: (True, key(value), value) if isinstance(value, str) else (False, value))
             if _are_codes(found, limit):
                 found = list(range(categories or max(2, int(found[-1] or 0) + 1)))
-        if len(found) > MAX_CATEGORIES:
-            raise ValueError(
-                f"column {name!r} has {len(found):,} different values, and the limit is {MAX_CATEGORIES:,}; "
-                "bin it, or leave it out (drop=, or --drop)"
-            )
         labels.append(tuple(map(str, found)))
     return replace(columns, labels=tuple(labels))
 
@@ -110,7 +109,7 @@ def code_type(categories: int) -> type:
 
 
 def _parse(column: Column, columns: Columns) -> list[Cell]:
-    missing = set(map(key, columns.missing))
+    missing = set() if column.declared else missing_keys(columns)
     return [parse(value, missing) for value in column.values]
 
 
@@ -128,16 +127,14 @@ def _check_kinds(name: str, cells: Cells, column: Column, values: list[Cell]) ->
             "number, and a circuit's variables are categories. Bin the column, or leave it out (drop=, or --drop)"
         )
     if texts and any(isinstance(value, int) for value in values):
-        _warn(
+        warn(
             f"{cells.where(column.first_row(texts[0]))}, column {name!r}: {values[texts[0]]!r} stands among numbers, "
             "and is read as a label. If it marks a missing cell, say so (missing=, or --missing)"
         )
+    for place in [place for place in texts if "\n" in str(values[place])][:1]:
+        warn(f"{cells.where(column.first_row(place))}, column {name!r}: a label spans lines. Is a quote astray?")
     if len(values) == len(column.places) > _FEW_ROWS:
-        _warn(f"column {name!r} differs in every row. If it is an identifier, leave it out (drop=, or --drop)")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+        warn(f"column {name!r} differs in every row. If it is an identifier, leave it out (drop=, or --drop)")
 
 
 def _some(texts: Sequence[str], most: int = 8) -> str:

@@ -21,7 +21,7 @@ from pcnum.model.columns import Columns
 from pcnum.model.structures import TABLE_TREES, image_tree, table_tree
 from pcnum.model.validation import as_numpy
 from pcnum.tables.arrays import read_npy, read_npz
-from pcnum.tables.cells import Cells, frame_cells, key
+from pcnum.tables.cells import Cells, frame_cells
 from pcnum.tables.labels import GREY_LEVELS, choose_columns, code_type, encode, learn_labels
 from pcnum.tables.text import text_cells
 
@@ -37,12 +37,14 @@ class Data:
     columns: Columns
     categories: int
     label: str
+    lines: np.ndarray | None = None  # each row's, in a CSV file
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Data":
-        return replace(self, x=self.x[rows], observed=None if self.observed is None else self.observed[rows])
+        parts = {name: getattr(self, name) for name in ("x", "observed", "lines")}
+        return replace(self, **{name: part[rows] for name, part in parts.items() if part is not None})
 
     def __repr__(self) -> str:
         missing = 0 if self.observed is None else int((~self.observed).sum())
@@ -79,6 +81,7 @@ def read_data(
     """
     if circuit is not None and not isinstance(circuit, Circuit):
         raise ValueError(f"expected a pcnum.Circuit, not a {type(circuit).__name__}")
+    separator = "\t" if separator == r"\t" else separator  # as a shell passes it
     if separator is not None and (not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n'):
         raise ValueError(f"the separator must be one character, not {separator!r}")
     columns = (circuit and circuit.columns) or Columns()
@@ -93,23 +96,24 @@ def read_data(
         categories = whole_number("categories", categories, 2, MAX_CATEGORIES)
     lenient = one_of("unseen", unseen, ("error", "missing")) == "missing"
     if isinstance(source, Data):
-        if circuit is None or (source.columns.names, source.columns.labels) == (columns.names, columns.labels):
+        same = circuit is None or (source.columns.names, source.columns.labels) == (columns.names, columns.labels)
+        if same and (missing, match_case, categories) == (None, None, None) and not _texts(drop):
             return source
-        return replace(read_data(source.frame(), circuit, unseen=unseen), label=source.label)
+        kept: dict[str, Any] = {"label": source.label, "lines": source.lines}
+        options: dict[str, Any] = {"missing": missing, "drop": drop, "match_case": match_case, "categories": categories}
+        return replace(read_data(source.frame().astype(object), circuit, unseen=unseen, **options), **kept)
     is_file = isinstance(source, str | os.PathLike)
     label = Path(source).name if is_file else "the data frame" if isinstance(source, pd.DataFrame) else "the array"
     try:
         if is_file:
-            least = circuit.variables if circuit else 0
-            text = (separator, header, set(map(key, columns.missing)), columns.names, least)
-            source = _open(Path(source), array, text)
+            source = _open(Path(source), array, (separator, header, columns, circuit.variables if circuit else 0))
         x, observed, columns, count = _categories(source, circuit, columns, categories, lenient)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"cannot read {label}: it is damaged or cut off ({error})") from error
     except ValueError as error:
         raise ValueError(f"cannot read {label}: {error}") from error
     mask = None if observed is None or observed.all() else torch.from_numpy(observed)
-    return Data(torch.from_numpy(x), mask, columns, count, label)
+    return Data(torch.from_numpy(x), mask, columns, count, label, source.rows if isinstance(source, Cells) else None)
 
 
 def circuit_for(data: Any, components: int = 64, tree: str | None = None, *, seed: int = 0) -> Circuit:
@@ -117,17 +121,28 @@ def circuit_for(data: Any, components: int = 64, tree: str | None = None, *, see
 
     `data` is anything that `read_data` takes. `tree` is by default "neighbor" for images, and "balanced" otherwise.
     """
-    data = read_data(data)
+    bare, data = not isinstance(data, SOURCES), read_data(data)
+    if bare and data.columns.labels:
+        raise ValueError(
+            "this array's values are labels, and not the categories' numbers from 0, as a bare array's must be; "
+            "give pcnum.read_data(array) here and wherever you would give the array"
+        )
     shape = data.x.shape[1:]
     if len(shape) == 2 and tree not in TABLE_TREES:
         graph = image_tree(shape[0], shape[1], tree or "neighbor")
     else:
         graph = table_tree(math.prod(shape), tree or "balanced", seed=seed)
     circuit = Circuit.random(graph, components, data.categories, seed)
-    circuit.columns = data.columns
-    for logits, labels in zip(circuit.leaves.logits.detach(), data.columns.labels or (), strict=False):
-        logits[len(labels) :] = -math.inf
+    set_columns(circuit, data.columns)
     return circuit
+
+
+def set_columns(circuit: Circuit, columns: Columns | None) -> None:
+    """Give a circuit its first columns, and take all mass from the categories that have no label."""
+    if columns and not circuit.columns:
+        circuit.columns = columns
+        for logits, labels in zip(circuit.leaves.logits.detach(), columns.labels or (), strict=False):
+            logits[len(labels) :] = -math.inf
 
 
 def training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
@@ -142,7 +157,7 @@ def training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
 
 
 def _texts(given: Iterable[str | int]) -> tuple[str, ...]:
-    return tuple(map(str, [given] if isinstance(given, str | int) else given))
+    return tuple(map(str, [given] if isinstance(given, str | int | float) else given))
 
 
 def _open(path: Path, array: str | None, text: tuple[Any, ...]) -> np.ndarray | Cells:

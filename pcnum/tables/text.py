@@ -4,57 +4,60 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import IO
 
 import numpy as np
 import pandas as pd
 
-from pcnum.limits import MAX_LINE, MAX_ROWS, MAX_TEXT, require_memory
-from pcnum.tables.cells import Cells, Column, check_width, key, numbered
+from pcnum.limits import MAX_CATEGORIES, MAX_LINE, MAX_ROWS, MAX_TEXT, require_memory
+from pcnum.model.columns import Columns
+from pcnum.tables.cells import Cells, Column, check_labels, check_width, key, numbered, warn
 from pcnum.tables.header import Record, find_header
 
 _HEAD, _HEAD_CELLS = 500, 2**20  # how much of a file shows its layout
+_INDEX = ("", "Unnamed: 0")
 _PIECE = 2**22  # cells
 _NUMERIC = re.compile(r"[\d\s.,e+-]*")
 
 
-def text_cells(
-    stream: IO[bytes],
-    separator: str | None,
-    header: int | None,
-    missing: Collection[str],
-    names: Sequence[str] | None,
-    least_width: int,
-) -> Cells:
-    """The table in UTF-8 text, without its title, its empty rows and any repeats of its header."""
+def text_cells(stream: IO[bytes], separator: str | None, header: int | None, columns: Columns, variables: int) -> Cells:
+    """The table in UTF-8 text, without its title, its empty rows and any repeats of its header.
+
+    `variables` is the number that a circuit expects, or 0 for a first table.
+    """
     _check_size(stream)
     separator = separator or _separator(stream)
-    head = [record for record in _head(stream, separator) if record.line >= (header or 0)]
-    if not head or (header and head[0].line != header):
+    sample = [record for record in _head(stream, separator, 2 * MAX_CATEGORIES) if record.line >= (header or 0)]
+    if not (head := sample[:_HEAD]) or (header and head[0].line != header):
         raise ValueError(f"line {header} is empty, so it is no header" if header else "it is empty")
-    usual = max(Counter(len(record.fields) for record in reversed(head)).items(), key=lambda item: item[1])[0]
-    width = max(min(usual, least_width), *(record.used for record in head if len(record.fields) == usual))
-    first, headed = find_header(head, width, missing, names) if header is None else (head[0], header > 0)
-    repeat = first.fields if headed and not _NUMERIC.fullmatch("".join(first.fields)) else None
+    usual = Counter(len(record.fields) for record in reversed(head)).most_common(1)[0][0]
+    width = max(min(usual, variables), *(record.used for record in head if len(record.fields) == usual))
+    first, headed = find_header(head, width, columns) if header is None else (head[0], header > 0)
+    names = [text.strip() for text in first.fields[:width]] if headed else None
+    below = (record.fields for record in sample if record.line >= first.line + headed and record.fits(width))
+    for name, texts in zip(names or map(str, range(width)), zip(*below, strict=False), strict=False):
+        if not variables and name not in _INDEX and key(name) not in map(key, columns.dropped):
+            check_labels(name, len(set(texts)))  # before the whole file is read
     lines, widest = [], width
     for record in _records(stream, separator):
         within = record.line >= first.line and record.used > 0
         if within and not record.fits(width):
             count = len(record.fields) if len(record.fields) < width else record.used
             raise ValueError(f"line {record.line} has {count:,} cells, but the table has {width:,} columns")
-        lines.append(record.line * (within and record.line >= first.line + headed and record.fields != repeat))
+        lines.append(record.line * (within and record.line >= first.line + headed))
         widest = max(widest, len(record.fields))
     if len(lines) * widest > MAX_TEXT:
         raise ValueError(f"its {len(lines):,} lines of up to {widest:,} cells pass the limit of {MAX_TEXT:,} cells")
     require_memory(8 * len(lines) * widest, "reading it")
-    rows = np.flatnonzero(lines)
-    columns = _columns(stream, separator, np.array(lines) > 0, width, widest)
-    titles = [text.strip() for text in (first.fields[0].removeprefix("# "), *first.fields[1:width])] if headed else None
-    cells = Cells(titles, columns, lambda row: f"line {lines[rows[row]]}")
-    return _trimmed(cells, least_width)
+    kept = np.array(lines) > 0
+    cells = Cells(names, _columns(stream, separator, kept, width, widest), np.array(lines)[kept], True)
+    cells = _trimmed(_without_repeats(cells), variables)
+    _check_last_row(cells)
+    return cells
 
 
 def _columns(stream: IO[bytes], separator: str, kept: np.ndarray, width: int, widest: int) -> list[Column]:
@@ -73,20 +76,41 @@ def _columns(stream: IO[bytes], separator: str, kept: np.ndarray, width: int, wi
     return [Column(np.concatenate(found), list(texts)) for found, texts in zip(pieces, known, strict=True)]
 
 
-def _trimmed(cells: Cells, least_width: int) -> Cells:
+def _without_repeats(cells: Cells) -> Cells:
+    """A row that equals the header is data only if each of its cells is in other rows too."""
+    pairs = list(zip(cells.names or (), cells.columns, strict=False))
+    if not pairs or any(name not in column.values for name, column in pairs) or all(n.isdigit() for n, _ in pairs):
+        return cells
+    matches = np.array([column.places == column.values.index(name) for name, column in pairs])
+    kept = np.logical_not(matches.all(0))
+    if matches[:, kept].any(1).all() or len(pairs) == 1:
+        return cells
+    return replace(cells, columns=[column.take(kept) for column in cells.columns], rows=cells.rows[kept])
+
+
+def _trimmed(cells: Cells, variables: int) -> Cells:
     """Without the columns that have neither a name nor a value, or the index that pandas writes."""
     kept: list[int] = []
     for place, column in enumerate(cells.columns):
-        name, rows = cells.names[place] if cells.names else "", len(column.places)
-        empty = not name and not "".join(column.values).strip() and len(cells.columns) != least_width
-        index = cells.names and not kept and name in ("", "Unnamed: 0") and len(column.values) == rows
-        if not (empty or index):
+        name = cells.names[place] if cells.names else ""
+        empty = not name and not "".join(column.values).strip() and len(cells.columns) != variables
+        if not (empty or (cells.names and not kept and name in _INDEX and len(column.values) == len(cells.rows))):
             kept.append(place)
-        for value, text in enumerate(column.values) if not place else ():
-            if key(text).rstrip(":") in ("total", "totals", "grand total") and column.first_row(value) == rows - 1:
-                raise ValueError(f"{cells.where(rows - 1)} looks like a row of totals; remove it")
     names = cells.names and [cells.names[place] for place in kept]
-    return Cells(None if not names or numbered(names) else names, [cells.columns[n] for n in kept], cells.where)
+    return replace(
+        cells, names=None if not names or numbered(names) else names, columns=[cells.columns[n] for n in kept]
+    )
+
+
+def _check_last_row(cells: Cells) -> None:
+    if len(cells.rows) < 3 or len(cells.columns) < 2:
+        return
+    first, *others = (column.values[column.places[-1]].strip() for column in cells.columns)
+    new = [(column.places[:-1] != column.places[-1]).all() for column in cells.columns]
+    if new[0] and key(first).rstrip(":") in ("total", "totals", "grand total") and any(new[1:]):
+        raise ValueError(f"{cells.where(-1)} looks like a row of totals; remove it")
+    if new[0] and not any(others) and not _NUMERIC.fullmatch(first):
+        warn(f"{cells.where(-1)} holds only {first!r}, and is read as data. If it is a footnote, remove it")
 
 
 def _separator(stream: IO[bytes]) -> str:
@@ -108,7 +132,7 @@ def _separator(stream: IO[bytes]) -> str:
     return best[0] if best else ","
 
 
-def _head(stream: IO[bytes], separator: str, count: int = _HEAD, *, strict: bool = True) -> list[Record]:
+def _head(stream: IO[bytes], separator: str, count: int, *, strict: bool = True) -> list[Record]:
     head, cells = [], 0
     records = _records(stream, separator, strict=strict)
     for record in islice((record for record in records if record.used), count):
@@ -143,6 +167,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
 @contextmanager
 def _text(stream: IO[bytes]) -> Iterator[IO[str]]:
     stream.seek(0)
+    stream.seek(2 * (stream.read(2) == b"# "))  # numpy.savetxt's mark on a header
     text = io.TextIOWrapper(stream, "utf-8-sig")
     try:
         yield text

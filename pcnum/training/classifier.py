@@ -23,7 +23,7 @@ from pcnum.evidence import Evidence, check_labels
 from pcnum.files import StrPath
 from pcnum.limits import MAX_SEED, one_of, positive_number, require_memory, share, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.tables import training_data
+from pcnum.tables import set_columns, training_data
 from pcnum.training.diagnosis import find_cause, spoiled_layer
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
 from pcnum.training.state import Run, shelf
@@ -83,7 +83,7 @@ def fit_classifier(
     }  # fmt: skip
     with ExitStack() as cleanup:
         cleanup.callback(circuit.to, circuit.device)
-        circuit.columns = columns
+        set_columns(circuit, columns)
         circuit.to(target)
         adam = Adam.start(circuit, lr)
         run = Run(circuit, adam, recipe, cleanup.enter_context(shelf()), "validation_error")

@@ -19,7 +19,7 @@ from pcnum.inference import bits_per_dimension
 from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
 from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.tables import training_data
+from pcnum.tables import set_columns, training_data
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
@@ -83,7 +83,7 @@ def fit(
     }  # fmt: skip
     with ExitStack() as cleanup:
         cleanup.callback(circuit.to, home)
-        circuit.columns = columns
+        set_columns(circuit, columns)
         circuit.to(target)
         stepper: Stepper
         state: Adam | RunningCounts
