@@ -9,7 +9,7 @@ from numbers import Real
 import torch
 
 MAX_VARIABLES = 1_000_000
-MAX_COMPONENTS = 65_536
+MAX_COMPONENTS = 131_072
 MAX_DIGITS = 10_000
 MAX_REAL = 1e30  # of an input or a mean of a Gaussian leaf, so that no square overflows float64
 MAX_PASSES = 10_000_000

@@ -313,7 +313,7 @@ def test_a_file_past_a_limit_is_refused_without_a_large_allocation(tmp_path, mak
 
 
 def test_too_many_components_are_refused():
-    with pytest.raises(ValueError, match="components must be .* to 65,536"):
+    with pytest.raises(ValueError, match="components must be .* to 131,072"):
         pcnum.Circuit.random(pcnum.table_tree(2), limits.MAX_COMPONENTS + 1, 2)
 
 
