@@ -42,6 +42,10 @@ class Evidence:
     def __len__(self) -> int:
         return len(self.x)
 
+    def require_inputs(self) -> None:
+        if not len(self):
+            raise ValueError("x holds no inputs")
+
     def known(self, mask: np.ndarray | None) -> np.ndarray | None:
         """A mask, less the missing cells of a table. None stands for all."""
         if mask is None or self.filled is None:

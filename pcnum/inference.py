@@ -104,8 +104,7 @@ def layer_values(
 ) -> list[Value]:
     """What the scheme stores in every layer, leaves first, without gradients. `scheme.read` turns one into log p."""
     evidence = Evidence(circuit, x, observed)
-    if not len(evidence):
-        raise ValueError("x holds no inputs")
+    evidence.require_inputs()
     circuit, scheme, dtype = circuit.on(device), check_scheme(scheme), as_dtype(dtype)
     # Every layer is kept, and the one being made needs a few more tensors like its own, or one over its edges.
     sizes = [table.logits[:, 0].numel() for table in circuit.tables]

@@ -35,8 +35,7 @@ def audit(
     if not callable(candidate):
         raise ValueError(f"the candidate must be a function (x, dtype) -> log-likelihoods, not {candidate!r}")
     evidence, seed = Evidence(circuit, x, observed), whole_number("seed", seed, 0, MAX_SEED)
-    if not len(evidence):
-        raise ValueError("x holds no inputs")
+    evidence.require_inputs()
     formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
     if formats[0].itemsize < 4:
         raise ValueError(

@@ -8,7 +8,6 @@ import torch
 
 from pcnum.arithmetic.precision import DTYPES, dtype_name
 from pcnum.auditing.hearing import Case
-from pcnum.model.circuit import Circuit
 
 
 def floor_cause(level: float) -> str:
@@ -28,7 +27,8 @@ def known_level(level: float) -> str:
     return next((f"The level is log 1e-{power}." for power in range(1, 324) if near(-power * math.log(10))), "")
 
 
-def wrong_cause(case: Case, wrong: np.ndarray, circuit: Circuit) -> str:
+def wrong_cause(case: Case, wrong: np.ndarray) -> str:
+    circuit = case.hearing.circuit
     usable = np.isfinite(case.value) & np.isfinite(case.truth)
     value, truth, allowed = case.value[usable], case.truth[usable], case.tolerance[usable]
     masked = ~case.hearing.inputs[1].reshape(len(wrong), -1).all(1)

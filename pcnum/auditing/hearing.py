@@ -43,13 +43,11 @@ class Hearing:
         seed: int,
         tensors: bool,
     ) -> None:
-        self.candidate, self.circuit, self.dtypes, self.tensors = candidate, circuit, dtypes, tensors
+        self.candidate, self.circuit, self.tensors = candidate, circuit, tensors
         extra, self.every_state = extra_inputs(circuit, evidence, seed)
         self.given, self.masked = len(evidence), evidence.observed is not None
-        self.x, self.observed = (
-            np.concatenate([evidence.x, extra]),
-            np.ones((self.given + len(extra), *extra.shape[1:]), bool),
-        )
+        self.x = np.concatenate([evidence.x, extra])
+        self.observed = np.ones(self.x.shape, bool)
         if evidence.observed is not None:
             self.observed[: self.given] = evidence.observed
         self.crash: str | None = None
@@ -118,11 +116,8 @@ class Case:
 
     def __post_init__(self) -> None:
         hearing = self.hearing
-        self.name, self.value, self.truth = (
-            dtype_name(self.dtype),
-            hearing.values[self.dtype][hearing.rows],
-            hearing.truth.high,
-        )
+        self.name = dtype_name(self.dtype)
+        self.value, self.truth = hearing.values[self.dtype][hearing.rows], hearing.truth.high
         self.tolerance = tolerance.rounding(hearing.circuit, *hearing.inputs, self.dtype)
         self.error, self.grade = self.errors(self.value), self.grades(self.value)
         self.own = np.broadcast_to((hearing.rows < hearing.given)[:, None], self.value.shape)

@@ -9,9 +9,8 @@ from typer import Argument, Exit, Option
 
 import pcnum
 from pcnum.arithmetic.precision import as_dtype
-from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load
+from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load_file, load_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
-from pcnum.evidence import Evidence
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.limits import whole_number
 from pcnum.model.structures import IMAGE_TREES, TABLE_TREES
@@ -58,9 +57,11 @@ def train(
         raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
     check_outputs(out, checkpoint, table=history, inputs=(data, test))
     layout: dict[str, Any] = {"header": header, "separator": separator, "array": array}
-    rows = load(data, "train", missing=missing, drop=drop, categories=categories, match_case=match_case, **layout)
+    labels: dict[str, Any] = {"missing": missing, "drop": drop, "categories": categories, "match_case": match_case}
+    rows, held_out = load_named(data) if is_named(data) else (load_file(data, **layout, **labels), None)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
-    held_out = load(str(test or data), "test", circuit, unseen=unseen, **layout) if test or is_named(data) else None
+    if test:
+        held_out = _test_rows(str(test), circuit, unseen=unseen, **layout)
     print(rows, flush=True)
     table = pcnum.fit(
         circuit, rows, chosen, lr, batch_size, epochs, patience, validation, seed, dtype=precision,
@@ -129,12 +130,11 @@ def probe(
     usual = [name for name in SCHEMES if path != "fast" or type(SCHEMES[name]) in FAST_SCHEMES]
     schemes = [scheme_named(name) for name in scheme or usual]
     dtypes = [as_dtype(name) for name in dtype or (["float32"] if path == "fast" else DTYPE_NAMES.split(", "))]
-    count = 8 if images is None else whole_number("--images", images)
     loaded, rows = _open(
         circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
     )
     check_outputs(figures and figures / "error-by-layer.png", table=None)
-    rows = rows[: count if images is None else whole_number("--images", count, most=len(rows))]
+    rows = rows[: 8 if images is None else whole_number("--images", images, most=len(rows))]
     found = pcnum.examine(
         loaded, rows, schemes, dtypes, device=device, path=path, reference=reference, source=rows.label,
         progress=not quiet,
@@ -184,9 +184,11 @@ def precision(
 def _open(circuit: Path, data: str, out: Path | None, **options: Any) -> tuple[pcnum.Circuit, pcnum.Data]:
     loaded = pcnum.Circuit.load(circuit)
     check_outputs(table=out, inputs=(circuit, data))
-    rows = load(data, "test", loaded, **options)
-    Evidence(loaded, rows[:1])
-    return loaded, rows
+    return loaded, _test_rows(data, loaded, **options)
+
+
+def _test_rows(data: str, circuit: pcnum.Circuit, **options: Any) -> pcnum.Data:
+    return load_named(data)[1] if is_named(data) else load_file(data, circuit, **options)
 
 
 def _summary(rows: pcnum.Data, log_p: torch.Tensor, circuit: pcnum.Circuit) -> str:

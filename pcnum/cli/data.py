@@ -1,5 +1,6 @@
 """A command's DATA: a data set's name, or a user's file with the options for reading it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from typer import Argument, Option
 import pcnum
 from pcnum.datasets import DATASETS
 from pcnum.datasets.catalog import canonical_name
+from pcnum.files import StrPath
 from pcnum.tables.labels import GREY_LEVELS
 
 Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
@@ -29,9 +31,13 @@ def is_named(source: str) -> bool:
         raise FileNotFoundError(f"{source} is neither a file nor one of {', '.join(DATASETS)}") from None
 
 
-def load(source: str, split: str, circuit: pcnum.Circuit | None = None, **options: Any) -> pcnum.Data:
-    """A file, or a data set's `split`."""
-    if not is_named(source):
-        return pcnum.read_data(source, circuit, **{name: value for name, value in options.items() if value is not None})
+def load_file(path: StrPath, circuit: pcnum.Circuit | None = None, **options: Any) -> pcnum.Data:
+    """An option that is None was not given."""
+    return pcnum.read_data(path, circuit, **{name: value for name, value in options.items() if value is not None})
+
+
+def load_named(source: str) -> tuple[pcnum.Data, pcnum.Data]:
+    """A data set's training and test images."""
     dataset = pcnum.load_dataset(source)
-    return pcnum.Data(getattr(dataset, split).x, None, pcnum.Columns(), GREY_LEVELS, dataset.label)
+    train = pcnum.Data(dataset.train.x, None, pcnum.Columns(), GREY_LEVELS, dataset.label)
+    return train, replace(train, x=dataset.test.x)

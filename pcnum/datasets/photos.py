@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from pcnum.datasets.download import download_file, md5
+from pcnum.datasets.load import SOURCE_TEXT
 from pcnum.datasets.locate import search_folders
 from pcnum.files import StrPath
 from pcnum.limits import one_of, require_memory, whole_number
@@ -72,7 +73,7 @@ def load_photos(
     except (ValueError, LookupError, OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"{path} is not {title} as published: {error}") from error
     labels = None if y is None else torch.tensor(y[:limit], dtype=torch.int64)
-    source = "full set" if verified else "unverified files"
+    source = SOURCE_TEXT["full" if verified else "unverified"]
     return Photos(torch.from_numpy(x[:limit].copy()), labels, f"{title} ({source})")
 
 

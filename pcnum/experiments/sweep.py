@@ -118,10 +118,8 @@ def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()
     """Add the rows, before those of the `later` jobs. Any that the job has there come from a try that was killed."""
     with FileLock(Path(results) / ".lock"):
         for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
-            old, new = (
-                read_table(results, name),
-                pd.DataFrame(job.settings, index=tables[name].index).join(tables[name]),
-            )
+            new = pd.DataFrame(job.settings, index=tables[name].index).join(tables[name])
+            old = read_table(results, name)
             old = old[~job.matches(old)]
             after = pd.Series(False, old.index)
             for other in later:

@@ -9,6 +9,7 @@ from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.step import Adam, PlainStepper, Stepper
 from pcnum.dropout.quick import serves
+from pcnum.limits import one_of
 from pcnum.model.circuit import Circuit
 
 PATHS = ("auto", "plain", "fast")
@@ -69,9 +70,7 @@ def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
 
 
 def check_path(path: str) -> str:
-    if path not in PATHS:
-        raise ValueError(f"path must be one of {', '.join(PATHS)}, not {path!r}")
-    return path
+    return one_of("path", path, PATHS)
 
 
 def _use_kernels(path: str, obstacle: str | None, circuit: Circuit) -> bool:

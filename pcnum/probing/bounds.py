@@ -251,9 +251,9 @@ def error_bound(
 
     It needs no reference. It is inf where underflow to 0 cannot be ruled out.
     """
-    Evidence(circuit, x, observed)
+    evidence = Evidence(circuit, x, observed)
     bound = bound_for(check_scheme(scheme), as_dtype(dtype), circuit)
     if bound is None:
         raise ValueError(f"bounds are derived for pcnum's five schemes themselves, not for {scheme.name}")
     with torch.no_grad():
-        return log_likelihood(circuit, x, bound, torch.float64, observed, device=device)
+        return log_likelihood(circuit, evidence.x, bound, torch.float64, evidence.observed, device=device)

@@ -43,10 +43,8 @@ class Choice:
     @property
     def verdict(self) -> str:
         best = self.table.iloc[0] if self else self.table.iloc[self.table["max_error"].argmin()]
-        name, within = (
-            f"{best['scheme']} in {best['dtype']}",
-            f"within {self.tolerance:g} nats on {best['inputs']:,} inputs",
-        )
+        name = f"{best['scheme']} in {best['dtype']}"
+        within = f"within {self.tolerance:g} nats on {best['inputs']:,} inputs"
         if best["max_error"] == math.inf:
             return f"None is {within}: each loses some to underflow."
         if not self:
@@ -75,8 +73,7 @@ def choose_precision(
     The times are this machine's, and the errors are this data's. `error_bound` speaks for other inputs too.
     """
     evidence, tolerance = Evidence(circuit, x, observed), positive_number("tolerance", tolerance)
-    if not len(evidence):
-        raise ValueError("x holds no inputs")
+    evidence.require_inputs()
     plan = list(product(map(check_scheme, listed(schemes, "schemes")), map(as_dtype, listed(dtypes, "dtypes"))))
     repeats, circuit, x, observed = whole_number("repeats", repeats), circuit.on(device), evidence.x, evidence.observed
     truth, doubt, reference = _truth(circuit, x, observed, tolerance)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.plain import log_leaves
-from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
+from pcnum.arithmetic.precision import dtype_name, strict
 from pcnum.arithmetic.walk import products
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.moments import TREATMENTS, Ignored, Moments, Partitions, Treatment
@@ -70,8 +70,9 @@ def probe_moments(
     """
     evidence, dropout = Evidence(circuit, x, observed), Dropout(p, masks, root)
     one_of("covariance", covariance, ("exact", "upper", "ignored"))
-    dtypes = [working_dtype(as_dtype(dtype)) for dtype in listed(dtypes, "dtypes")]
+    dtypes = [working_dtype(dtype) for dtype in listed(dtypes, "dtypes")]
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
+    evidence.require_inputs()
     _check_size(circuit, len(evidence), covariance)
     circuit, arrays, codes = circuit.on(device), circuit.to_arrays(), evidence.codes()
     inputs = [
@@ -101,8 +102,6 @@ def probe_moments(
 
 
 def _check_size(circuit: Circuit, inputs: int, covariance: str) -> None:
-    if not inputs:
-        raise ValueError("x holds no inputs")
     pairs = [layer.child_regions[0].shape[0] if layer.child_regions.ndim == 3 else 1 for layer in circuit.layers]
     sizes = zip((layer.logits for layer in circuit.layers), pairs, strict=True)
     operations = inputs * sum(t.numel() * (t.shape[1] // groups if covariance == "exact" else 4) for t, groups in sizes)

@@ -15,7 +15,7 @@ from pcnum.arithmetic.schemes import SCHEMES, Scheme, check_scheme
 from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.kernels import choose_evaluator
-from pcnum.limits import MAX_DIGITS, whole_number
+from pcnum.limits import MAX_DIGITS, one_of, whole_number
 from pcnum.model.circuit import Circuit
 from pcnum.probing.measure import Trial
 from pcnum.probing.standard import establish
@@ -73,10 +73,8 @@ def examine(
     labels the data. It holds about 80 bytes for each value of each input, and refuses what does not fit in memory.
     """
     evidence = Evidence(circuit, x, observed)
-    if not len(evidence):
-        raise ValueError("x holds no inputs")
-    if reference not in REFERENCES:
-        raise ValueError(f"reference must be one of {', '.join(REFERENCES)}, not {reference!r}")
+    evidence.require_inputs()
+    one_of("reference", reference, REFERENCES)
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
     named = _names([check_scheme(scheme) for scheme in listed(schemes, "schemes")])
     plan = list(product(named, dict.fromkeys(map(as_dtype, listed(dtypes, "dtypes")))))

@@ -88,8 +88,7 @@ def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, obse
 def reference_layers(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[np.ndarray]:
     """Every layer's probabilities, leaves first, as arrays of mpmath numbers [regions, batch, components]."""
     evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
-    if not len(evidence):
-        raise ValueError("x holds no inputs")
+    evidence.require_inputs()
     _require(circuit, len(evidence), bits)
     return list(map(np.frompyfunc(_public, 1, 1), mpmath_layers(circuit.to_arrays(), evidence.codes().numpy(), bits)))
 

@@ -60,7 +60,7 @@ def dropout_moments(
     A leaf whose variables are all False in `observed` is exactly 1. It works in blocks, without gradients.
     """
     evidence, dropout = Evidence(circuit, x, observed), Dropout(p, masks, root)
-    treatment, dtype = TREATMENTS[one_of("covariance", covariance, TREATMENTS)](dropout), working_dtype(as_dtype(dtype))
+    treatment, dtype = TREATMENTS[one_of("covariance", covariance, TREATMENTS)](dropout), working_dtype(dtype)
     circuit = circuit.on(device)
     circuit.check_parameters()
     prior = LeafPrior(circuit, evidence, relative_leaf_variance)
@@ -112,7 +112,8 @@ def head_moments(
     return means, spreads
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
+def working_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    dtype = as_dtype(dtype)
     if dtype.itemsize < 4:
         raise ValueError(f"dropout is computed in float32 or float64, not {dtype_name(dtype)}")
     return dtype

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.precision import strict
 from pcnum.dropout.masks import Dropout
 from pcnum.dropout.sampled import sampled_heads
 from pcnum.evidence import Evidence
@@ -82,7 +82,7 @@ def _blocks(
     device: str | torch.device | None = None,
     path: str = "auto",
 ) -> tuple[int, torch.device, Iterator[tuple[slice, slice, Tensor]]]:
-    evidence, dropout, dtype = Evidence(circuit, x, observed), Dropout(p, masks, root), working_dtype(as_dtype(dtype))
+    evidence, dropout, dtype = Evidence(circuit, x, observed), Dropout(p, masks, root), working_dtype(dtype)
     passes, seed = whole_number("passes", passes, most=MAX_PASSES), whole_number("seed", seed, 0, MAX_SEED)
     circuit = circuit.on(device)
     circuit.check_parameters()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.precision import strict
 from pcnum.dropout.log_moments import DAMPING, LogMoments
 from pcnum.dropout.masks import Dropout
 from pcnum.evidence import Evidence
@@ -94,7 +94,7 @@ def log_moments(
     device: str | torch.device | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Estimates of the log heads' mean [batch, heads] and covariance under dropout. See `pcnum.dropout.log_moments`."""
-    evidence, dtype = Evidence(circuit, x, observed), working_dtype(as_dtype(dtype))
+    evidence, dtype = Evidence(circuit, x, observed), working_dtype(dtype)
     carrier = LogMoments(Dropout(p, masks, root), positive_number("damping", damping))
     circuit = circuit.on(device)
     circuit.check_parameters()

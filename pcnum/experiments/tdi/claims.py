@@ -66,6 +66,7 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         accuracy = runs["test_accuracy"]
         claim = claim.found(f"{_span(accuracy, '.1%')} over {len(runs)} runs", accuracy.min() >= 0.96)
     yield claim
+    outliers = read("outliers")
     plain, gain = SLIDES.loc[PLAIN], SLIDES.loc[TDI] - SLIDES.loc[PLAIN]
     share = gain / (SLIDES.loc[MONTE_CARLO] - plain)
     listed = [
@@ -77,7 +78,7 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         ),
         Claim("The Taylor posterior is effective (nearer to Monte Carlo than the plain one)", "no number", OUTLIERS),
     ]
-    if len(table := usual(read("outliers"))):
+    if len(table := usual(outliers)):
         means: Any = table.groupby(["method", "pair"]).mean(numeric_only=True)
         none, tdi, sampled = (means.loc[method] for method in (PLAIN, TDI, MONTE_CARLO))
         raised, share = tdi - none, (tdi - none)["area_out"] / (sampled - none)["area_out"]
@@ -96,13 +97,13 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         listed = [claim.found(*evidence) for claim, evidence in zip(listed, found, strict=True)]
     yield from listed
     claim = Claim("The area rises by 10, and competitively, if training had no dropout", "not measured", OUTLIERS)
-    if len(table := select(read("outliers"), "train_p == 0 and dataset != 'svhn'")):
+    if len(table := select(outliers, "train_p == 0 and dataset != 'svhn'")):
         gains = (areas := table.groupby("method")["area_out"].mean()) - areas[PLAIN]
         ours = f"{gains[TDI]:+.1f}; Monte Carlo {gains[MONTE_CARLO]:+.1f}"
         claim = claim.found(ours, gains[TDI] >= max(10, 0.75 * gains[MONTE_CARLO]))
     yield claim
     claim = Claim("The table on SVHN (each area within 5)", "below", OUTLIERS)
-    if (off := (svhn_areas(read("outliers")).loc[SLIDES.index] - SLIDES).abs().to_numpy()).max() >= 0:
+    if (off := (svhn_areas(outliers).loc[SLIDES.index] - SLIDES).abs().to_numpy()).max() >= 0:
         claim = claim.found(f"off by at most {off.max():.1f}", off.max() <= 5)
     yield claim
 

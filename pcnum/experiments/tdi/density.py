@@ -36,7 +36,7 @@ class DensityScores(Pair):
         circuit = train_once(
             f"image-{self.dataset}-{self.classes}-{self.sums}-{self.max_epochs}-{self.seed}", place, fit
         )
-        sets = self.known("test").take(slice(self.images)), self.unknown(self.outliers, "test", self.images)
+        sets = self.test_sets()
         inside, outside = (self._scores(circuit, images.x) for images in sets)
         rows = [
             {
@@ -46,7 +46,7 @@ class DensityScores(Pair):
             }
             for method, score in SCORES.items()
         ]  # fmt: skip
-        return {self.table: pd.DataFrame(rows).assign(source=" against ".join(dict.fromkeys(s.source for s in sets)))}
+        return {self.table: pd.DataFrame(rows).assign(source=sets.source)}
 
     @torch.no_grad()
     def _scores(self, circuit: Circuit, x: Tensor) -> dict[str, Tensor]:

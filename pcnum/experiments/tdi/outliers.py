@@ -1,7 +1,7 @@
 """Telling outliers by a classifier's entropy, and how near each posterior is to a long Monte Carlo run."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from pcnum.experiments.tdi.run import (
     TDI_EXACT,
     VALIDATION,
     Classifier,
+    Images,
 )  # fmt: skip
 from pcnum.training.loop import split_rows
 from pcnum.uncertainty import scores
@@ -48,6 +49,15 @@ class Accuracy(Classifier):
         return {self.table: pd.DataFrame([row | run.circuit.notes["origin"]])}
 
 
+class Sets(NamedTuple):
+    inliers: Images
+    outliers: Images
+
+    @property
+    def source(self) -> str:
+        return " against ".join(dict.fromkeys(images.source for images in self))
+
+
 @dataclass(frozen=True)
 class Pair(Classifier):
     """A classifier, and at most `images` inliers and outliers, under dropout at the rate `p`."""
@@ -61,6 +71,9 @@ class Pair(Classifier):
         super().check_data()
         self.unknown(self.outliers, "test", 1)
 
+    def test_sets(self) -> Sets:
+        return Sets(self.known("test").take(slice(self.images)), self.unknown(self.outliers, "test", self.images))
+
 
 @dataclass(frozen=True)
 class Outliers(Pair):
@@ -71,16 +84,15 @@ class Outliers(Pair):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         run, methods = self.train(place), (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
-        sets = self.known("test").take(slice(self.images)), self.unknown(self.outliers, "test", self.images)
+        sets = self.test_sets()
         inside, outside = (
             run.posteriors(run.standardise(images.x, own=self.standardised == "own"), self.p, methods, self.long_run)
             for images in sets
         )
-        tables = {self.table: compare(inside, outside, sets[0].y)}
+        tables = {self.table: compare(inside, outside, sets.inliers.y)}
         if (self.seed, self.standardised, self.p) == (0, "training", self.train_p):
             tables["entropies"] = _histograms({"inliers": inside, "outliers": outside})
-        source = " against ".join(dict.fromkeys(images.source for images in sets))
-        return {name: table.assign(source=source) for name, table in tables.items()}
+        return {name: table.assign(source=sets.source) for name, table in tables.items()}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -47,7 +47,7 @@ def _full(device: str) -> list[Job]:
     others = [replace(first, seed=1), replace(first, seed=2), replace(first, train_p=0.0)]
     densities = [("mnist", "fashion-mnist"), ("fashion-mnist", "mnist")]
     return [
-        *(Accuracy(**_model(job)) for job in (*pairs, *others)), Choice("mnist", outliers="fashion-mnist", images=1000),
+        *(Accuracy(**job.model) for job in (*pairs, *others)), Choice("mnist", outliers="fashion-mnist", images=1000),
         *pairs, *others, *(replace(job, standardised="own") for job in pairs), *(replace(first, p=p) for p in RATES),
         *(Shift("mnist", shift=name) for name in SHIFTS), Convergence(), Bounds("mnist"),
         *(Rounding("mnist", p=p) for p in (0.2, 0.01)),
@@ -66,11 +66,7 @@ def _paper() -> list[Job]:
         for way in ("own", "training")
     ]
     shifts = [Shift("mnist", **_AUTHORS, shift=name, images=10_000) for name in SHIFTS]
-    return [*(Accuracy(**_model(job)) for job in (*table, *shifts)), *table, *shifts]
-
-
-def _model(job: Classifier) -> dict[str, Any]:
-    return {field.name: getattr(job, field.name) for field in fields(Classifier)}
+    return [*(Accuracy(**job.model) for job in (*table, *shifts)), *table, *shifts]
 
 
 def training_hours(todo: Sequence[Job], device: str) -> Iterator[tuple[str, int, float, float]]:
@@ -83,7 +79,7 @@ def training_hours(todo: Sequence[Job], device: str) -> Iterator[tuple[str, int,
         return history["seconds"].min() / len(x)
 
     classifiers = (job for job in todo if isinstance(job, Classifier) and not isinstance(job, DensityScores))
-    for job in dict.fromkeys(Accuracy(**_model(job)) for job in classifiers):
+    for job in dict.fromkeys(Accuracy(**job.model) for job in classifiers):
         images = math.ceil(TRAINING_IMAGES[job.dataset] * job.classes / 10 * (1 - VALIDATION))
         hours = job.max_epochs * images * seconds_an_image(3072 if job.dataset == "svhn" else 784, job.sums) / 3600
         yield job.dataset, job.sums, hours, hours

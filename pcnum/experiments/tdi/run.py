@@ -48,10 +48,8 @@ def load_images(name: str, split: str, limit: int | None = None) -> Images:
 def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation of each colour, from the counts of its levels."""
     channels = x.reshape(-1, x.shape[3] if x.ndim == 4 else 1).T
-    shares, levels = (
-        torch.stack([c.bincount(minlength=256) for c in channels]).double() / channels.shape[1],
-        torch.arange(256.0).double(),
-    )
+    shares = torch.stack([c.bincount(minlength=256) for c in channels]).double() / channels.shape[1]
+    levels = torch.arange(256.0).double()
     mean = shares @ levels
     return mean.float(), (shares @ levels**2 - mean**2).sqrt().float()
 
@@ -67,6 +65,11 @@ class Classifier(Job):
     train_p: float = 0.2
     max_epochs: int = 12
     seed: int = 0
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """The settings that decide the circuit."""
+        return {field.name: getattr(self, field.name) for field in fields(Classifier)}
 
     def check_data(self) -> None:
         load_images(self.dataset, "test", 1)
@@ -104,7 +107,7 @@ class Classifier(Job):
                 validation=VALIDATION, seed=self.seed, source=source, **options,
             )  # fmt: skip
 
-        name = "-".join(str(getattr(self, field.name)) for field in fields(Classifier))
+        name = "-".join(map(str, self.model.values()))
         return Trained(train_once(f"rat-{name}", place, fit))
 
 

@@ -31,11 +31,11 @@ def usual(table: pd.DataFrame, standardised: str = "training") -> pd.DataFrame:
     )
 
 
-def pair_scores(table: pd.DataFrame, methods: tuple[str, ...] = METHODS) -> pd.DataFrame:
+def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
     """A row of text for each pair and method."""
     chosen, rows = usual(table), []
     for (pair, method), runs in chosen.groupby(["pair", "method"], sort=False) if len(chosen) else ():
-        if method not in methods:
+        if method not in METHODS:
             continue
         mean = runs.mean(numeric_only=True)
 

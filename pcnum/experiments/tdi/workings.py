@@ -91,8 +91,8 @@ class Passes(Pair):
     table: ClassVar[str] = "passes"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, known = self.train(place), self.known("test").take(slice(self.images))
-        x = run.standardise(torch.cat([known.x, self.unknown(self.outliers, "test", self.images).x]))
+        run, (known, unknown) = self.train(place), self.test_sets()
+        x = run.standardise(torch.cat([known.x, unknown.x]))
         one_pass = run.estimators(x, self.p, self.long_run)
         truth, found = one_pass[LONG_RUN]().mean.cpu(), dict[tuple[str, int], list[torch.Tensor]]()
 
