@@ -48,7 +48,13 @@ def test_verdicts_would_turn_if_the_results_had_the_papers_gap(tmp_path):
 
 @pytest.mark.parametrize("name", [*gallery.STRUCTURES, *gallery.FIGURES])
 def test_every_figure_can_be_drawn_and_is_committed(name):
-    assert gallery.draw(name, RECORDED).axes
+    axes = gallery.draw(name, RECORDED).axes
+    assert axes
+    for panel in axes if name != "curves" else []:  # that one lets the first epoch's training loss run off the top
+        for line in panel.lines:
+            if line.get_transform() is panel.transData:
+                for values, limits in zip(line.get_xydata().T, (panel.get_xlim(), panel.get_ylim()), strict=True):
+                    assert not ((values < min(limits)) | (values > max(limits))).any(), "points are cut off"
     assert all((ROOT / "figures" / f"{name}.{suffix}").exists() for suffix in ("png", "pdf"))
 
 

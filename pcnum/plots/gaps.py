@@ -44,18 +44,16 @@ def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None =
     require(table, "dtype", "scheme", "components", "evaluated_with", "evaluated_in", "test_bpd")
     require(table := table.query("dtype == @dtype and evaluated_in == @dtype and evaluated_with != 'Linear'"), "dtype")
     heading = title or f"Only the slip changes the likelihood of the same weights, in {dtype}"
-    figure, axes = panels(table, heading, table["scheme"].nunique(), (3.6, 3.2))
+    figure, axes = panels(table, heading, table["scheme"].nunique(), (3.6, 3.2), share="y")
     sizes = table[["components", "max_epochs"]].drop_duplicates().sort_values("components")
     schemes = table["evaluated_with"].unique().tolist()
     table = table.merge(sizes.assign(place=range(len(sizes))))
     for panel, (trained, part) in zip(axes, table.groupby("scheme", sort=False), strict=True):
         for name, rows in part.groupby("evaluated_with"):
             panel.plot(rows["place"] + 0.2 * (schemes.index(name) - 1), rows["test_bpd"], **style(name) | POINT)
-        panel.sharey(axes[0])
         panel.set_xticks(range(len(sizes)), [f"{c}\n(≤ {epochs})" for c, epochs in sizes.to_numpy()])
         panel.set(title=f"trained with {literal(trained)}", xlabel="C (epochs)", xlim=(-0.6, len(sizes) - 0.4))
         panel.grid(axis="y", alpha=0.25)
-    axes[0].autoscale(axis="y")
     axes[0].set_ylabel("test bits per dimension")
     legend(figure, [], {f"evaluated with {literal(name)}": style(name) | POINT for name in schemes})
     return figure

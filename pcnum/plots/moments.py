@@ -31,11 +31,10 @@ def bounds(
     table: pd.DataFrame, title: str = "The bounds part with depth, and ignoring covariances loses most of the variance"
 ) -> Figure:
     require(table, "masks", "covariance", "layer", "relative_variance")
-    figure, axes = panels(table, title, table["masks"].nunique(), (4.8, 3.2))
+    figure, axes = panels(table, title, table["masks"].nunique(), (4.8, 3.2), share="y")
     for panel, (masks, rows) in zip(axes, table.groupby("masks", sort=False), strict=True):
         for name, line in rows.query("relative_variance > 0").groupby("covariance", sort=False):
             panel.plot(line["layer"], line["relative_variance"], **style(name))
-        panel.sharey(axes[0])
         panel.set(yscale="log", xlabel="layer (a bound of 0 is not drawn)", ylabel="median Var / mean²")
         panel.set(title=f"{masks} masks", xticks=rows["layer"].unique())
     legend(figure, table["covariance"].unique(), {})
@@ -45,12 +44,11 @@ def bounds(
 def rounding(table: pd.DataFrame, title: str = "The printed product variance cancels in float32") -> Figure:
     require(table, "p", "formula", "dtype", "layer", "product_max_error", "product_median_error")
     table = table.query("dtype == 'float32' and layer > 1")
-    figure, axes = panels(table, title, table["p"].nunique(), (4.5, 3.2))
+    figure, axes = panels(table, title, table["p"].nunique(), (4.5, 3.2), share="y")
     for panel, (p, rows) in zip(axes, table.groupby("p", sort=False), strict=True):
         for name, line in rows.groupby("formula", sort=False):
             panel.plot(line["layer"], line["product_max_error"], **style(name))
             panel.plot(line["layer"], line["product_median_error"], **style(name) | _DASHED)
-        panel.sharey(axes[0])
         panel.set(yscale="log", xlabel="layer", ylabel="relative error of a product's variance")
         panel.set(title=f"p = {p}", xticks=rows["layer"].unique())
     legend(figure, [], {"ours": style("relative"), "as printed": style("printed"), "largest": {}, "median": _DASHED})

@@ -23,7 +23,7 @@ def entropies(
     table = (table := named(table))[
         table["pair"] == min(table["pair"], key=lambda pair: pair != "MNIST against Fashion-MNIST")
     ]
-    figure, axes = panels(table, title, len(METHODS), (3, 2.8))
+    figure, axes = panels(table, title, len(METHODS), (3, 2.8), share="y")
     for panel, method in zip(axes, METHODS, strict=True):
         for side, rows in table[table["method"] == method].groupby("side"):
             look = {"color": "black"} if side == "inliers" else {"fill": True, "color": style(method)["color"]}
@@ -33,7 +33,6 @@ def entropies(
                 zorder=2 + (side == "inliers"),
                 **look,
             )
-        panel.sharey(axes[0])
         panel.set(title=method, xlabel=_ENTROPY, yscale="log", ylim=(0.05, 100))
     axes[0].set_ylabel("% of images")
     legend(figure, [], {"inliers": {}, "outliers, filled": {"linewidth": 8, "color": style(PLAIN)["color"]}})
@@ -75,12 +74,11 @@ def distance(
 ) -> Figure:
     require(table, "method", "distance_in", "distance_out")
     require(table := usual(table[table["method"] != LONG_RUN]))
-    figure, axes = panels(table, title, 2, (5.2, 4))
+    figure, axes = panels(table, title, 2, (5.2, 4), share="x")
     pairs, methods = list(table["pair"].unique()), list(table["method"].unique())
     for panel, side in zip(axes, ("in", "out"), strict=True):
         _by_pair(panel, table, f"distance_{side}", pairs, methods, POINT)
         panel.set(xscale="log", xlabel="total variation from a long run", title=f"{side}liers")
-        panel.sharex(axes[0])
         panel.tick_params(which="minor", labelbottom=False)
     legend(figure, methods[:-1], {"Monte Carlo, 100 passes": style(methods[-1])})
     return figure
@@ -160,12 +158,11 @@ def corruptions(
     require(table, "shift", "severity", "median_entropy", "accuracy")
     require(table := _first_model(table).query("shift != 'rotation'"))
     count = table["shift"].nunique()
-    figure, axes = panels(table, title, count, (3, 2.4), rows=2)
+    figure, axes = panels(table, title, count, (3, 2.4), rows=2, share="y")
     for place, (shift, rows) in enumerate(table.groupby("shift")):
         for row, column in enumerate(("median_entropy", "accuracy")):
             panel = axes[row * count + place]
             _lines(panel, rows, "severity", column)
-            panel.sharey(axes[row * count])
             panel.set(xlabel="severity" * row, title="" if row else literal(shift), xticks=rows["severity"].unique())
             axes[row * count].set_ylabel(column.replace("_", " "))
     legend(figure, METHODS, {})

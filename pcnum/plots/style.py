@@ -74,9 +74,12 @@ def require(table: pd.DataFrame, *columns: str) -> None:
 
 
 def panels(
-    table: pd.DataFrame, title: str, count: int, size: tuple[float, float], rows: int = 1
+    table: pd.DataFrame, title: str, count: int, size: tuple[float, float], rows: int = 1, share: str = ""
 ) -> tuple[Figure, list[Axes]]:
-    """Rows of `count` panels, each of `size` inches, under a title and a line that says where the table comes from."""
+    """Rows of `count` panels, each of `size` inches, under a title and a line that says where the table comes from.
+
+    A row has one scale on the axes in `share`, "x" or "y". Axes that are shared after drawing can cut points off.
+    """
     width = max(8, count * size[0])
     figure = Picture((width, rows * size[1] + 1.2), layout="constrained")
     origin = [
@@ -86,8 +89,10 @@ def panels(
     figure.suptitle(literal(title) + "\n" * len(lines), fontweight="bold")
     figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(lines)), ha="center", va="top", size=9)
     axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
-    for panel in axes:
+    for place, panel in enumerate(axes):
         panel.spines[["top", "right"]].set_visible(False)
+        for axis in share:
+            {"x": panel.sharex, "y": panel.sharey}[axis](axes[place - place % count])
     return figure, axes
 
 
