@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from pcnum import moved as moved
 from pcnum.arithmetic.precision import DTYPES
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.auditing.audit import audit

@@ -20,6 +20,11 @@ MAX_CATEGORIES = 4096  # of a table's column
 MAX_SEED = 2**63 - 1
 _SMALL = 2**26  # bytes; asking the system costs more than such a request is worth
 
+CACHED, MEDIUM, LARGE = 2**17, 2**20, 2**23
+"""Values in a block on the CPU: within the second-level cache, within the third, or merely bounded."""
+_MOST_ON_GPU = 2**27  # values
+_BYTES_PER_VALUE = 256  # a walk holds up to 14 float64 tensors like its largest, and leaves half the memory free
+
 
 def whole_number(name: str, value: int, least: int = 1, most: int | None = None) -> int:
     """Return `value` as an int, or say why the argument `name` cannot take it."""
@@ -62,18 +67,34 @@ def check_array(shape: Sequence[int], item_size: int) -> None:
         raise ValueError(f"its array has the shape {list(shape)}, and the limit is {MAX_FILE >> 20:,} MiB")
 
 
+def free_memory(device: torch.device | None = None) -> int:
+    """The bytes that can still be allocated on the device, by default the CPU."""
+    if device is not None and device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
 def require_memory(size: int, purpose: str, device: torch.device | None = None) -> None:
     """Refuse `purpose` if its `size` in bytes exceeds the memory that is free on the device."""
     if size < _SMALL:
         return
-    if device is not None and device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        import psutil
-
-        free = psutil.virtual_memory().available
+    free = free_memory(device)
     if size > free:
         raise ValueError(
             f"{purpose} needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free on {device or 'cpu'}"
         )
+
+
+def block_rows(values_per_row: int, device: torch.device | None = None, room: int = LARGE) -> int:
+    """How many rows to take at once, if the largest tensor of the work has so many values for each.
+
+    On the CPU that tensor has at most `room` values. A GPU gains nothing from small blocks, so there it has as many
+    as the free memory allows. That number is a power of two, so that small changes in what is free change no block.
+    """
+    if device is not None and device.type == "cuda":
+        affordable = max(1, free_memory(device) // _BYTES_PER_VALUE)
+        room = min(_MOST_ON_GPU, 2 ** int(math.log2(affordable)))
+    return max(1, room // max(1, values_per_row))
