@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pcnum.limits import MAX_REAL
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
-from pcnum.model.validation import as_numpy
 from pcnum.tables import SOURCES, read_data
 
 _CHECKED_AT_ONCE = 2**20  # values

@@ -14,8 +14,8 @@ from pcnum.arithmetic.values import Value
 from pcnum.evidence import Evidence, mask_like
 from pcnum.kernels import choose_evaluator
 from pcnum.limits import require_memory, whole_number
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
-from pcnum.model.validation import as_numpy
 
 DEFAULT_SCHEME = PowerOfTwo()
 

@@ -16,8 +16,8 @@ from pcnum.auditing import tolerance
 from pcnum.auditing.inputs import extra_inputs
 from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
-from pcnum.model.validation import as_numpy
 from pcnum.reference.truth import Truth, true_log_likelihood
 
 _BATCH, _EACH_WAY, _FEW = 1024, 2, 16

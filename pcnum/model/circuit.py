@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from pcnum.files import StrPath, read_tensors, write_tensors
 from pcnum.limits import MAX_COMPONENTS, MAX_SEED, require_memory, whole_number
+from pcnum.model.arrays import as_numpy
 from pcnum.model.columns import Columns
 from pcnum.model.layers import LAYERS, ElementwiseLayer, Layer, Table, to_logits
 from pcnum.model.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
 from pcnum.model.structures import Tree
-from pcnum.model.validation import as_numpy, check_distributions, check_gaussians, check_structure
+from pcnum.model.validation import check_distributions, check_gaussians, check_structure
 
 Arrays = tuple[Any, list[tuple[Any, ...]]]
 FORMAT, VERSION = "pcnum circuit", 1

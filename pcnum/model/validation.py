@@ -1,37 +1,17 @@
 """What makes arrays a circuit. Every message names the region at fault."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
 
 from pcnum.limits import MAX_COMPONENTS, MAX_REAL, MAX_VARIABLES, whole_number
+from pcnum.model.arrays import as_numpy
 from pcnum.model.layers import LAYERS
 from pcnum.model.leaves import Gaussians
 from pcnum.model.structures import Tree
 
 _MOST_FACTORS = 16
 _OVERLAP = "scopes overlap, so the circuit is not decomposable"
-
-
-def as_numpy(array: Any, name: str) -> np.ndarray:
-    """View a tensor, array or nested list of real numbers as a NumPy array."""
-    if isinstance(array, torch.Tensor):
-        array = array.detach().cpu()
-        try:
-            array = (array.float() if array.dtype == torch.bfloat16 else array).numpy()
-        except TypeError as error:
-            raise ValueError(f"{name} is a tensor that NumPy cannot hold: {error}") from error
-    if np.ma.is_masked(array):
-        raise ValueError(f"{name} is a masked array; pass plain values, and mark missing ones with `observed`")
-    try:
-        result = np.asarray(array)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array") from error
-    if result.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, not {result.dtype}")
-    return result
 
 
 def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from pcnum.datasets.idx import parse_idx
 from pcnum.limits import MAX_CATEGORIES, MAX_FILE, check_array, one_of, whole_number
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
 from pcnum.model.columns import Columns
 from pcnum.model.structures import TABLE_TREES, image_tree, table_tree
-from pcnum.model.validation import as_numpy
 from pcnum.tables.arrays import read_npy, read_npz
 from pcnum.tables.cells import Cells, frame_cells
 from pcnum.tables.labels import GREY_LEVELS, choose_columns, code_type, encode, learn_labels

@@ -17,9 +17,9 @@ from pcnum.dropout.scaled import scaled_block
 from pcnum.evidence import Evidence
 from pcnum.kernels import check_path, has_dropout_kernel
 from pcnum.limits import one_of, require_memory
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
 from pcnum.model.leaves import GaussianLeaves
-from pcnum.model.validation import as_numpy
 
 _BLOCK_VALUES = {"cpu": 2**20, "cuda": 2**26}  # in the largest tensor of a block
 _LEAVES_TOGETHER = 16  # blocks

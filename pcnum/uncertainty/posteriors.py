@@ -15,8 +15,8 @@ from pcnum.dropout.masks import Dropout
 from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
 from pcnum.limits import positive_number
+from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
-from pcnum.model.validation import as_numpy
 from pcnum.uncertainty.moments import DropoutMoments, LeafPrior, head_moments, working_dtype
 
 _POINTS, _BLOCK_VALUES = 128, 2**19
