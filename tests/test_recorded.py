@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import pcnum
-from pcnum import gallery
 from pcnum.experiments.noflo.claims import claims
 from pcnum.experiments.noflo.cost import fit_cost_model
-from pcnum.experiments.page import page
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.experiments.tdi import claims as tdi
-from pcnum.notebook import Results
+from pcnum.publishing import gallery
+from pcnum.publishing.claims_page import page
+from pcnum.publishing.notebook import Results
 
 ROOT = Path(__file__).parents[1]
 

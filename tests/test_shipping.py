@@ -11,10 +11,10 @@ import pytest
 from bs4 import BeautifulSoup
 from hatchling.builders.wheel import WheelBuilder
 
-from pcnum import gallery
-from pcnum.experiments.page import page
-from pcnum.shipping import copy_out
-from pcnum.site.reproduce import reproduce
+from pcnum.publishing import gallery
+from pcnum.publishing.claims_page import page
+from pcnum.publishing.reproduce import reproduce
+from pcnum.publishing.shipping import copy_out
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 def test_a_wheel_carries_the_notebooks_the_results_and_the_sample(tmp_path):
     with zipfile.ZipFile(next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"]))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert {"pcnum/py.typed", "pcnum/site/index.html.j2"} <= set(wheel.namelist())
+        assert {"pcnum/py.typed", "pcnum/publishing/index.html.j2"} <= set(wheel.namelist())
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"pcnum"}
     script = (
         "import pcnum; from pcnum.cli import app; assert 'site' in pcnum.__file__.split('/'); "

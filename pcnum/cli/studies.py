@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 import pcnum
 from pcnum.cli.options import Device, Quiet
+from pcnum.experiments.recorded import RESULTS, results_in
 from pcnum.files import atomic
-from pcnum.shipping import RESULTS, copy_out, results_in
+from pcnum.publishing.shipping import copy_out
 
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]
 
@@ -29,7 +30,7 @@ def reproduce(
     ] = None,
 ) -> None:
     """Run the notebooks, redraw the figures, and write index.html. It needs no network."""
-    from pcnum.site.reproduce import reproduce
+    from pcnum.publishing.reproduce import reproduce
 
     for line in reproduce(folder, only or ()):
         print(line, flush=True)
@@ -89,7 +90,7 @@ def figures(
     out: Annotated[Path | None, Option(help="The folder: figures, or build/figures for other results.")] = None,
 ) -> None:
     """Redraw every figure from the results, as PNG and PDF."""
-    from pcnum.gallery import redraw
+    from pcnum.publishing.gallery import redraw
 
     results = results or results_in(".")
     recorded = results.resolve() == results_in(".").resolve()
@@ -102,7 +103,7 @@ def claims(
     results: Results = None, out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None
 ) -> None:
     """Set each claim of the two papers beside the results."""
-    from pcnum.experiments.page import TITLE, page
+    from pcnum.publishing.claims_page import TITLE, page
 
     if not (results := results or results_in(".")).is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")

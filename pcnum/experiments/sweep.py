@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 import pandas as pd
 from filelock import FileLock, Timeout
 
+from pcnum.experiments.recorded import RESULTS, SHIPPED
 from pcnum.files import StrPath
 from pcnum.hardware import describe
 from pcnum.model.circuit import Circuit
 from pcnum.results import read_results, write_results
-from pcnum.shipping import RESULTS, SHIPPED
 
 RECORDED = SHIPPED / RESULTS
 Tables = dict[str, pd.DataFrame]

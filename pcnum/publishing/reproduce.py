@@ -13,11 +13,11 @@ from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-from pcnum.experiments.page import page
+from pcnum.experiments.recorded import results_in
 from pcnum.files import StrPath, atomic
-from pcnum.gallery import redraw
-from pcnum.shipping import results_in
-from pcnum.site.index import Chapter, check_replaceable, write_index
+from pcnum.publishing.claims_page import page
+from pcnum.publishing.gallery import redraw
+from pcnum.publishing.index import Chapter, check_replaceable, write_index
 
 _LONGEST_SOCKET = 80  # characters of its folder
 

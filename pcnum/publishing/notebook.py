@@ -7,12 +7,13 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from pcnum import gallery, plots
+from pcnum import plots
 from pcnum.experiments.profiles import select
+from pcnum.experiments.recorded import results_in
 from pcnum.experiments.sweep import Place, read_table, sweep
 from pcnum.files import StrPath
 from pcnum.hardware import describe
-from pcnum.shipping import results_in
+from pcnum.publishing import gallery
 
 
 class Results:

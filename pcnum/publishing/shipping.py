@@ -3,19 +3,10 @@
 import shutil
 from pathlib import Path
 
+from pcnum.experiments.recorded import SHIPPED
 from pcnum.files import StrPath, atomic
 
-_PACKAGE = Path(__file__).parent
-SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
-"""Laid out as a checkout is. A wheel holds it inside the package."""
-RESULTS = Path("data/results")
 _FILES = ("notebooks/*.ipynb", "data/results/*.csv", "data/README.md", "docs/*.md")
-
-
-def results_in(folder: StrPath) -> Path:
-    """The folder's own results, or else the recorded ones."""
-    own = Path(folder) / RESULTS
-    return own if own.is_dir() else SHIPPED / RESULTS
 
 
 def copy_out(folder: StrPath) -> tuple[list[Path], list[Path]]:

@@ -1,1 +1,0 @@
-"""One run of every notebook, and the static page that shows it."""
