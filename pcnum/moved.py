@@ -7,7 +7,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-MOVED: dict[str, str] = {}
+MOVED: dict[str, str] = {
+    "pcnum.experiments.page": "pcnum.publishing.claims_page",
+    "pcnum.gallery": "pcnum.publishing.gallery",
+    "pcnum.notebook": "pcnum.publishing.notebook",
+    "pcnum.shipping": "pcnum.publishing.shipping",
+    "pcnum.site": "pcnum.publishing",
+    "pcnum.site.index": "pcnum.publishing.index",
+    "pcnum.site.reproduce": "pcnum.publishing.reproduce",
+}
 
 
 class _Forwarder(MetaPathFinder, Loader):
