@@ -8,10 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numba
-
 from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON
 from pcnum.kernels.cpu.backward import inner_backward, leaf_backward
+from pcnum.kernels.cpu.caching import entry_point
 from pcnum.kernels.cpu.forward import inner_forward, leaf_forward
 from pcnum.kernels.cpu.layout import BACKWARD, FORWARD, NORMALISE, UPDATE
 from pcnum.kernels.cpu.simd import FLUSHING, GRADUAL, integers, swap_underflow, take_ticket
@@ -21,7 +20,7 @@ from pcnum.kernels.cpu.weights import normalise, update_from_counts
 def _compile(sources: int) -> Any:
     """Numba's cache watches a function's own file and its closure, so the closure holds a checksum of the rest."""
 
-    @numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+    @entry_point
     def run(jobs: Any, thread: int, regions: Any) -> int:
         job = jobs[thread]
         order, bounds, action = integers(job.order), integers(job.bounds), job.action

@@ -7,9 +7,9 @@ with masks use no squares or variances. `limits` holds the window's top and bott
 import math
 from typing import Any
 
-import numba
 import numpy as np
 
+from pcnum.kernels.cpu.caching import entry_point
 from pcnum.kernels.cpu.elementary import exp, log
 from pcnum.kernels.cpu.entry import SOURCES
 from pcnum.kernels.cpu.matrix import multiply
@@ -205,7 +205,7 @@ def _moments(
 
 
 def _compile(sources: int) -> Any:
-    @numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+    @entry_point
     def run_tiles(circuit: Any, x: Any, missing: bool, masks: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
         """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if `masks` has no passes."""
         scopes, terms, slots, regions, children, weights = circuit
