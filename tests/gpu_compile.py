@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pcnum.arithmetic.step import Adam
 from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
+from pcnum.training.adam import Adam
 
 
 class Hopper:

@@ -17,13 +17,15 @@ from hypothesis import strategies as st
 
 import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
-from pcnum.arithmetic.step import BETA_1, Adam, PlainStepper
 from pcnum.arithmetic.values import map_parts, parts
-from pcnum.kernels import choose_evaluator, choose_stepper
+from pcnum.kernels import choose_evaluator
+from pcnum.kernels.adam import BETA_1
 from pcnum.kernels.cpu import driver, elementary, workspace
 from pcnum.kernels.cpu.driver import CpuEvaluator, CpuStepper, WalkStepper
 from pcnum.kernels.cpu.layout import CHUNK
 from pcnum.kernels.cpu.simd import LANES, floats, load, store
+from pcnum.training.adam import Adam
+from pcnum.training.steppers import PlainStepper, choose_stepper
 
 U = 2.0**-24
 FAST = (pcnum.LogSumExp(), pcnum.NoFlo(), pcnum.PowerOfTwo(), pcnum.PowerOfTwo(compensated=False))

@@ -11,10 +11,10 @@ pytest.importorskip("triton")
 from gpu_compile import compiling, launch_everything
 
 import pcnum
-from pcnum.arithmetic.step import Adam
 from pcnum.kernels.gpu import backward, forward, update
 from pcnum.kernels.gpu.driver import GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES
+from pcnum.training.adam import Adam
 
 
 @pytest.fixture(scope="module")

@@ -20,12 +20,12 @@ from circuits import assert_within, each, exact_joint, logs, marginals, random_c
 import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.schemes import BinaryScaled
-from pcnum.arithmetic.step import Adam
 from pcnum.arithmetic.values import parts
 from pcnum.kernels.gpu import backward, driver, forward, selfcheck, stepper, update
 from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES, U, compare_flows, compare_steps, compare_values
 from pcnum.kernels.gpu.workspace import Wiring, Workspace
+from pcnum.training.adam import Adam
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
-from pcnum.arithmetic.step import Adam
 from pcnum.bench import rival
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
 from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
-from pcnum.kernels import FAST_SCHEMES, choose_evaluator, choose_stepper
+from pcnum.kernels import FAST_SCHEMES, choose_evaluator
 from pcnum.model.circuit import Circuit
 from pcnum.timing import timed
+from pcnum.training.adam import Adam
 from pcnum.training.fit import fit
+from pcnum.training.steppers import choose_stepper
 
 SCHEMES = (NoFlo(), LogSumExp(), PowerOfTwo())
 PATHS = ("fast", "plain")

@@ -17,16 +17,17 @@ from tqdm import tqdm
 from pcnum.arithmetic.plain import PlainEvaluator, block_size, gradient_walk, read_root
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
-from pcnum.arithmetic.step import Adam, training_weights
 from pcnum.dropout.masks import MASKS, draw_mask
 from pcnum.evidence import Evidence, check_labels
 from pcnum.files import StrPath
 from pcnum.limits import MAX_SEED, one_of, positive_number, require_memory, share, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.tables import set_columns, training_data
+from pcnum.training.adam import Adam
 from pcnum.training.diagnosis import find_cause, spoiled_layer
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
 from pcnum.training.state import Run, shelf
+from pcnum.training.steppers import training_weights
 
 _SCHEME = NoFlo()
 

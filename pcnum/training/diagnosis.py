@@ -8,9 +8,9 @@ import torch
 from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_walk
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
-from pcnum.arithmetic.step import training_weights
 from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
+from pcnum.training.steppers import training_weights
 
 
 class NonFiniteLoss(ValueError, FloatingPointError):

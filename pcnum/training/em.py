@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.counts import Counter
-from pcnum.arithmetic.step import Adam
 from pcnum.limits import positive_number
 from pcnum.model.circuit import Circuit
+from pcnum.training.adam import Adam
+from pcnum.training.counts import Counter
 
 Spread = Callable[[Tensor], Tensor]
 _PIECE = 2**17  # values that the CPU updates together, in its cache

@@ -12,19 +12,21 @@ from tqdm import tqdm
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
-from pcnum.arithmetic.step import Adam, Stepper
 from pcnum.evidence import Evidence
 from pcnum.files import StrPath
 from pcnum.inference import bits_per_dimension
-from pcnum.kernels import choose_counter, choose_evaluator, choose_stepper
+from pcnum.kernels import choose_evaluator
 from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
 from pcnum.model.circuit import Circuit, resolve_device
 from pcnum.tables import set_columns, training_data
+from pcnum.training.adam import Adam
+from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
 from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
 from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
 from pcnum.training.state import Run, shelf
+from pcnum.training.steppers import Stepper, choose_stepper
 
 PAPER_SCHEME, PAPER_LR = NoFlo(), 0.05
 

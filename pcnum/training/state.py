@@ -10,9 +10,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.step import Adam
 from pcnum.files import StrPath, checksum, read_tensors, write_tensors
 from pcnum.model.circuit import Circuit
+from pcnum.training.adam import Adam
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import RunningCounts
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, read_root, stored_one
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.step import Adam
 from pcnum.arithmetic.values import Value, parts
 from pcnum.arithmetic.walk import gather_leaves, walk
+from pcnum.kernels.adam import AdamState
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
 from pcnum.kernels.cpu.schedule import schedule, wave
 from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
@@ -124,7 +124,7 @@ class CpuCounter:
 class _FusedAdam:
     """Softmax gradient and Adam in one pass over each table, which also leaves the next step's normaliser."""
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState) -> None:
         self.circuit, self.scheme, self.adam = circuit, scheme, adam
         self.normalisers = _normalisers(circuit)
         self.counts: list[Tensor] = []
@@ -197,7 +197,7 @@ class WalkStepper(_FusedAdam):
 
     path = "plain walk, fused Adam"
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: AdamState) -> None:
         super().__init__(circuit, scheme, adam)
         self.dtype = dtype
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON
+from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON
 from pcnum.kernels.cpu.backward import inner_backward, leaf_backward
 from pcnum.kernels.cpu.caching import entry_point
 from pcnum.kernels.cpu.forward import inner_forward, leaf_forward

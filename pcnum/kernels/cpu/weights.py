@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON
+from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON
 from pcnum.kernels.cpu.elementary import LARGEST_EXPONENT, exp, exp_wide
 from pcnum.kernels.cpu.layout import EXACT, RUNNING, stride
 from pcnum.kernels.cpu.simd import (

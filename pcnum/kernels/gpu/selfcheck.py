@@ -11,8 +11,8 @@ from torch import Tensor
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import strict, unit_roundoff
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
-from pcnum.arithmetic.step import BETA_1, BETA_2, EPSILON, Adam, PlainStepper
 from pcnum.arithmetic.values import Value, parts
+from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON, AdamState
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
 from pcnum.kernels.gpu.stepper import GpuStepper
 from pcnum.model.circuit import Circuit
@@ -79,40 +79,59 @@ def compare_flows(circuit: Circuit, scheme: Scheme, codes: Tensor, upstream: Ten
 
 
 def compare_steps(circuit: Circuit, scheme: Scheme, batches: Sequence[Tensor]) -> None:
-    """Step a copy of the circuit, and before each step give the twin the same weights and moments.
-
-    Adam divides by a gradient's size, and so turns rounding noise in a zero into a whole step. So the moments are
-    compared with the twin's, and the logits with what those moments imply.
-    """
+    """Step a copy of the circuit, and hold each step to the plain walk's loss and gradient from the same weights."""
     circuit = copy.deepcopy(circuit)
-    adam = Adam.start(circuit, 0.05)
+    adam = AdamState.start(circuit, 0.05)
     stepper = GpuStepper(circuit, scheme, adam)
     stepper.reset()
+    what = f"a training step in {scheme.name}"
     for codes in batches:
-        what, before, old = f"a training step in {scheme.name}", copy.deepcopy(circuit), copy.deepcopy(adam)
-        twin, twin_adam = copy.deepcopy(circuit), copy.deepcopy(adam)
-        loss, expected = stepper.step(codes), PlainStepper(twin, scheme, torch.float32, twin_adam).step(codes)
+        before, old = copy.deepcopy(circuit), copy.deepcopy(adam)
+        loss = stepper.step(codes)
+        expected = -PlainEvaluator(before, scheme, torch.float32).root(codes).sum().item() / len(codes)
         error = 2 * flow_error(before, scheme, codes)  # either side has its own
-        if adam.steps != twin_adam.steps or not (loss == expected or abs(loss - expected) <= error * circuit.heads):
+        if not (loss == expected or abs(loss - expected) <= error * circuit.heads):
             raise Mismatch(f"{what} has the loss {loss}, and {expected} on the plain path")
         if not math.isfinite(loss):
-            if not all(map(torch.equal, _state(circuit, adam), _state(before, old))):
+            if adam.steps != old.steps or not all(map(torch.equal, _state(circuit, adam), _state(before, old))):
                 raise Mismatch(f"{what} changed the weights, though its loss is {loss}")
             continue
+        if adam.steps != old.steps + 1:
+            raise Mismatch(f"{what} was not counted once")
         share = torch.full((len(codes), circuit.heads), 1 / len(codes), dtype=torch.float64, device=circuit.device)
         counts = PlainEvaluator(before, scheme, torch.float64).flows([(codes, share)])
-        rate, gain = old.advance()
-        for n, (table, start) in enumerate(zip(circuit.tables, before.tables, strict=True)):
-            size = counts[n] + start.weights().detach() * counts[n].sum(1, keepdim=True)  # a gradient's two terms
-            first, second, slack = adam.first[n].double(), adam.second[n].double(), error * size + _NEGLIGIBLE
-            allowed = (1 - BETA_1) * slack + 8 * U * old.first[n].abs()
-            _require_close(f"{what}: the first moment of layer {n}", first, twin_adam.first[n], allowed)
-            allowed = (1 - BETA_2) * 2 * slack * (size + slack) + 8 * U * second + _NEGLIGIBLE
-            _require_close(f"{what}: the second moment of layer {n}", second, twin_adam.second[n], allowed)
-            move = rate * first / (gain * second.sqrt() + EPSILON)
-            target = start.logits.detach() - move
-            allowed = U * (8 * move.abs() + 2 * target.abs().nan_to_num(posinf=0)) + _NEGLIGIBLE
-            _require_close(f"{what}: the logits of layer {n}", table.logits.detach(), target, allowed)
+        _compare_update(what, (before, old), (circuit, adam), counts, error)
+
+
+def _compare_update(
+    what: str, before: tuple[Circuit, AdamState], after: tuple[Circuit, AdamState], counts: list[Tensor], error: float
+) -> None:
+    """Adam's formulas in float64, from expected counts that the kernels know to the relative `error`.
+
+    Adam divides by a gradient's size, and so turns rounding noise in a zero into a whole step. So the moments are
+    compared with what the counts imply, and the logits with what the kernels' own moments imply.
+    """
+    (old_circuit, old), (circuit, adam) = before, after
+    rate, gain = old.advance()
+    for n, (table, start) in enumerate(zip(circuit.tables, old_circuit.tables, strict=True)):
+        predicted = start.weights().detach() * counts[n].sum(1, keepdim=True)
+        gradient, size = predicted - counts[n], predicted + counts[n]
+        slack = error * size + _NEGLIGIBLE
+
+        first = adam.first[n].double()
+        target = BETA_1 * old.first[n].double() + (1 - BETA_1) * gradient
+        allowed = (1 - BETA_1) * slack + 8 * U * old.first[n].abs()
+        _require_close(f"{what}: the first moment of layer {n}", first, target, allowed)
+
+        second = adam.second[n].double()
+        target = BETA_2 * old.second[n].double() + (1 - BETA_2) * gradient**2
+        allowed = (1 - BETA_2) * 2 * slack * (size + slack) + 8 * U * second + _NEGLIGIBLE
+        _require_close(f"{what}: the second moment of layer {n}", second, target, allowed)
+
+        move = rate * first / (gain * second.sqrt() + EPSILON)
+        target = start.logits.detach() - move
+        allowed = U * (8 * move.abs() + 2 * target.abs().nan_to_num(posinf=0)) + _NEGLIGIBLE
+        _require_close(f"{what}: the logits of layer {n}", table.logits.detach(), target, allowed)
 
 
 def flow_error(circuit: Circuit, scheme: Scheme, codes: Tensor) -> float:
@@ -134,7 +153,7 @@ def _layout(value: Value) -> list[object]:
     return [type(value), *((part.shape, part.dtype, part.device) for part in parts(value))]
 
 
-def _state(circuit: Circuit, adam: Adam) -> list[Tensor]:
+def _state(circuit: Circuit, adam: AdamState) -> list[Tensor]:
     return [*(table.logits for table in circuit.tables), *adam.first, *adam.second]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.step import Adam
+from pcnum.kernels.adam import AdamState
 from pcnum.kernels.gpu.backward import backward
 from pcnum.kernels.gpu.forward import forward
 from pcnum.kernels.gpu.launch import capture
@@ -30,7 +30,7 @@ class GpuStepper:
 
     path = "fast"
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState) -> None:
         self.tables, self.scheme, self.adam, self.wiring = circuit.tables, scheme, adam, Wiring(circuit)
         shapes = self.wiring.shapes
         size = 4 * sum(layer.regions * layer.inputs * layer.outputs for layer in shapes[1:])

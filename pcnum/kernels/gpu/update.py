@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pcnum.arithmetic import step
+from pcnum.kernels import adam
 from pcnum.kernels.gpu.backward import HEADROOM
 from pcnum.kernels.gpu.ieee import INFINITY, dot, exp, softmax_weight
 from pcnum.kernels.gpu.launch import DEPTH, launch, load, side, split, store, tiles
 from pcnum.kernels.gpu.workspace import Workspace
 
-BETA_1, BETA_2, EPSILON = tl.constexpr(step.BETA_1), tl.constexpr(step.BETA_2), tl.constexpr(step.EPSILON)
+BETA_1, BETA_2, EPSILON = tl.constexpr(adam.BETA_1), tl.constexpr(adam.BETA_2), tl.constexpr(adam.EPSILON)
 
 
 def normalise(logits: Tensor, normalisers: Tensor, weights: Tensor | None) -> None:
@@ -43,7 +43,7 @@ def adam_update(
     rates: Tensor,
     loss: Tensor,
 ) -> None:
-    """Step a table's `state` (logits and both moments), if `loss` is finite. `rates` holds `Adam.advance()`."""
+    """Step a table's `state` (logits and both moments), if `loss` is finite. `rates` holds `AdamState.advance()`."""
     _over_table(adam_kernel, space, number, *state, normalisers, rates, loss)
 
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.plain import Evaluator
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.kernels import choose_evaluator, use_kernels, why_not_fusable
+from pcnum.model.circuit import Circuit
 
 
 class Counter(Protocol):
@@ -19,6 +22,15 @@ class Counter(Protocol):
         """
 
 
+def choose_counter(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Counter:
+    """The fastest way to expected counts that `path` allows."""
+    if circuit.device.type == "cpu" and use_kernels(circuit, scheme, dtype, path) and not why_not_fusable(circuit):
+        from pcnum.kernels.cpu.driver import CpuCounter
+
+        return CpuCounter(circuit, scheme)
+    return EvaluatingCounter(lambda: choose_evaluator(circuit, scheme, dtype, path))
+
+
 class EvaluatingCounter:
     """Counts from any evaluator. The weights change between calls, so each call makes a new one."""
 
@@ -29,8 +41,7 @@ class EvaluatingCounter:
         evaluator = self.evaluator()
         blocks = codes.split(evaluator.block)
         roots = [evaluator.root(block) for block in blocks]
-        for total, flows in zip(
-            counts, evaluator.flows(zip(blocks, map(torch.ones_like, roots), strict=True)), strict=True
-        ):
-            total.add_(flows, alpha=weight / len(codes))
+        flows = evaluator.flows((block, torch.ones_like(root)) for block, root in zip(blocks, roots, strict=True))
+        for total, flow in zip(counts, flows, strict=True):
+            total.add_(flow, alpha=weight / len(codes))
         return -float(torch.cat(roots).mean())
