@@ -141,14 +141,14 @@ def test_far_from_the_ends_and_with_even_frequencies_the_kernel_is_gaussian():
 def test_an_interrupted_em_run_resumes_to_the_same_weights(path, tmp_path, monkeypatch):
     options = {"em": pcnum.EM(), "smoothing": pcnum.Smoothing(taper=1), "batch_size": 16, "epochs": 4, "path": path}
     fit(whole := fresh(), **options)
-    save = state.Run.save
+    save = state.Run._save
 
     def save_then_stop(run, file):
         save(run, file)
         if len(run.history) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(state.Run, "save", save_then_stop)
+    monkeypatch.setattr(state.Run, "_save", save_then_stop)
     with pytest.raises(KeyboardInterrupt):
         fit(fresh(), checkpoint=tmp_path / "run", **options)
     with pytest.raises(ValueError, match="from another run: its optimiser"):

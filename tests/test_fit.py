@@ -16,7 +16,7 @@ import pcnum
 from pcnum.arithmetic import plain
 from pcnum.evidence import Evidence
 from pcnum.training import state
-from pcnum.training.loop import split_rows
+from pcnum.training.plan import split_rows
 
 X = np.random.default_rng(0).integers(4, size=(40, 5))  # noise, on which a circuit soon overfits
 

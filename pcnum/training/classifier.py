@@ -1,9 +1,7 @@
 """Training a classifier on cross-entropy, with dropout."""
 
 import math
-import time
 import zlib
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,22 +10,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from tqdm import tqdm
 
 from pcnum.arithmetic.plain import PlainEvaluator, block_size, gradient_walk, read_root
-from pcnum.arithmetic.precision import as_dtype, dtype_name
-from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
+from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.dropout.masks import MASKS, draw_mask
-from pcnum.evidence import Evidence, check_labels
+from pcnum.evidence import check_labels
 from pcnum.files import StrPath
-from pcnum.limits import MAX_SEED, one_of, positive_number, require_memory, share, whole_number
-from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.tables import set_columns, training_data
+from pcnum.limits import one_of, positive_number, share
+from pcnum.model.circuit import Circuit
 from pcnum.training.adam import Adam
-from pcnum.training.diagnosis import find_cause, spoiled_layer
-from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
-from pcnum.training.state import Run, shelf
-from pcnum.training.steppers import training_weights
+from pcnum.training.diagnosis import NotFinite, find_cause
+from pcnum.training.loop import train
+from pcnum.training.plan import Plan, batches
+from pcnum.training.state import Optimiser
+from pcnum.training.steppers import accumulate_gradients, training_weights
 
 _SCHEME = NoFlo()
 
@@ -55,74 +51,67 @@ def fit_classifier(
     progress: bool = True,
     source: str = "unspecified",
 ) -> pd.DataFrame:
-    """Minimise the cross-entropy of the labels `y` with Adam, in place, and return one row for each epoch.
+    """Train the circuit in place with Adam, to minimise the cross-entropy of the labels `y`.
 
-    The posterior is Bayes' rule on the heads, with equal priors. Each step drops the share `p` of the edges or product
-    nodes below the root, alike for its whole batch, and marginalises the share `hide` of the inputs' values. A sum
-    that would lose every input keeps them all. With `anneal`, both rates fall to 0 along a cosine.
+    The posterior is Bayes' rule on the heads, with equal priors. The circuit keeps the epoch with the fewest errors
+    on the held-out inputs. A call that is refused changes nothing.
 
-    The circuit keeps the epoch with the fewest errors on the held-out share `validation`. The rest is as in `fit`.
+    Args:
+        circuit: A circuit with one head for each class, such as `rat_spn` makes.
+        x: The inputs, as an array [inputs, variables], images, a data frame or a file.
+        y: Each input's class, counted from 0.
+        p: The share of the edges or product nodes below the root that a step drops, alike for its whole batch. A sum
+            that would lose every input keeps them all.
+        masks: Whether to drop each "edge" or each product "node".
+        hide: The share of the inputs' values that a step marginalises.
+        lr: The learning rate of the sums.
+        leaf_lr: The learning rate of the leaves.
+        anneal: Whether both rates fall to 0 along a cosine.
+        batch_size: The number of inputs in a step.
+        epochs: The number of passes over the inputs.
+        validation: The share of the inputs that is held out. With 0, the circuit keeps the last epoch.
+        seed: Decides which inputs are held out, the order of the rest, and what is dropped and hidden.
+        scheme: The arithmetic of the walk.
+        dtype: The format of the walk, by default that of the parameters.
+        observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
+        device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
+        checkpoint: A file that is written after every epoch. The same call resumes from it to the same result.
+        progress: Whether to show a progress bar.
+        source: A label for the data, which is copied into the history.
+
+    Returns:
+        The history, with one row for each epoch: `train_loss`, `validation_error` and `validation_loss`. `kept` marks
+        the epoch whose weights the circuit has.
+
+    Example:
+        >>> circuit = pcnum.rat_spn(2, classes=2, depth=1, repetitions=1, leaves=2)
+        >>> x = [[-1.0, -1.0], [1.0, 1.0]]
+        >>> history = pcnum.fit_classifier(circuit, x, [0, 1], leaf_lr=0.1, validation=0, progress=False)
+        >>> pcnum.posterior(circuit, x).mean.argmax(1).tolist()
+        [0, 1]
     """
-    x, columns = training_data(circuit, x)
-    evidence = Evidence(circuit, x, observed)
-    labels = check_labels(y, len(evidence), circuit.heads)
+    plan = Plan(
+        circuit,
+        x,
+        observed=observed,
+        scheme=scheme,
+        dtype=dtype,
+        batch_size=batch_size,
+        epochs=epochs,
+        validation=validation,
+        seed=seed,
+        device=device,
+        checkpoint=checkpoint,
+        progress=progress,
+        source=source,
+    )
+    labels = check_labels(y, len(plan.evidence), circuit.heads)
     if circuit.heads == 1:
         raise ValueError("a classifier has a head for each class, and this root has one output; see fit for a density")
-    check_trainable(circuit)
     noise = _Noise(share("p", p), one_of("masks", masks, MASKS), share("hide", hide))
-    lr, leaf_lr = positive_number("lr", lr), positive_number("leaf_lr", leaf_lr)
-    batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
-    scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
-    seed = whole_number("seed", seed, 0, MAX_SEED)
-    train_rows, validation_rows = split_rows(len(evidence), validation, seed)
-    steps, target = math.ceil(len(train_rows) / batch_size), resolve_device(device, circuit.device)
-    require_memory(64 * sum(table.logits.numel() for table in circuit.tables), "training this circuit", target)
-    recipe: dict[str, Any] = {
-        "optimiser": f"Adam on cross-entropy, annealed over {epochs} epochs" if anneal else "Adam on cross-entropy",
-        "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": lr, "leaf_lr": leaf_lr, "batch_size": batch_size,
-        "validation": float(validation), "seed": seed, **asdict(noise), "labels": zlib.crc32(labels.numpy().data),
-    }  # fmt: skip
-    with ExitStack() as cleanup:
-        cleanup.callback(circuit.to, circuit.device)
-        set_columns(circuit, columns)
-        circuit.to(target)
-        adam = Adam.start(circuit, lr)
-        run = Run(circuit, adam, recipe, cleanup.enter_context(shelf()), "validation_error")
-
-        def step(rows: np.ndarray, rng: np.random.Generator) -> float:
-            loss, gradients = _gradients(circuit, scheme, dtype, noise, evidence.codes(rows), labels[rows], rng)
-            if not math.isfinite(loss):
-                raise run.failure("training", "under dropout, " + find_cause(circuit, scheme, dtype, evidence, rows))
-            fade = (1 + math.cos(math.pi * adam.steps / (epochs * steps))) / 2 if anneal else 1
-            for number, gradient in gradients.items():
-                adam.update(run.logits, {number: gradient}, fade * (lr if number else leaf_lr))
-            adam.advance()
-            return loss
-
-        def held_out(rows: np.ndarray) -> tuple[float, float]:
-            evaluator = PlainEvaluator(circuit, scheme, dtype)
-            heads = torch.cat([evaluator.root(evidence.codes(part)) for part in batches(rows, evaluator.block)]).cpu()
-            if not heads.amax(1).isfinite().all():
-                raise run.failure("validation", find_cause(circuit, scheme, dtype, evidence, rows))
-            return float((heads.argmax(1) != labels[rows]).double().mean()), float(cross_entropy(heads, labels[rows]))
-
-        def train_epoch(epoch: int, bar: tqdm) -> dict[str, Any]:
-            began, total, rng = time.perf_counter(), 0.0, np.random.default_rng([seed, epoch])
-            for rows in batches(rng.permutation(train_rows), batch_size):
-                total += step(rows, rng) * len(rows)
-                bar.update()
-            if spoiled_layer(circuit) is not None:
-                raise run.failure("training", find_cause(circuit, scheme, dtype, evidence, rows))
-            error, loss = held_out(validation_rows) if len(validation_rows) else (math.nan, math.nan)
-            return {
-                "epoch": epoch, "train_loss": total / len(train_rows), "validation_error": error,
-                "validation_loss": loss, "seconds": time.perf_counter() - began, "device": target.type,
-            }  # fmt: skip
-
-        if checkpoint is not None:
-            recipe |= fingerprints(circuit, evidence, scheme)
-        history = run_epochs(run, train_epoch, epochs, epochs, steps, checkpoint, progress)
-    return history.assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
+    lr, leaf_lr, anneal = positive_number("lr", lr), positive_number("leaf_lr", leaf_lr), bool(anneal)
+    memory = 64 * sum(table.logits.numel() for table in circuit.tables)
+    return train(plan, lambda: _CrossEntropy(plan, labels, noise, lr, leaf_lr, anneal), plan.epochs, memory)
 
 
 @dataclass(frozen=True)
@@ -133,31 +122,73 @@ class _Noise:
 
     def drop(self, weights: Tensor, rng: np.random.Generator) -> Tensor:
         kept = draw_mask(rng, self.masks, self.p, 1, weights.mT.shape)[0].mT.to(weights.device)
-        return weights * (kept | ~(kept & (weights > 0)).any(1, keepdim=True))
+        emptied = ~(kept & (weights > 0)).any(1, keepdim=True)
+        return weights * (kept | emptied)
 
 
-@torch.enable_grad()
-def _gradients(
-    circuit: Circuit,
-    scheme: Scheme,
-    dtype: torch.dtype,
-    noise: _Noise,
-    codes: Tensor,
-    labels: Tensor,
-    rng: np.random.Generator,
-) -> tuple[float, dict[int, Tensor]]:
-    """One batch's mean loss, and its gradient in each table that is not frozen."""
-    hidden = torch.from_numpy(rng.random(codes.shape, np.float32) < noise.hide)
-    codes, size = codes.masked_fill(hidden, circuit.categories or math.nan), block_size(circuit, scheme)
-    leaves, *inner, root = training_weights(circuit, dtype)
-    weights = [leaves, *(noise.drop(table, rng) for table in inner), root]
-    trained = {number: table.logits for number, table in enumerate(circuit.tables) if table.logits.requires_grad}
-    loss, gradients = 0.0, {number: torch.zeros_like(logits) for number, logits in trained.items()}
-    for block, wanted in zip(codes.split(size), labels.to(circuit.device).split(size), strict=True):
-        heads = read_root(scheme, gradient_walk(circuit, scheme, dtype, weights, block))
-        part = cross_entropy(heads, wanted, reduction="sum") / len(codes)
-        loss += part.item()
-        new = torch.autograd.grad(part, list(trained.values()), retain_graph=len(block) < len(codes))
-        for total, gradient in zip(gradients.values(), new, strict=True):
-            total += gradient
-    return loss, gradients
+class _CrossEntropy:
+    """The `Objective` of a classifier."""
+
+    criterion = "validation_error"
+
+    def __init__(self, plan: Plan, classes: Tensor, noise: _Noise, lr: float, leaf_lr: float, anneal: bool) -> None:
+        self.plan, self.classes, self.noise = plan, classes, noise
+        self.lr, self.leaf_lr, self.anneal = lr, leaf_lr, anneal
+        self.adam = Adam.start(plan.circuit, lr)
+        self.optimiser: Optimiser = self.adam
+        self.block = block_size(plan.circuit, plan.scheme)
+        self.labels: dict[str, str] = {}
+        schedule = f", annealed over {plan.epochs} epochs" if anneal else ""
+        self.recipe: dict[str, Any] = {
+            "optimiser": f"Adam on cross-entropy{schedule}",
+            "lr": lr,
+            "leaf_lr": leaf_lr,
+            **asdict(noise),
+            "labels": zlib.crc32(classes.numpy().data),
+        }
+
+    def start_epoch(self) -> None:
+        pass
+
+    def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        plan, adam = self.plan, self.adam
+        loss, gradients = self._gradients(rows, rng)
+        if not math.isfinite(loss):
+            raise NotFinite("training", "under dropout, " + find_cause(plan, rows))
+        fade = (1 + math.cos(math.pi * adam.steps / (plan.epochs * plan.steps_per_epoch))) / 2 if self.anneal else 1
+        logits: list[Tensor] = [table.logits for table in plan.circuit.tables]
+        for number, gradient in gradients.items():
+            adam.update(logits, {number: gradient}, fade * (self.leaf_lr if number == 0 else self.lr))
+        adam.advance()
+        return loss
+
+    def scores(self, train_loss: float, last_rows: np.ndarray) -> dict[str, float]:
+        plan, rows = self.plan, self.plan.validation_rows
+        error = loss = math.nan
+        if len(rows):
+            evaluator = PlainEvaluator(plan.circuit, plan.scheme, plan.dtype)
+            blocks = [evaluator.root(plan.evidence.codes(block)) for block in batches(rows, evaluator.block)]
+            heads = torch.cat(blocks).cpu()
+            if not heads.amax(1).isfinite().all():
+                raise NotFinite("validation", find_cause(plan, rows))
+            error = float((heads.argmax(1) != self.classes[rows]).double().mean())
+            loss = float(cross_entropy(heads, self.classes[rows]))
+        return {"train_loss": train_loss, "validation_error": error, "validation_loss": loss}
+
+    @torch.enable_grad()
+    def _gradients(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[float, dict[int, Tensor]]:
+        """One batch's mean loss under fresh noise, and its gradient."""
+        circuit, scheme, dtype = self.plan.circuit, self.plan.scheme, self.plan.dtype
+        codes = self.plan.evidence.codes(rows)
+        hidden = torch.from_numpy(rng.random(codes.shape, np.float32) < self.noise.hide)
+        codes = codes.masked_fill(hidden, circuit.categories or math.nan)
+        classes = self.classes[rows].to(circuit.device)
+        leaves, *inner, root = training_weights(circuit, dtype)
+        weights = [leaves, *(self.noise.drop(table, rng) for table in inner), root]
+
+        def block_loss(block: slice) -> Tensor:
+            heads = read_root(scheme, gradient_walk(circuit, scheme, dtype, weights, codes[block]))
+            return cross_entropy(heads, classes[block], reduction="sum") / len(codes)
+
+        blocks = [slice(start, start + self.block) for start in range(0, len(codes), self.block)]
+        return accumulate_gradients(circuit, block_loss, blocks)

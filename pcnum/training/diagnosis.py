@@ -7,31 +7,47 @@ import torch
 
 from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_walk
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
-from pcnum.evidence import Evidence
+from pcnum.arithmetic.schemes import EdgeLogSumExp
 from pcnum.model.circuit import Circuit
+from pcnum.training.plan import Plan, batches
 from pcnum.training.steppers import training_weights
 
 
 class NonFiniteLoss(ValueError, FloatingPointError):
-    """Training met a loss that is infinite or NaN, and stopped."""
+    """Training met a loss that is infinite or NaN, and stopped.
+
+    The message names the scheme, the layer and the input. The circuit keeps its best epoch, or its starting weights.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 0.0]]], [([[0]], [[[1.0]]])])
+        >>> try:
+        ...     pcnum.fit(circuit, [[1]], validation=0, progress=False)
+        ... except pcnum.NonFiniteLoss as error:
+        ...     print(str(error).split(":")[0])
+        the training loss is not finite in epoch 1
+    """
 
 
-def spoiled_layer(circuit: Circuit) -> int | None:
+class NotFinite(Exception):
+    """An objective's report (stage, cause) to the training loop, which turns it into a `NonFiniteLoss`."""
+
+
+def invalid_layer(circuit: Circuit) -> int | None:
     """The first layer with a row of logits that defines no distribution."""
     return next((n for n, table in enumerate(circuit.tables) if table.spoiled().any()), None)
 
 
 @torch.no_grad()
-def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: Evidence, rows: np.ndarray) -> str:
+def find_cause(plan: Plan, rows: np.ndarray) -> str:
     """Name the first layer in which one of the inputs `rows` goes wrong, and what happens there."""
+    circuit, scheme, dtype = plan.circuit, plan.scheme, plan.dtype
     who = f"{scheme.name} in {dtype_name(dtype)}"
-    if (number := spoiled_layer(circuit)) is not None:
-        return f"an update by {who} left weights in layer {number} that are not finite"
+    invalid = invalid_layer(circuit)
+    if invalid is not None:
+        return f"an update by {who} left weights in layer {invalid} that are not finite"
     stored = store_tables(circuit, scheme, training_weights(circuit, dtype), dtype)
-    size = block_size(circuit, scheme)
-    for block in np.split(rows, range(size, len(rows), size)):
-        codes = evidence.codes(block)
+    for block in batches(rows, block_size(circuit, scheme)):
+        codes = plan.evidence.codes(block)
         layers = [scheme.read(value) for value in stored_walk(circuit, scheme, stored, codes)]
         failed = (~layers[-1][0].isfinite().all(1)).nonzero()
         if not len(failed):
@@ -39,13 +55,15 @@ def find_cause(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, evidence: E
         place = int(failed[0])
         for number, log_p in enumerate(layers):
             largest = log_p[:, place].amax(-1)
-            for offset in (~largest.isfinite()).nonzero()[:1, 0].tolist():
-                where = f"layer {number} (region {circuit.starts[number] + offset}) for x[{block[place]}]"
-                if largest[offset] != -math.inf:
-                    return f"{who} gives {float(largest[offset])} in {where}"
-                if _impossible(circuit, codes[place, None]):
-                    return f"{who} gives probability 0 in {where}, as the weights rule that input out"
-                return f"{who} underflows to 0 in {where}"
+            if largest.isfinite().all():
+                continue
+            offset = int((~largest.isfinite()).nonzero()[0])
+            where = f"layer {number} (region {circuit.starts[number] + offset}) for x[{block[place]}]"
+            if largest[offset] != -math.inf:
+                return f"{who} gives {float(largest[offset])} in {where}"
+            if _impossible(circuit, codes[place, None]):
+                return f"{who} gives probability 0 in {where}, as the weights rule that input out"
+            return f"{who} underflows to 0 in {where}"
     return f"{who} gave it in layer {len(circuit.layers)}, the root, but the plain walk does not repeat it"
 
 

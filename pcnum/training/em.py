@@ -20,9 +20,21 @@ _PIECE = 2**17  # values that the CPU updates together, in its cache
 class EM:
     """Mini-batch expectation maximisation: each row of weights is a running mean of its expected counts, normalised.
 
-    The mean is scaled to the whole training set. Its step falls geometrically from `first_step` to `last_step` over
-    all the `epochs` of `fit`. Each row also gets `pseudo_count`, which a sum shares evenly and a leaf by the
-    categories' frequencies. With steps of 1, no pseudo-count and one batch an epoch, this is classical EM.
+    The mean is scaled to the whole training set. With steps of 1, no pseudo-count and one batch an epoch, this is
+    classical EM.
+
+    Args:
+        first_step: The weight of the first batch in the running mean.
+        last_step: The weight of the last batch. The step falls geometrically over all the `epochs` of `fit`.
+        pseudo_count: A count that is added to each row. A sum shares it evenly, and a leaf by the categories'
+            frequencies.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [([[0]], [[[1.0]]])])
+        >>> classical = pcnum.EM(first_step=1, last_step=1, pseudo_count=0)
+        >>> history = pcnum.fit(circuit, [[0], [1], [1], [1]], em=classical, epochs=1, validation=0, progress=False)
+        >>> circuit.to_arrays()[0].round(6).ravel().tolist()
+        [0.25, 0.75]
     """
 
     first_step: float = 0.8
@@ -86,11 +98,13 @@ class EmStepper:
         return loss
 
     def _maximise(self, number: int, logits: Tensor, counts: Tensor) -> None:
-        shares = torch.full_like(logits[0, :, 0], 1 / logits.shape[1]) if number else self.frequencies.to(logits)
+        """Set the logits of table `number` to its normalised counts."""
+        is_leaves = number == 0
+        shares = self.frequencies.to(logits) if is_leaves else torch.full_like(logits[0, :, 0], 1 / logits.shape[1])
         prior = self.em.pseudo_count * shares[:, None]
         size = 1 + _PIECE // logits[0].numel() if logits.is_cpu else len(logits)
         for old, piece in zip(logits.detach().split(size), counts.split(size), strict=True):
-            new = self.spread(piece).add_(prior) if self.spread and not number else piece + prior
+            new = self.spread(piece).add_(prior) if self.spread and is_leaves else piece + prior
             if self.has_zeros[number]:
                 new.masked_fill_(old == -math.inf, 0)
             total = new.sum(1, keepdim=True)
@@ -119,9 +133,10 @@ class SmoothedAdamStepper:
             counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
             totals = [count.sum(1, keepdim=True) for count in counts]
             self.finite = all(total.isfinite().all() for total in totals)
-            gradients = (
-                count.neg_().addcmul_(table.softmax(1), total)
-                for table, count, total in zip(logits, counts, totals, strict=True)
-            )
-            self.adam.apply(logits, {n: gradient for n, gradient in enumerate(gradients) if logits[n].requires_grad})
+            gradients = {
+                number: counts[number].neg_().addcmul_(table.softmax(1), totals[number])
+                for number, table in enumerate(logits)
+                if table.requires_grad
+            }
+            self.adam.apply(logits, gradients)
         return loss

@@ -1,31 +1,26 @@
 """Training a density, with the NoFlo paper's recipe as its defaults."""
 
 import math
-import time
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from tqdm import tqdm
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name
-from pcnum.arithmetic.schemes import NoFlo, Scheme, check_scheme
-from pcnum.evidence import Evidence
+from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.files import StrPath
 from pcnum.inference import bits_per_dimension
-from pcnum.kernels import choose_evaluator
-from pcnum.limits import MAX_SEED, positive_number, require_memory, whole_number
-from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.tables import set_columns, training_data
+from pcnum.kernels import check_path, choose_evaluator
+from pcnum.limits import positive_number, whole_number
+from pcnum.model.circuit import Circuit
 from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
-from pcnum.training.diagnosis import NonFiniteLoss, find_cause, spoiled_layer
+from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
-from pcnum.training.loop import batches, check_trainable, fingerprints, run_epochs, split_rows
+from pcnum.training.loop import train
+from pcnum.training.plan import Plan, batches
 from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
-from pcnum.training.state import Run, shelf
+from pcnum.training.state import Optimiser
 from pcnum.training.steppers import Stepper, choose_stepper
 
 PAPER_SCHEME, PAPER_LR = NoFlo(), 0.05
@@ -52,93 +47,125 @@ def fit(
     progress: bool = True,
     source: str = "unspecified",
 ) -> pd.DataFrame:
-    """Maximise the likelihood of `x`, in place, and return one row for each epoch.
+    """Train the circuit in place to maximise the likelihood of `x`.
 
-    The optimiser is Adam, or mini-batch EM if `em` is given. With either, `smoothing` shares the leaves' counts between
-    neighbouring categories.
+    The circuit keeps the weights of its best epoch, even if training is interrupted or stops with `NonFiniteLoss`.
+    A call that is refused changes nothing.
 
-    The share `validation` of the inputs is held out. Training stops after `patience` epochs without a better
-    validation loss, and the circuit keeps the best epoch's weights; with `validation=0` it keeps the last. It keeps
-    them too if training is interrupted, or stops with `NonFiniteLoss`.
+    Args:
+        circuit: A circuit whose root has one output. Tables whose logits do not require a gradient stay as they are.
+        x: The inputs, as an array [inputs, variables], images, a data frame or a file.
+        scheme: The arithmetic of the walk.
+        lr: Adam's learning rate.
+        batch_size: The number of inputs in a step.
+        epochs: The largest number of passes over the inputs.
+        patience: Training stops after this many epochs without a better validation loss.
+        validation: The share of the inputs that is held out. With 0, the circuit keeps the last epoch.
+        seed: Decides which inputs are held out, and the order of the rest.
+        em: Train by mini-batch EM with these settings, and not by Adam.
+        smoothing: Share the leaves' counts between neighbouring categories, under either optimiser.
+        observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
+        dtype: The format of the walk, by default that of the parameters.
+        device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
+        path: "plain", "fast", or "auto" for the kernels where they exist.
+        checkpoint: A file that is written after every epoch. The same call resumes from it to the same result.
+        progress: Whether to show a progress bar.
+        source: A label for the data, which is copied into the history.
 
-    The walk computes in `dtype`, by default that of the parameters. The file `checkpoint` is written after every
-    epoch, and the same call resumes from it to the same result. `source` labels the data in the table.
+    Returns:
+        The history, with one row for each epoch. `train_bpd` is the mean over the epoch's steps, `validation_bpd` is
+        measured after them, and `kept` marks the epoch whose weights the circuit has.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [([[0]], [[[1.0]]])])
+        >>> history = pcnum.fit(circuit, [[0], [1], [1], [1]], epochs=100, validation=0, progress=False)
+        >>> round(pcnum.log_likelihood(circuit, [[1]]).exp().item(), 2)
+        0.75
     """
-    x, columns = training_data(circuit, x)
-    evidence = Evidence(circuit, x, observed)
-    scheme, dtype = check_scheme(scheme), as_dtype(dtype or circuit.leaves.logits.dtype)
-    batch_size, epochs = whole_number("batch_size", batch_size), whole_number("epochs", epochs)
-    patience, seed = whole_number("patience", patience), whole_number("seed", seed, 0, MAX_SEED)
-    lr = positive_number("lr", lr)
+    plan = Plan(
+        circuit,
+        x,
+        observed=observed,
+        scheme=scheme,
+        dtype=dtype,
+        batch_size=batch_size,
+        epochs=epochs,
+        validation=validation,
+        seed=seed,
+        device=device,
+        checkpoint=checkpoint,
+        progress=progress,
+        source=source,
+    )
+    lr, patience, path = positive_number("lr", lr), whole_number("patience", patience), check_path(path)
     _check_options(circuit, lr, em, smoothing)
-    train_rows, validation_rows = split_rows(len(evidence), validation, seed)
-    steps = math.ceil(len(train_rows) / batch_size)
-    check_trainable(circuit)
-    home, target = circuit.device, resolve_device(device, circuit.device)
-    size = sum(table.logits.nbytes for table in circuit.tables)
-    copies = (4 if smoothing and not em else 2) + (checkpoint is not None) + (target != home)
-    require_memory(copies * size, "training this circuit", target)
-    recipe: dict[str, Any] = {
-        "scheme": scheme.name, "dtype": dtype_name(dtype), "lr": lr, "batch_size": batch_size,
-        "validation": float(validation), "seed": seed,
-        "optimiser": f"{em} over {epochs} epochs" if em else "Adam", "smoothing": repr(smoothing),
-    }  # fmt: skip
-    with ExitStack() as cleanup:
-        cleanup.callback(circuit.to, home)
-        set_columns(circuit, columns)
-        circuit.to(target)
-        stepper: Stepper
-        state: Adam | RunningCounts
-        if em or smoothing:
-            counter = choose_counter(circuit, scheme, dtype, path)
-            frequencies = category_frequencies(evidence, batches(train_rows, 1024))
-            spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
-        if em:
-            state = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
-            stepper = EmStepper(circuit, counter, spread, em, state, frequencies, len(train_rows), epochs * steps - 1)
-        elif smoothing and spread:
-            stepper = SmoothedAdamStepper(circuit, counter, spread, state := Adam.start(circuit, lr))
+    copies = 4 if smoothing and not em else 2  # of the logits, for the optimiser's state, counts and gradients
+    if checkpoint is not None:
+        copies += 1
+    memory = copies * sum(table.logits.nbytes for table in circuit.tables)
+    return train(plan, lambda: _Likelihood(plan, lr, em, smoothing, path), patience, memory)
+
+
+class _Likelihood:
+    """The `Objective` of a density: the mean of -log p."""
+
+    criterion = "validation_bpd"
+
+    def __init__(self, plan: Plan, lr: float, em: EM | None, smoothing: Smoothing | None, path: str) -> None:
+        self.plan, self.path = plan, path
+        self.optimiser, self.stepper = _choose_optimiser(plan, lr, em, smoothing, path)
+        self.labels = {"path": self.stepper.path}
+        self.recipe: dict[str, Any] = {
+            "lr": lr,
+            "optimiser": f"{em} over {plan.epochs} epochs" if em else "Adam",
+            "smoothing": repr(smoothing),
+        }
+
+    def start_epoch(self) -> None:
+        self.stepper.reset()
+
+    def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        loss = self.stepper.step(self.plan.evidence.codes(rows))
+        if not math.isfinite(loss):
+            raise NotFinite("training", find_cause(self.plan, rows))
+        return loss
+
+    def scores(self, train_loss: float, last_rows: np.ndarray) -> dict[str, float]:
+        if len(self.plan.validation_rows):
+            held_out = self._bpd(self.plan.validation_rows, "validation")
         else:
-            stepper = choose_stepper(circuit, scheme, dtype, state := Adam.start(circuit, lr), path)
-        run = Run(circuit, state, recipe, cleanup.enter_context(shelf()))
+            self._bpd(last_rows, "training")  # the last update, too, must leave weights that work
+            held_out = math.nan
+        return {"train_bpd": bits_per_dimension(-train_loss, self.plan.circuit.variables), "validation_bpd": held_out}
 
-        def stop(rows: np.ndarray, stage: str) -> NonFiniteLoss:
-            return run.failure(stage, find_cause(circuit, scheme, dtype, evidence, rows))
+    def _bpd(self, rows: np.ndarray, stage: str) -> float:
+        plan = self.plan
+        evaluator = choose_evaluator(plan.circuit, plan.scheme, plan.dtype, self.path)
+        blocks = [evaluator.root(plan.evidence.codes(block)) for block in batches(rows, evaluator.block)]
+        log_p = torch.cat(blocks)[:, 0].cpu()
+        if not log_p.isfinite().all():
+            raise NotFinite(stage, find_cause(plan, rows[~log_p.isfinite().numpy()]))
+        return bits_per_dimension(log_p, plan.circuit.variables)
 
-        def held_out_bpd(rows: np.ndarray, stage: str) -> float:
-            evaluator = choose_evaluator(circuit, scheme, dtype, path)
-            blocks = [evaluator.root(evidence.codes(block)) for block in batches(rows, evaluator.block)]
-            log_p = torch.cat(blocks)[:, 0].cpu()
-            if not log_p.isfinite().all():
-                raise stop(rows[~log_p.isfinite().numpy()], stage)
-            return bits_per_dimension(log_p, circuit.variables)
 
-        def train_epoch(epoch: int, bar: tqdm) -> dict[str, Any]:
-            began, total = time.perf_counter(), 0.0
-            stepper.reset()
-            for rows in batches(np.random.default_rng([seed, epoch]).permutation(train_rows), batch_size):
-                loss = stepper.step(evidence.codes(rows))
-                if not math.isfinite(loss):
-                    raise stop(rows, "training")
-                total += loss * len(rows)
-                bar.update()
-            if spoiled_layer(circuit) is not None:  # by the last update, which no further step has tried
-                raise stop(rows, "training")
-            if not len(validation_rows):
-                held_out_bpd(rows, "training")  # the last update, too, must leave weights that work
-            return {
-                "epoch": epoch,
-                "train_bpd": bits_per_dimension(-total / len(train_rows), circuit.variables),
-                "validation_bpd": held_out_bpd(validation_rows, "validation") if len(validation_rows) else math.nan,
-                "seconds": time.perf_counter() - began,
-                "path": stepper.path,
-                "device": target.type,
-            }
-
-        if checkpoint is not None:
-            recipe |= fingerprints(circuit, evidence, scheme)
-        history = run_epochs(run, train_epoch, epochs, patience, steps, checkpoint, progress)
-    return history.assign(scheme=scheme.name, dtype=dtype_name(dtype), source=source)
+def _choose_optimiser(
+    plan: Plan, lr: float, em: EM | None, smoothing: Smoothing | None, path: str
+) -> tuple[Optimiser, Stepper]:
+    """The optimiser's state, and the stepper that advances it."""
+    circuit = plan.circuit
+    if em is None and smoothing is None:
+        adam = Adam.start(circuit, lr)
+        return adam, choose_stepper(circuit, plan.scheme, plan.dtype, adam, path)
+    counter = choose_counter(circuit, plan.scheme, plan.dtype, path)
+    frequencies = category_frequencies(plan.evidence, batches(plan.train_rows, 1024))
+    spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
+    if em is None:
+        assert spread is not None
+        adam = Adam.start(circuit, lr)
+        return adam, SmoothedAdamStepper(circuit, counter, spread, adam)
+    counts = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
+    last_step = plan.epochs * plan.steps_per_epoch - 1
+    return counts, EmStepper(circuit, counter, spread, em, counts, frequencies, len(plan.train_rows), last_step)
 
 
 def _check_options(circuit: Circuit, lr: float, em: EM | None, smoothing: Smoothing | None) -> None:

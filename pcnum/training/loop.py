@@ -1,10 +1,8 @@
-"""What all training shares: the split, the loop over epochs, and its checkpoint."""
+"""The loop over epochs that all training shares, and what it leaves behind when it stops."""
 
-import zlib
+import time
 from collections.abc import Callable
-from numbers import Real
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,79 +10,87 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.precision import dtype_name, strict
-from pcnum.arithmetic.schemes import Scheme
-from pcnum.evidence import Evidence
-from pcnum.files import StrPath, checksum
-from pcnum.model.circuit import Circuit
-from pcnum.model.leaves import GaussianLeaves
-from pcnum.training.state import Run, fingerprint
+from pcnum.limits import require_memory
+from pcnum.training.collapse import warn_of_collapse
+from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
+from pcnum.training.placement import bytes_to_place, placed
+from pcnum.training.plan import Plan, batches
+from pcnum.training.state import Optimiser, Run, weights_file
 
 
-def run_epochs(
-    run: Run,
-    train_epoch: Callable[[int, tqdm], dict[str, Any]],
-    epochs: int,
-    patience: int,
-    steps: int,
-    checkpoint: StrPath | None,
-    progress: bool,
-) -> pd.DataFrame:
-    """Train from where the checkpoint stands, and return the history. However it ends, the best weights are left."""
-    try:
-        if checkpoint is not None:
-            run.start = fingerprint(run.logits)
-            if Path(checkpoint).exists():
-                run.resume(checkpoint, epochs)
-            else:
-                run.save(checkpoint)  # so that a path that cannot be written costs no epoch
-        bar = tqdm(total=epochs * steps, initial=len(run.history) * steps, unit="step", disable=not progress)
-        with bar, torch.no_grad(), strict(run.circuit.device):
-            while len(run.history) < epochs and len(run.history) - run.kept_epoch < patience:
-                run.finish_epoch(train_epoch(len(run.history) + 1, bar))
-                bar.set_postfix(dict(list(run.history[-1].items())[:3]))
-                if checkpoint is not None:
-                    run.save(checkpoint)
-    finally:
+class Objective(Protocol):
+    """What `fit` or `fit_classifier` minimises. Its methods raise `NotFinite` if the loss is not finite."""
+
+    optimiser: Optimiser
+    recipe: dict[str, Any]  # its own settings, for the checkpoint
+    criterion: str  # the score in which less is better
+    labels: dict[str, str]  # further columns of the history
+
+    def start_epoch(self) -> None: ...
+
+    def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        """Take a step on these inputs, and return their mean loss."""
+
+    def scores(self, train_loss: float, last_rows: np.ndarray) -> dict[str, float]:
+        """An epoch's scores, given the mean loss of its steps and the inputs of the last one."""
+
+
+def train(plan: Plan, make_objective: Callable[[], Objective], patience: int, memory: int) -> pd.DataFrame:
+    """Train from where the checkpoint stands, and return the history. The objective needs `memory` bytes.
+
+    However it ends, the circuit keeps the best weights. A call that is refused before it finishes an epoch leaves the
+    circuit and the files as they were.
+    """
+    circuit = plan.circuit
+    require_memory(memory + bytes_to_place(circuit, plan.device), "training this circuit", plan.device)
+    with placed(circuit, plan.device), weights_file() as file, torch.no_grad():
+        objective = make_objective()
+        run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
+        try:
+            run.begin(patience)
+            with strict(plan.device):
+                _run_epochs(plan, objective, run, patience)
+        except BaseException as error:
+            run.abandon(refused=not isinstance(error, NotFinite | KeyboardInterrupt))
+            if isinstance(error, NotFinite):
+                warn_of_collapse(plan)
+                raise _failure(error, run) from None
+            raise
         run.restore_kept()
+        warn_of_collapse(plan)
     history = pd.DataFrame(run.history)
     history.insert(3, "kept", history["epoch"] == run.kept_epoch)
-    return history
+    return history.assign(scheme=plan.scheme.name, dtype=dtype_name(plan.dtype), source=plan.source)
 
 
-def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that `fit` trains on, and those that it holds out: at least one, unless `validation` is 0."""
-    if not (isinstance(validation, Real) and 0 <= float(validation) < 1):
-        raise ValueError(f"validation must be a share of the inputs, from 0 up to but not including 1: {validation!r}")
-    held_out = max(1, round(count * float(validation))) if validation else 0
-    if count <= held_out:
-        raise ValueError(f"x holds {count} inputs, which leaves none to train on with validation={validation}")
-    order = np.random.default_rng([seed, 0]).permutation(count)
-    return order[held_out:], order[:held_out]
+def _run_epochs(plan: Plan, objective: Objective, run: Run, patience: int) -> None:
+    steps = plan.steps_per_epoch
+    bar = tqdm(total=plan.epochs * steps, initial=len(run.history) * steps, unit="step", disable=not plan.progress)
+    with bar:
+        while not run.finished(patience):
+            row = _train_epoch(plan, objective, len(run.history) + 1, bar)
+            run.finish_epoch(row)
+            bar.set_postfix(dict(list(row.items())[:3]))
 
 
-def batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(rows, range(size, len(rows), size))
+def _train_epoch(plan: Plan, objective: Objective, epoch: int, bar: tqdm) -> dict[str, Any]:
+    """Visit every training row once, and return the epoch's row of the history."""
+    began, total = time.perf_counter(), 0.0
+    rng = np.random.default_rng([plan.seed, epoch])
+    objective.start_epoch()
+    for rows in batches(rng.permutation(plan.train_rows), plan.batch_size):
+        total += objective.step(rows, rng) * len(rows)
+        bar.update()
+    if invalid_layer(plan.circuit) is not None:  # by the last update, which no further step has tried
+        raise NotFinite("training", find_cause(plan, rows))
+    scores = objective.scores(total / len(plan.train_rows), rows)
+    seconds = time.perf_counter() - began
+    return {"epoch": epoch, **scores, "seconds": seconds, **objective.labels, "device": plan.device.type}
 
 
-def check_trainable(circuit: Circuit) -> None:
-    if any(p.dtype not in (torch.float32, torch.float64) for p in circuit.parameters()):
-        raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")
-    if not any(p.requires_grad for p in circuit.parameters()):
-        raise ValueError("every parameter is frozen (requires_grad is False), so there is nothing to train")
-    circuit.check_parameters()
-
-
-def fingerprints(circuit: Circuit, evidence: Evidence, scheme: Scheme) -> dict[str, Any]:
-    """What tells a checkpoint of this circuit and data from one of another."""
-    data = 0
-    for rows in evidence.slices(1024):
-        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
-    wiring = {str(number): torch.tensor(layer.child_regions) for number, layer in enumerate(circuit.layers)}
-    if isinstance(circuit.leaves, GaussianLeaves):
-        wiring |= {"scopes": circuit.leaves.scopes, "range": torch.tensor(circuit.leaves.variance_range or ())}
-    sizes = ", ".join(f"{dtype_name(t.logits.dtype)} {list(t.logits.shape)}" for t in circuit.tables)
-    return {
-        "circuit": f"{sizes}, on the tree {checksum(wiring)}",
-        "data": f"{len(evidence)} inputs, CRC {data:08x}",
-        "scheme's settings": repr(scheme),
-    }
+def _failure(error: NotFinite, run: Run) -> NonFiniteLoss:
+    stage, cause = error.args
+    kept = f"the weights of epoch {run.kept_epoch}" if run.kept_epoch else "its starting weights"
+    return NonFiniteLoss(
+        f"the {stage} loss is not finite in epoch {len(run.history) + 1}: {cause}. The circuit keeps {kept}."
+    )

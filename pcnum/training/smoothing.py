@@ -18,9 +18,21 @@ _BAND = 32  # categories in one matrix product
 class Smoothing:
     """Spread every count over nearby categories with a Gaussian, `width` categories wide, before it is used.
 
-    Common categories receive more than rare ones, so that each keeps its overall frequency. Near either end, the width
-    is at most `taper` times the distance to it. The default keeps the ends apart, as black and white should be;
-    `taper=math.inf` treats them like the rest.
+    Common categories receive more than rare ones, so that each keeps its overall frequency. Use it only where the
+    categories are ordered.
+
+    Args:
+        width: The Gaussian's standard deviation, in categories.
+        taper: Near either end, the width is at most this times the distance to that end. The default keeps the ends
+            apart, as black and white should be, and `math.inf` treats them like the rest.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.2] * 5]], [([[0]], [[[1.0]]])])
+        >>> smoothing = pcnum.Smoothing(width=1, taper=float("inf"))
+        >>> em = pcnum.EM(first_step=1, last_step=1, pseudo_count=0)
+        >>> history = pcnum.fit(circuit, [[2]], em=em, smoothing=smoothing, epochs=1, validation=0, progress=False)
+        >>> circuit.to_arrays()[0].round(2).ravel().tolist()
+        [0.05, 0.18, 0.53, 0.18, 0.05]
     """
 
     width: float = 2.0
@@ -34,9 +46,10 @@ class Smoothing:
         """The float64 shares [to, from]. Each column sums to 1, and `frequencies` come out as they went in."""
         categories = len(frequencies)
         require_memory(32 * categories**2, f"smoothing over {categories:,} categories")
-        between = torch.arange(categories - 1, dtype=torch.float64) + 0.5
-        widths = (self.taper * torch.minimum(between, between.flip(0))).minimum(torch.tensor(self.width))
-        places = torch.cat([torch.zeros(1), (1 / widths).cumsum(0)])
+        between = torch.arange(categories - 1, dtype=torch.float64, device=frequencies.device) + 0.5
+        width = torch.tensor(self.width, device=frequencies.device)
+        widths = (self.taper * torch.minimum(between, between.flip(0))).minimum(width)
+        places = torch.cat([between.new_zeros(1), (1 / widths).cumsum(0)])
         distance = (places[:, None] - places).abs()
         gaussian = torch.where(distance <= _REACH, (-(distance**2) / 2).exp(), 0).fill_diagonal_(1)
         pull = frequencies.sqrt()
@@ -62,7 +75,7 @@ class Spreader:
 
 def category_frequencies(evidence: Evidence, batches: list[np.ndarray]) -> Tensor:
     """Each category's share of the observed values in the batches of rows, with one more count for each."""
-    counts = torch.ones(evidence.categories, dtype=torch.float64)
+    counts = torch.ones(evidence.categories, dtype=torch.float64, device="cpu")
     for rows in batches:
         counts += evidence.codes(rows).flatten().bincount(minlength=evidence.categories + 1)[:-1]
     return counts / counts.sum()

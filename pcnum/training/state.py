@@ -1,82 +1,124 @@
-"""Where a training run stands, and its checkpoint file."""
+"""Where a training run stands: its best weights so far, and its checkpoint file."""
 
 import math
 import tempfile
 import warnings
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import IO, Any
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Protocol
 
 import torch
 from torch import Tensor
 
-from pcnum.files import StrPath, checksum, read_tensors, write_tensors
-from pcnum.model.circuit import Circuit
-from pcnum.training.adam import Adam
-from pcnum.training.diagnosis import NonFiniteLoss
-from pcnum.training.em import RunningCounts
+from pcnum.arithmetic.precision import dtype_name
+from pcnum.files import checksum, read_tensors, write_tensors
+from pcnum.model.leaves import GaussianLeaves
+from pcnum.tables import set_columns
+from pcnum.training.plan import Plan
 
 FORMAT, VERSION = "pcnum checkpoint", 1
 _LARGEST_IN_MEMORY = 2**26  # bytes
 
 
-def shelf() -> IO[bytes]:
+class Optimiser(Protocol):
+    """What a checkpoint needs of Adam or EM."""
+
+    steps: int
+
+    @property
+    def tables(self) -> dict[str, list[Tensor]]: ...
+
+
+def weights_file() -> IO[bytes]:
     """A place for the best weights. They are touched once an epoch, so large ones wait in a temporary file."""
     return tempfile.SpooledTemporaryFile(_LARGEST_IN_MEMORY)
 
 
-@dataclass
 class Run:
-    """A run between two epochs. `kept` holds the best weights so far, or the starting ones before any epoch."""
+    """A run between two epochs.
 
-    circuit: Circuit
-    optimiser: Adam | RunningCounts
-    recipe: dict[str, Any]
-    kept: IO[bytes]
-    criterion: str = "validation_bpd"  # the column of the history in which less is better
-    kept_at: int = -1  # bytes into `kept`; nothing is there yet
-    kept_epoch: int = 0
-    start: str = ""  # the checksum of the starting weights, in a run with a checkpoint
-    history: list[dict[str, Any]] = field(default_factory=list)
+    `file` has room for two copies of the weights. The first starts as the caller's own, and stays so until this call
+    finishes an epoch. The copy at `kept_at` is the best so far.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self, plan: Plan, optimiser: Optimiser, recipe: dict[str, Any], criterion: str, file: IO[bytes]
+    ) -> None:
+        self.plan, self.optimiser, self.criterion, self.file = plan, optimiser, criterion, file
+        self.recipe = plan.recipe | recipe
+        self.logits: list[Tensor] = [table.logits for table in plan.circuit.tables]
+        self.history: list[dict[str, Any]] = []
+        self.kept_epoch = 0
+        self.start = ""  # the checksum of the starting weights, in a run with a checkpoint
+        self.progressed = False  # whether this call has finished an epoch
+        self.callers_columns = plan.circuit.columns
+        self.created: list[Path] = []  # the checkpoint and its folders, as far as this call made them
+        self.kept_at = -1  # bytes into `file`
         self._keep(self.logits)
 
-    @property
-    def logits(self) -> list[Tensor]:
-        return [table.logits for table in self.circuit.tables]
+    def begin(self, patience: int) -> None:
+        """Give the circuit its columns, and resume from the checkpoint or start one. A bad path costs no epoch."""
+        set_columns(self.plan.circuit, self.plan.columns)
+        path = self.plan.checkpoint
+        if path is None:
+            return
+        self.recipe |= _identity(self.plan)
+        self.start = _fingerprint(self.logits)
+        if not path.exists():
+            self.created = [part for part in (path, *path.parents) if not (part.exists() or part.is_symlink())]
+            self._save(path)
+            return
+        self._resume(path)
+        if not self.finished(patience):
+            tempfile.TemporaryFile(dir=path.parent).close()  # raises if the next epoch could not be saved
+
+    def finished(self, patience: int) -> bool:
+        return len(self.history) >= self.plan.epochs or len(self.history) - self.kept_epoch >= patience
 
     def finish_epoch(self, row: dict[str, Any]) -> None:
         """Record an epoch, and keep its weights if they are the best. Without validation, the latest are."""
         best = self.history[self.kept_epoch - 1][self.criterion] if self.kept_epoch else math.inf
+        self.progressed = True
         self.history.append(row)
         if math.isnan(row[self.criterion]) or row[self.criterion] < best:
             self._keep(self.logits)
             self.kept_epoch = len(self.history)
-
-    def failure(self, stage: str, cause: str) -> NonFiniteLoss:
-        kept = f"the weights of epoch {self.kept_epoch}" if self.kept_epoch else "its starting weights"
-        return NonFiniteLoss(
-            f"the {stage} loss is not finite in epoch {len(self.history) + 1}: {cause}. The circuit keeps {kept}."
-        )
+        if self.plan.checkpoint is not None:
+            self._save(self.plan.checkpoint)
 
     def restore_kept(self) -> None:
-        self._recall(self.logits)
+        self._recall(self.logits, self.kept_at)
 
-    def save(self, path: StrPath) -> None:
+    def abandon(self, *, refused: bool) -> None:
+        """After an error, leave the best weights. If there are none, or the call is refused, undo all that it did."""
+        if self.kept_epoch and (self.progressed or not refused):
+            self.restore_kept()
+            return
+        self._recall([logits.data for logits in self.logits], 0)  # autograd need not hear of an undone change
+        self.plan.circuit.columns = self.callers_columns
+        for path in self.created:
+            with suppress(OSError):  # it was never made, or another run now uses the folder
+                if path == self.plan.checkpoint:
+                    path.unlink()
+                else:
+                    path.rmdir()
+
+    def _save(self, path: Path) -> None:
         header = {
             "recipe": self.recipe,
             "steps": self.optimiser.steps,
             "kept": self.kept_epoch,
             "history": self.history,
+            "start": self.start,
         }
-        header["start"] = self.start
         kept = [torch.empty(table.shape, dtype=table.dtype, device="cpu") for table in self.logits]
-        self._recall(kept)
+        self._recall(kept, self.kept_at)
         write_tensors(path, FORMAT, VERSION, self._tensors() | _named("kept", kept), header)
 
-    def resume(self, path: StrPath, epochs: int) -> None:
-        """Take up the state in a checkpoint, which must come from this very recipe, and be within `epochs`."""
+    def _resume(self, path: Path) -> None:
+        """Take up the state in a checkpoint, which must come from this very recipe, and be within its epochs."""
         saved, header = read_tensors(path, FORMAT, VERSION)
         for name, theirs in header["recipe"].items():
             if theirs != self.recipe.get(name):
@@ -84,18 +126,19 @@ class Run:
                     f"the checkpoint {path} is from another run: its {name} is {theirs}, not {self.recipe.get(name)}. "
                     "Give another path, or delete the file to start afresh"
                 )
-        if len(header["history"]) > epochs:
-            raise ValueError(f"the checkpoint {path} holds {len(header['history'])} epochs, more than epochs={epochs}")
-        ours, kept = self._tensors(), [saved[name] for name in _named("kept", self.logits)]
-        if self.start not in (header["start"], fingerprint(kept)):
+        done, epochs = len(header["history"]), self.plan.epochs
+        if done > epochs:
+            raise ValueError(f"the checkpoint {path} holds {done} epochs, more than epochs={epochs}")
+        kept = [saved[name] for name in _named("kept", self.logits)]
+        if self.start not in (header["start"], _fingerprint(kept)):
             warnings.warn(
-                f"the checkpoint {path} began from other weights than this circuit's, and replaces them", stacklevel=3
+                f"the checkpoint {path} began from other weights than this circuit's, and replaces them", stacklevel=5
             )
         self.start = header["start"]
-        with torch.no_grad():
-            for name, tensor in ours.items():
-                tensor.copy_(saved[name])
-        self._keep(kept)
+        for name, tensor in self._tensors().items():
+            tensor.detach().copy_(saved[name])
+        if header["kept"]:
+            self._keep(kept)
         self.optimiser.steps, self.kept_epoch, self.history = header["steps"], header["kept"], header["history"]
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -104,29 +147,49 @@ class Run:
 
     def _keep(self, tables: list[Tensor]) -> None:
         """Write beside the last copy and then switch, so that an interrupt leaves one of the two whole."""
-        place = 0 if self.kept_at else sum(table.nbytes for table in tables)
-        self.kept.seek(place)
+        place = sum(table.nbytes for table in tables) if self.kept_at == 0 else 0
+        self.file.seek(place)
         try:
             for piece in _pieces(tables):
-                self.kept.write(piece.cpu().contiguous().numpy().data)
-            self.kept.flush()
+                self.file.write(piece.cpu().contiguous().numpy().data)
+            self.file.flush()
         except OSError as error:
             raise OSError(f"cannot keep the best weights in a temporary file (see TMPDIR): {error}") from error
         self.kept_at = place
 
-    def _recall(self, tables: list[Tensor]) -> None:
-        self.kept.seek(self.kept_at)
+    def _recall(self, tables: list[Tensor], place: int) -> None:
+        self.file.seek(place)
         for piece in _pieces(tables):
-            piece.copy_(torch.frombuffer(bytearray(self.kept.read(piece.nbytes)), dtype=piece.dtype).view(piece.shape))
+            content = bytearray(self.file.read(piece.nbytes))
+            piece.copy_(torch.frombuffer(content, dtype=piece.dtype).view(piece.shape))
 
 
-def fingerprint(tables: list[Tensor]) -> str:
+def _identity(plan: Plan) -> dict[str, Any]:
+    """What tells a checkpoint of this circuit and data from one of another."""
+    circuit, evidence = plan.circuit, plan.evidence
+    data = 0
+    for rows in evidence.slices(1024):
+        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
+    wiring = {str(n): torch.tensor(layer.child_regions, device="cpu") for n, layer in enumerate(circuit.layers)}
+    if isinstance(circuit.leaves, GaussianLeaves):
+        wiring["scopes"] = circuit.leaves.scopes
+        wiring["range"] = torch.tensor(circuit.leaves.variance_range or (), device="cpu")
+    sizes = ", ".join(f"{dtype_name(table.logits.dtype)} {list(table.logits.shape)}" for table in circuit.tables)
+    return {
+        "circuit": f"{sizes}, on the tree {checksum(wiring)}",
+        "data": f"{len(evidence)} inputs, CRC {data:08x}",
+        "scheme's settings": repr(plan.scheme),
+    }
+
+
+def _fingerprint(tables: list[Tensor]) -> str:
     return checksum(_named("logits", tables))
 
 
 def _pieces(tables: list[Tensor]) -> Iterator[Tensor]:
     """Views of a few megabytes each, in order."""
-    return (piece for table in tables for piece in table.detach().split(1 + 2**22 // table[0].nbytes))
+    for table in tables:
+        yield from table.detach().split(1 + 2**22 // table[0].nbytes)
 
 
 def _named(group: str, tables: list[Tensor]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
 from pcnum.training.em import EM
-from pcnum.training.loop import split_rows
+from pcnum.training.plan import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies
 
 PATIENCE, VALIDATION = 5, 0.05

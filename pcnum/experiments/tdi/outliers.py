@@ -24,7 +24,7 @@ from pcnum.experiments.tdi.run import (
     Classifier,
     Images,
 )  # fmt: skip
-from pcnum.training.loop import split_rows
+from pcnum.training.plan import split_rows
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import Posterior
 

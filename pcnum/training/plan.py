@@ -1,0 +1,91 @@
+"""The set-up that `fit` and `fit_classifier` share. It checks their options, and changes nothing."""
+
+import math
+import os
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pcnum.arithmetic.precision import as_dtype, dtype_name
+from pcnum.arithmetic.schemes import Scheme, check_scheme
+from pcnum.evidence import Evidence
+from pcnum.files import StrPath
+from pcnum.limits import MAX_SEED, whole_number
+from pcnum.model.circuit import Circuit, resolve_device
+from pcnum.tables import training_data
+
+
+class Plan:
+    """What to train, on which rows, and how. The arguments are those of `fit`."""
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        x: Any,
+        *,
+        observed: Any,
+        scheme: Scheme,
+        dtype: torch.dtype | None,
+        batch_size: int,
+        epochs: int,
+        validation: float,
+        seed: int,
+        device: str | torch.device | None,
+        checkpoint: StrPath | None,
+        progress: bool,
+        source: str,
+    ) -> None:
+        data, self.columns = training_data(circuit, x)
+        self.circuit = circuit
+        self.evidence = Evidence(circuit, data, observed)
+        self.names = list(x.columns) if isinstance(x, pd.DataFrame) else []
+        _check_trainable(circuit)
+        self.scheme = check_scheme(scheme)
+        self.dtype = as_dtype(dtype or circuit.leaves.logits.dtype)
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.epochs = whole_number("epochs", epochs)
+        self.seed = whole_number("seed", seed, 0, MAX_SEED)
+        self.train_rows, self.validation_rows = split_rows(len(self.evidence), validation, self.seed)
+        self.steps_per_epoch = math.ceil(len(self.train_rows) / self.batch_size)
+        self.device = resolve_device(device, circuit.device)
+        if not (checkpoint is None or isinstance(checkpoint, str | os.PathLike)):
+            raise ValueError(f"checkpoint must be the name of a file, not {checkpoint!r}")
+        self.checkpoint = None if checkpoint is None else Path(checkpoint)
+        if pd.api.types.is_list_like(source) or callable(source):
+            raise ValueError(f"source must be one label for the data, not a {type(source).__name__}")
+        self.progress, self.source = bool(progress), source
+        # A checkpoint stores these, and resumes only a run that has the same.
+        self.recipe: dict[str, Any] = {
+            "scheme": self.scheme.name,
+            "dtype": dtype_name(self.dtype),
+            "batch_size": self.batch_size,
+            "validation": float(validation),
+            "seed": self.seed,
+        }
+
+
+def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that `fit` trains on, and those that it holds out: at least one, unless `validation` is 0."""
+    if not (isinstance(validation, Real) and 0 <= float(validation) < 1):
+        raise ValueError(f"validation must be a share of the inputs, from 0 up to but not including 1: {validation!r}")
+    held_out = max(1, round(count * float(validation))) if validation else 0
+    if count <= held_out:
+        raise ValueError(f"x holds {count} inputs, which leaves none to train on with validation={validation}")
+    order = np.random.default_rng([seed, 0]).permutation(count)
+    return order[held_out:], order[:held_out]
+
+
+def batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(rows, range(size, len(rows), size))
+
+
+def _check_trainable(circuit: Circuit) -> None:
+    if any(p.dtype not in (torch.float32, torch.float64) for p in circuit.parameters()):
+        raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")
+    if not any(p.requires_grad for p in circuit.parameters()):
+        raise ValueError("every parameter is frozen (requires_grad is False), so there is nothing to train")
+    circuit.check_parameters()
