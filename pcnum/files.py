@@ -2,32 +2,47 @@
 
 import json
 import os
+import re
+import shutil
 import stat
+import time
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from pcnum.limits import require_memory
 
 StrPath = str | os.PathLike[str]
+_UNFINISHED = re.compile(r"\.pcnum-[0-9a-f]{32}\.partial")
+_SECONDS_TO_LOCK = 600  # far longer than a writer takes between making its folder and locking it
 
 
 @contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
-    """Yield a temporary path with the same suffix, which replaces `path` only if the block succeeds."""
+    """Yield a temporary path with the same suffix, which replaces `path` only if the block succeeds.
+
+    It lies in a hidden folder of its own, and so does any file that a library makes beside it. The folder is locked
+    while it is in use. If the process is killed, the next write to the same parent folder removes it.
+    """
     target = Path(path)
     if target.is_dir():
         raise ValueError(f"{target} is a folder; give the name of a file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{uuid.uuid4().hex}{target.suffix}")
+    _clear_leftovers(target.parent)
+    folder = target.with_name(f".pcnum-{uuid.uuid4().hex}.partial")
+    temporary, lock = folder / f"new{target.suffix}", FileLock(folder / "lock")
     try:
+        folder.mkdir()
+        with suppress(OSError, NotImplementedError):  # on a file system without locks, nobody clears the folder either
+            lock.acquire(blocking=False)
         temporary.touch()
         mode = stat.S_IMODE(temporary.stat().st_mode)
         yield temporary
@@ -36,7 +51,20 @@ def atomic(path: StrPath) -> Iterator[Path]:
             os.fsync(written.fileno())
         temporary.replace(target)
     finally:
-        temporary.unlink(missing_ok=True)
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clear_leftovers(parent: Path) -> None:
+    """Remove the hidden folders of writers that have died, whose locks the operating system has released."""
+    for folder in parent.glob(".pcnum-*.partial"):
+        if not _UNFINISHED.fullmatch(folder.name) or folder.is_symlink():
+            continue
+        with suppress(OSError, NotImplementedError):  # its writer is alive, or it belongs to another user
+            has_locked = any(folder.glob("new*")) or time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
+            if has_locked:
+                with FileLock(folder / "lock", blocking=False):
+                    shutil.rmtree(folder)
 
 
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:

@@ -1,8 +1,11 @@
 """Saving and loading circuits."""
 
+import errno
 import os
 import re
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -150,3 +153,49 @@ def test_a_sound_file_with_an_unsound_circuit_is_refused(saved, change, cause):
     tensors = {name: tensor for name, tensor in (tensors | change).items() if tensor is not None}
     write_tensors(saved, "pcnum circuit", 1, tensors, header)
     refused(saved, cause)
+
+
+KILLED_WRITER = """
+import sys
+from pcnum.files import atomic
+with atomic(sys.argv[1]) as temporary:
+    temporary.write_bytes(b"half")
+    temporary.with_name(".tmpAbC123").write_bytes(b"what safetensors makes beside its target")
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_the_next_write_clears_what_a_killed_one_left_and_nothing_else(saved):
+    circuit, folder = pcnum.Circuit.load(saved), saved.parent
+    for name in (".tmpAbC123", f".{'0' * 32}.safetensors", ".pcnum-mine.partial/new.txt"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("the user's")
+    (folder / f".pcnum-{'0' * 32}.partial").symlink_to(folder / ".pcnum-mine.partial")
+    users = set(folder.rglob("*"))
+    command = [sys.executable, "-c", KILLED_WRITER, folder / "other"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        alive = set(folder.rglob("*"))
+        circuit.save(saved)
+        assert set(folder.rglob("*")) == alive > users
+        writer.kill()
+    assert set(folder.rglob("*")) == alive
+    circuit.save(saved)
+    assert set(folder.rglob("*")) == users
+
+
+def test_a_write_within_a_write_leaves_the_outer_one_alone(tmp_path):
+    with atomic(tmp_path / "outer") as outer:
+        outer.write_text("outer")
+        with atomic(tmp_path / "inner") as inner:
+            inner.write_text("inner")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"outer": "outer", "inner": "inner"}
+
+
+def test_a_file_system_without_locks_is_written_to(tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    test_a_write_within_a_write_leaves_the_outer_one_alone(tmp_path)
