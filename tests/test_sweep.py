@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from filelock import FileLock
 
 from pcnum.experiments import sweep as module
@@ -120,3 +122,33 @@ def test_a_run_that_is_stopped_resumes_from_its_epoch_and_is_trained_once(tmp_pa
     for name in ("density", "curves"):
         resumed, whole = (read_table(folder, name) for folder in (tmp_path, tmp_path / "whole"))
         pd.testing.assert_frame_equal(*(t.drop(columns="seconds", errors="ignore") for t in (resumed, whole)))
+
+
+FAULTS = {
+    "OutOfMemoryError": lambda: torch.OutOfMemoryError("CUDA out of memory"),
+    "MemoryError": MemoryError,
+    "RuntimeError": lambda: torch.empty(2**60),  # which the CPU's allocator raises itself
+    "KeyError": lambda: KeyError("a bug"),
+}
+HELD = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Faulty(Job):
+    table = "totals"
+
+    fault: str
+
+    def perform(self, place):
+        assert not HELD, "an earlier job's memory is still held"
+        module = torch.nn.Linear(1, 1)
+        module.cycle = [module]
+        HELD.add(module)
+        raise FAULTS[self.fault]()
+
+
+def test_any_error_of_a_job_is_named_and_its_memory_freed(tmp_path):
+    with pytest.raises(module.JobsFailed, match="4 jobs are recorded, and 4 failed") as caught:
+        sweep([*map(Faulty, FAULTS), *JOBS], tmp_path, Place(tmp_path))
+    assert all(f"totals-{name}: {name}: " in str(caught.value) for name in FAULTS) and not HELD
+    assert_complete(tmp_path)

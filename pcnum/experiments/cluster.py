@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pcnum.experiments.sweep import Job, JobsFailed, Place, Tables, perform, record, unfinished
+from pcnum.experiments.sweep import Job, JobsFailed, Place, Tables, attempt, record, unfinished
 from pcnum.files import StrPath
 
 _ONE_AT_A_TIME = threading.Lock()  # in a worker, however many threads it was given
@@ -34,18 +34,20 @@ def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, schedu
         for future in tqdm(finished, total=len(todo), unit="job", disable=not place.progress):
             number = futures[future]
             try:
-                tables = future.result()
-            except Exception as error:  # whatever a worker raised, or its death on every try
-                failures.append(f"{todo[number].name}: {type(error).__name__}: {error}")
-                continue
+                outcome = future.result()
+            except Exception as error:  # its worker died on every try, say
+                outcome = f"{type(error).__name__}: {error}"
             finally:
                 future.release()  # or the death of its worker would have it computed again
-            record(todo[number], tables, results, [todo[later] for later in performed if later > number])
-            performed.add(number)
+            if isinstance(outcome, str):
+                failures.append(f"{todo[number].name}: {outcome}")
+            else:
+                record(todo[number], outcome, results, [todo[later] for later in performed if later > number])
+                performed.add(number)
     JobsFailed.check(performed, failures)
     return [todo[number] for number in sorted(performed)]
 
 
-def _perform_alone(job: Job, place: Place) -> Tables:
+def _perform_alone(job: Job, place: Place) -> Tables | str:
     with _ONE_AT_A_TIME:
-        return perform(job, place)
+        return attempt(job, place)

@@ -1,8 +1,11 @@
 """Long lists of jobs whose results are kept in CSV files, so that a sweep can be killed and started again."""
 
+import gc
 import shutil
 import subprocess
+import traceback
 from collections.abc import Callable, Iterable, Sequence, Sized
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
@@ -10,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pandas as pd
+import torch
 from filelock import FileLock, Timeout
 
 from pcnum.experiments.recorded import RESULTS, SHIPPED
@@ -94,15 +98,29 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
         with claim:
             if not unfinished([job], results):
                 continue
-            try:
-                tables = perform(job, place)
-            except ValueError as error:
-                failures.append(f"{job.name}: {error}")
-                continue
-            record(job, tables, results)
-            performed.append(job)
+            outcome = attempt(job, place)
+            if isinstance(outcome, str):
+                failures.append(f"{job.name}: {outcome}")
+            else:
+                record(job, outcome, results)
+                performed.append(job)
     JobsFailed.check(performed, failures)
     return performed
+
+
+def attempt(job: Job, place: Place) -> Tables | str:
+    """The job's rows, or why it failed. Only text is kept of an error, whose traceback holds the job's memory."""
+    try:
+        return perform(job, place)
+    except ValueError as error:
+        cause = str(error)
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} (in {Path(last.filename).name}, line {last.lineno})"
+    gc.collect()
+    with suppress(RuntimeError):  # a GPU that has failed fails here too, and the next job will say so
+        torch.cuda.empty_cache()
+    return cause
 
 
 def perform(job: Job, place: Place) -> Tables:
