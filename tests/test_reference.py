@@ -1,6 +1,8 @@
 """The mpmath reference and the certified one, against fractions and closed forms."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import flint
@@ -12,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcnum
-from pcnum.reference import exact
+from pcnum.reference import certified, exact
+from pcnum.reference.truth import true_layers, true_log_likelihood
 
 REFERENCES = [pcnum.reference_log_likelihood, pcnum.certified_log_likelihood, pcnum.reference_layers]
 
@@ -145,3 +148,62 @@ def test_blocks_change_nothing(reference, monkeypatch):
 def test_bad_digits_are_refused(reference, digits):
     with pytest.raises(ValueError, match="digits must be a whole number from 1 to 10,000"):
         reference(random_circuit(0, variables=1, components=1, categories=2), [[0]], digits)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda circuit, x: pcnum.certified_log_likelihood(circuit, x, 5),
+        lambda circuit, x: true_log_likelihood(circuit, x, None),
+        lambda circuit, x: true_layers(circuit.to_arrays(), np.array(x), "flint", 60),
+    ],
+)
+def test_threads_keep_their_own_precision(monkeypatch, other):
+    """A second thread is let loose in the middle of the first one's walk, and is given time to get in if it can."""
+    circuit = random_circuit(0, variables=4, components=2, categories=2)
+    x, real, before = [[0, 1, 0, 1]], certified.partitions, flint.ctx.prec
+    second_inside, first_done, second = threading.Event(), threading.Event(), []
+
+    def partitions(children):
+        if threading.current_thread() is not threading.main_thread():
+            second_inside.set()
+            first_done.wait(60)
+        elif not second:
+            second.append(pool.submit(other, circuit, x))
+            second_inside.wait(0.2)
+        return real(children)
+
+    monkeypatch.setattr(certified, "partitions", partitions)
+    with ThreadPoolExecutor(1) as pool:
+        (first,) = pcnum.certified_log_likelihood(circuit, x, 80)
+        first_done.set()
+        second[0].result()
+    assert first.width < 1e-78 and flint.ctx.prec == before
+
+
+@pytest.mark.parametrize("variance", [1e-60, 3e-7, 1.0, 1e60])
+@pytest.mark.parametrize("far", [47.0, 1e8 / 3, 1e30 / 7, -1e30])
+def test_far_gaussians_keep_every_digit(far, variance):
+    means = np.array([[[0.1, 1e30], [0.1, 1e30]], [[-0.3, 0], [1 / 3, 0]]])
+    scopes, x = np.array([[0, 1], [2, -1]]), [far, -far / 3, 0.5]
+    leaves = pcnum.Gaussians(scopes, means, np.full_like(means, variance))
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[0.25, 0.75]]])])
+    (_, means, variances), [(_, weights)] = circuit.to_arrays()
+    with mpmath.workdps(400):
+
+        def density(region, k):
+            places = [
+                (x[v], means[region, k, i], variances[region, k, i]) for i, v in enumerate(scopes[region]) if v >= 0
+            ]
+            return mpmath.fprod(mpmath.npdf(mpmath.mpf(v), m, mpmath.sqrt(s)) for v, m, s in places)
+
+        p = sum(density(0, k) * density(1, k) * weights[0, 0, k] for k in range(2))
+        truth = mpmath.log(p)
+        for digits in (5, 50):
+            allowed = abs(truth) / 10**digits
+            (enclosure,) = pcnum.certified_log_likelihood(circuit, [x], digits)
+            assert truth in enclosure and enclosure.width < 3 * allowed
+            assert abs(pcnum.reference_log_likelihood(circuit, [x], digits)[0] - truth) < allowed
+            assert abs(pcnum.reference_layers(circuit, [x], digits)[-1].item() / p - 1) < 10.0**-digits
+        root = true_log_likelihood(circuit, [x], None)
+        assert abs(mpmath.mpf(root.high.item()) + root.low.item() - truth) < 1e-30 * abs(truth)

@@ -1,7 +1,9 @@
 """The fast reference: ball arithmetic from python-flint, which proves an interval around the truth."""
 
 import math
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -12,8 +14,19 @@ import numpy as np
 from pcnum.evidence import Evidence
 from pcnum.model.circuit import Arrays, Circuit
 from pcnum.model.leaves import Gaussians
-from pcnum.reference.exact import code_blocks, leaf_probabilities, working_bits
+from pcnum.reference.exact import FAR, code_blocks, leaf_probabilities, working_bits
 from pcnum.reference.wiring import factors, observed_gaussians, partitions
+
+_PRECISION = threading.RLock()
+
+
+@contextmanager
+def flint_precision(bits: int) -> Iterator[None]:
+    """Work at `bits`. flint has one precision for the whole process, so threads take turns, and it is put back."""
+    from flint import ctx
+
+    with _PRECISION, ctx.workprec(bits):
+        yield
 
 
 @dataclass(frozen=True)
@@ -70,13 +83,23 @@ def _aligned(children: list[list[Any]], batch: int, kind: list[str]) -> list[lis
 
 
 def _densities(leaves: Gaussians, region: int, x: np.ndarray) -> list[Any]:
-    from flint import arb
+    from flint import arb, ctx
 
     observed, components = observed_gaussians(leaves, region, x)
     values, densities = list(map(arb, observed)), []
+
+    def exponent(means: list[float], variances: list[float]) -> Any:
+        return -sum(((x - m) * (x - m) / v for x, m, v in zip(values, means, variances, strict=True)), arb(0)) / 2
+
     for means, variances in components:
-        squares = sum(((x - m) * (x - m) / v for x, m, v in zip(values, means, variances, strict=True)), arb(0))
-        densities.append((-squares / 2).exp() * math.prod(variances, start=(2 * arb.pi()) ** len(values)).rsqrt())
+        power = exponent(means, variances)
+        if power > -FAR:
+            height = power.exp()
+        else:
+            mantissa, twos = power.mid().man_exp()
+            with flint_precision(ctx.prec + mantissa.bit_length() + int(twos)):
+                height = exponent(means, variances).exp()
+        densities.append(height * math.prod(variances, start=(2 * arb.pi()) ** len(values)).rsqrt())
     return densities
 
 
@@ -85,12 +108,10 @@ def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, obse
 
     It is widened by the error that `reference_log_likelihood` may have at the same `digits`, so it holds that too.
     """
-    from flint import ctx
-
     evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
     arrays, results = circuit.to_arrays(), []
-    with ctx.workprec(bits):
-        for codes in code_blocks(circuit, evidence, bits):
+    for codes in code_blocks(circuit, evidence, bits):
+        with flint_precision(bits):
             *_, (root,) = ball_layers(arrays, codes)
             results += [[_enclose(p, digits) for p in root[row :: len(codes)]] for row in range(len(codes))]
     return [heads[0] for heads in results] if circuit.heads == 1 else results

@@ -14,6 +14,8 @@ from pcnum.model.leaves import Gaussians
 from pcnum.reference.wiring import factors, observed_gaussians, partitions
 
 _BLOCK_VALUES = 2**21
+FAR = 2**10
+"""exp(-y) loses as many bits as y has before its point. From this y on, a density is computed with that many more."""
 
 
 def working_bits(digits: int) -> int:
@@ -65,10 +67,17 @@ def mpmath_layers(arrays: Arrays, codes: np.ndarray, bits: int) -> Iterator[np.n
 def _densities(leaves: Gaussians, region: int, x: np.ndarray, context: Any) -> list[Any]:
     observed, components = observed_gaussians(leaves, region, x)
     values, densities = list(map(context.mpf, observed)), []
+
+    def exponent(means: list[float], variances: list[float]) -> Any:
+        return -context.fsum((x - m) ** 2 / v for x, m, v in zip(values, means, variances, strict=True)) / 2
+
     for means, variances in components:
-        squares = context.fsum((value - m) ** 2 / v for value, m, v in zip(values, means, variances, strict=True))
+        power = exponent(means, variances)
+        if power <= -FAR:
+            with context.extraprec(context.mag(power)):
+                power = exponent(means, variances)
         volume = (2 * context.pi) ** len(values) * context.fprod(variances)
-        densities.append(context.exp(-squares / 2) / context.sqrt(volume))
+        densities.append(context.exp(power) / context.sqrt(volume))
     return densities
 
 

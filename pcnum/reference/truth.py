@@ -10,7 +10,7 @@ import numpy as np
 from pcnum.evidence import Evidence
 from pcnum.model.circuit import Arrays, Circuit
 from pcnum.model.leaves import Gaussians
-from pcnum.reference.certified import ball_layers
+from pcnum.reference.certified import ball_layers, flint_precision
 from pcnum.reference.exact import code_blocks, mpmath_layers, working_bits
 from pcnum.reference.wiring import factors, partitions
 
@@ -31,15 +31,21 @@ class Truth:
             return np.where((log_p == -np.inf) & (self.high == -np.inf), 0, (log_p - self.high) - self.low)
 
     def binary(self) -> tuple[np.ndarray, np.ndarray]:
-        """The probabilities as a float64 fraction in [1, 2) or 0, and an integer exponent."""
-        power = np.floor(np.where(self.high == -np.inf, 0, self.high) / math.log(2))
-        remainder = self.high.astype(Wide)
+        """The probabilities as a float64 fraction in [1, 2) or 0, and an integer exponent.
+
+        A probability whose exponent is beyond int64, as a far Gaussian's can be, counts as 0.
+        """
+        held = self.high > _LEAST_LOG
+        power = np.floor(np.where(held, self.high, 0) / math.log(2))
+        remainder = np.where(held, self.high, -np.inf).astype(Wide)
         for piece in _LOG_2:  # a product with either of the first two pieces is exact
             remainder -= power.astype(Wide) * piece
-        fraction, extra = np.frexp(np.exp(remainder + self.low).astype(np.float64))
-        return 2 * fraction, power.astype(np.int64) + extra - 1
+        fraction, extra = np.frexp(np.exp(remainder + np.where(held, self.low, 0)))
+        fraction, carry = np.frexp(fraction.astype(np.float64))
+        return 2 * fraction, power.astype(np.int64) + extra + carry - 1
 
 
+_LEAST_LOG = -(2.0**62)
 _LOG_2 = tuple(map(float.fromhex, ("0x1.62e42p-1", "0x1.fdf47p-22", "0x1.ef35793c7673p-45")))
 
 
@@ -48,10 +54,10 @@ def true_layers(arrays: Arrays, codes: np.ndarray, reference: str, bits: int) ->
     if reference == "mpmath":
         layers = mpmath_layers(arrays, codes, bits)
         return [Truth(*_split(layer.flat, lambda p: p.context.ln(p)).reshape(2, *layer.shape)) for layer in layers]
-    from flint import arb, ctx
+    from flint import arb
 
     truths = []
-    with ctx.workprec(bits):
+    with flint_precision(bits):
         for regions in ball_layers(arrays, codes):
             pairs = _split((p for region in regions for p in region), arb.log)
             truths.append(Truth(*pairs.reshape(2, len(regions), -1, len(codes)).swapaxes(2, 3).copy()))
@@ -60,11 +66,11 @@ def true_layers(arrays: Arrays, codes: np.ndarray, reference: str, bits: int) ->
 
 def true_log_likelihood(circuit: Circuit, x: Any, observed: Any) -> Truth:
     """The root's truth alone, as [batch, heads], from the certified reference."""
-    from flint import arb, ctx
+    from flint import arb
 
     arrays, bits, blocks = circuit.to_arrays(), working_bits(30), []
-    with ctx.workprec(bits):
-        for codes in code_blocks(circuit, Evidence(circuit, x, observed), bits):
+    for codes in code_blocks(circuit, Evidence(circuit, x, observed), bits):
+        with flint_precision(bits):
             *_, (root,) = ball_layers(arrays, codes)
             blocks.append(_split(root, arb.log).reshape(2, -1, len(codes)).mT)
     return Truth(*np.concatenate(blocks, 1))
