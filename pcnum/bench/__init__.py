@@ -2,6 +2,7 @@
 
 from pcnum.bench.compare import benchmark
 from pcnum.bench.contestants import Disagreement
+from pcnum.bench.depth import depth_scaling
 from pcnum.bench.dropout import dropout_speed
 from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
@@ -12,6 +13,7 @@ __all__ = [
     "Disagreement",
     "Rates",
     "benchmark",
+    "depth_scaling",
     "dropout_speed",
     "measure_rates",
     "references",

@@ -17,8 +17,8 @@ from pcnum.hardware import describe
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")
 HEADINGS = {
-    "cache": "cache", "grown": "grown", "variables": "variables", "sums": "sums", "images": "images",
-    "contestant": "contestant",
+    "operation": "operation", "cache": "cache", "grown": "grown", "variables": "variables", "sums": "sums",
+    "images": "images", "contestant": "contestant",
     "scheme": "scheme", "value": "value", "spread": "quartiles", "growth": "growth", "expected": "expected",
     "vs_cirkit": "vs cirkit", "vs_best_cirkit": "vs its best", "vs_plain": "vs plain", "over_floor": "/ floor",
     "compile_s": "compile s", "first_call_s": "1st call s", "baseline_mb": "baseline MB", "import_s": "import s",
@@ -88,6 +88,8 @@ def _body(part: pd.DataFrame) -> str:
     hidden = [name for name in ("variables", "images") if name in part and part[name].nunique() == 1]
     if "vs_cirkit" in part and part["vs_cirkit"].equals(part["vs_best_cirkit"]):
         hidden.append("vs_best_cirkit")
+    if "operation" in part:  # its rows differ in their units
+        part = part.assign(operation=part["operation"] + " (" + part["unit"] + ")", unit="value")
     if "q1" in part:
         part = part.assign(spread=part["q1"].map(_number) + "-" + part["q3"].map(_number))
     shown = part[[name for name in HEADINGS if name in part and name not in hidden]].astype(object).map(_number)

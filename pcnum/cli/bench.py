@@ -16,6 +16,7 @@ class Suite(StrEnum):
     startup = "startup"
     references = "references"
     dropout = "dropout"
+    depth = "depth"
 
 
 def bench(
@@ -46,6 +47,8 @@ def bench(
     elif suite is Suite.dropout:
         sums = [5, 10, 20] if components is None else [components]
         table = bench.dropout_speed(sums, repeats=repeats, device=device, progress=not quiet)
+    elif suite is Suite.depth:
+        table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
     elif suite is Suite.startup:
         table = bench.startup(components=size, device=device, progress=not quiet)
     else:

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import accumulate
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -15,10 +15,14 @@ from pcnum.files import StrPath, read_tensors, write_tensors
 from pcnum.limits import MAX_COMPONENTS, MAX_SEED, require_memory, whole_number
 from pcnum.model.arrays import as_numpy
 from pcnum.model.columns import Columns
-from pcnum.model.layers import LAYERS, ElementwiseLayer, Layer, Table, to_logits
+from pcnum.model.layers import LAYERS, ElementwiseLayer, Layer, LayerList, Table, is_correction, to_logits
 from pcnum.model.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
+from pcnum.model.state import MARK, StateMismatch, prepare_loading, structure_mark
 from pcnum.model.structures import Tree
 from pcnum.model.validation import check_distributions, check_gaussians, check_structure
+
+if TYPE_CHECKING:
+    from pcnum.arithmetic.schemes import Scheme
 
 Arrays = tuple[Any, list[tuple[Any, ...]]]
 FORMAT, VERSION = "pcnum circuit", 1
@@ -43,7 +47,7 @@ class Circuit(nn.Module):
         super().__init__()
         check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree)
         for number, (logits, factors) in enumerate(tables):
-            if factors is not None and not (factors.shape == logits.shape and ((factors > 0) & (factors < 2)).all()):
+            if factors is not None and not (factors.shape == logits.shape and is_correction(factors)):
                 raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
         self.variables = len(tables[0][0]) if tree.scopes is None else int(tree.scopes.max()) + 1
         self.image_shape = _image_shape(tree.image_shape, self.variables)
@@ -55,8 +59,9 @@ class Circuit(nn.Module):
             if tree.scopes is None
             else GaussianLeaves(tables[0][0], tree.scopes, _variance_range(variance_range))
         )
-        self.inner = nn.ModuleList(
-            LAYERS[kind](children, self.starts, *table)
+        starts = np.array(self.starts)
+        self.inner = LayerList(
+            LAYERS[kind](children, starts, *table)
             for children, kind, table in zip(tree.layers, tree.layer_kinds, tables[1:], strict=True)
         )
 
@@ -66,13 +71,14 @@ class Circuit(nn.Module):
         if not isinstance(tree, Tree) or tree.scopes is not None or tree.kinds:
             raise ValueError(f"tree must come from image_tree or table_tree, not be a {type(tree).__name__}")
         components, categories = whole_number("components", components), whole_number("categories", categories)
-        generator = torch.Generator().manual_seed(whole_number("seed", seed, 0, MAX_SEED))
+        generator = torch.Generator("cpu").manual_seed(whole_number("seed", seed, 0, MAX_SEED))
         shapes = [(tree.variables, categories, components)]
         shapes += [(len(children), components, components) for children in tree.layers[:-1]] + [(1, components, 1)]
         parameters = sum(map(math.prod, shapes))
         require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
         whole_number("components", components, most=MAX_COMPONENTS)
-        return cls(tree, [(torch.rand(shape, generator=generator, dtype=torch.float32), None) for shape in shapes])
+        tables = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+        return cls(tree, [(table.to(default_device()), None) for table in tables])
 
     @classmethod
     def from_arrays(
@@ -102,14 +108,33 @@ class Circuit(nn.Module):
         parameters = sum(table.size for table in weights)
         require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
         tables: list[tuple[Tensor, Tensor | None]] = []
+        first_region = 0
         for number, given in enumerate(weights):
             table = given.astype(np.float64)
             if number == 0 and scopes is not None:
                 tables.append((torch.from_numpy(table).mT.contiguous(), None))
             else:
-                check_distributions(table, sum(map(len, weights[:number])), number)
+                check_distributions(table, first_region, number)
                 tables.append(to_logits(table))
+            first_region += len(table)
         return cls(tree, tables)
+
+    def forward(
+        self,
+        x: Any,
+        scheme: "Scheme | None" = None,
+        dtype: torch.dtype = torch.float32,
+        observed: Any = None,
+        *,
+        device: str | torch.device | None = None,
+        path: str = "auto",
+        tf32: bool = False,
+    ) -> Tensor:
+        """`circuit(x)` is `log_likelihood(circuit, x)`, with the same arguments."""
+        from pcnum.inference import log_likelihood  # which imports this module
+
+        named = {} if scheme is None else {"scheme": scheme}
+        return log_likelihood(self, x, dtype=dtype, observed=observed, device=device, path=path, tf32=tf32, **named)
 
     def to_arrays(self) -> Arrays:
         """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""
@@ -130,7 +155,11 @@ class Circuit(nn.Module):
     @property
     def layers(self) -> list[Layer]:
         """Layers 1 and up."""
-        return [layer for layer in self.inner if isinstance(layer, Layer)]
+        return cast(list[Layer], list(self.inner))
+
+    def layer(self, number: int) -> Layer:
+        """Layer `number`, from 1 up. In a loop, use this: `layers` and `tables` make a new list each time."""
+        return cast(Layer, self.inner[number - 1])
 
     @property
     def tables(self) -> list[Table]:
@@ -160,17 +189,21 @@ class Circuit(nn.Module):
     @property
     def heads(self) -> int:
         """The number of the root's outputs."""
-        return self.tables[-1].logits.shape[2]
+        return self.layer(len(self.inner)).logits.shape[2]
 
     @property
     def device(self) -> torch.device:
         return self.leaves.logits.device
 
-    def scopes(self) -> list[list[int]]:
-        """The variables under each region."""
-        scopes = [[variable] for variable in range(self.variables)]
+    def leaf_scopes(self) -> list[list[int]]:
+        """The variables of each leaf region."""
         if isinstance(self.leaves, GaussianLeaves):
-            scopes = [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
+            return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
+        return [[variable] for variable in range(self.variables)]
+
+    def scopes(self) -> list[list[int]]:
+        """The variables under each region. On a chain, this answer itself grows with the square of the depth."""
+        scopes = self.leaf_scopes()
         for layer in self.layers:
             scopes += [sorted({v for child in row[row >= 0] for v in scopes[child]}) for row in layer.child_regions]
         return scopes
@@ -193,10 +226,38 @@ class Circuit(nn.Module):
                     + ("a mean or variance is not finite" if table.kind == GaussianLeaves.kind else _NO_DISTRIBUTION)
                 )
 
+    def get_extra_state(self) -> Tensor:
+        """What a state dict holds besides the weights: a mark of the structure that they belong to."""
+        return structure_mark(self.leaves, self.layers)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """The mark has been compared by now, and there is nothing to set."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As for any torch module, except that a state which is refused changes nothing."""
+        if strict and isinstance(state_dict, Mapping):  # torch would look at the keys after it has copied the rest
+            given, own = (
+                {key for key in keys if not key.endswith((MARK, ".correction"))}
+                for keys in (state_dict, self.state_dict())
+            )
+            if given != own:
+                raise StateMismatch(
+                    f"the state dict is not this circuit's, so nothing was loaded. Missing keys: "
+                    f"{sorted(own - given)[:5]}. Unexpected keys: {sorted(given - own)[:5]}"
+                )
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
+        """torch calls this before it loads any layer, also when the circuit is part of a larger module."""
+        prepare_loading(state_dict, prefix, self.leaves, self.layers)
+        super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
+
     def save(self, path: StrPath) -> None:
         """Write the circuit as one safetensors file, atomically."""
         self.check_parameters()
-        tensors = {f"{n}.children": torch.tensor(layer.child_regions) for n, layer in enumerate(self.layers, start=1)}
+        tensors = {}
+        for number, layer in enumerate(self.layers, start=1):
+            tensors[f"{number}.children"] = torch.tensor(layer.child_regions, device="cpu")
         for number, table in enumerate(self.tables):
             tensors[f"{number}.logits"] = table.logits
             if table.correction is not None:
@@ -228,6 +289,12 @@ class Circuit(nn.Module):
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
         return circuit
+
+
+def default_device() -> torch.device:
+    """Where a new random circuit goes: to torch's default device if that is a GPU. Its draws are always the CPU's."""
+    device = torch.get_default_device()
+    return device if device.type == "cuda" else torch.device("cpu")
 
 
 def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:

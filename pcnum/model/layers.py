@@ -1,6 +1,6 @@
 """The kinds of layer: their parameters and their wiring."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class Table(nn.Module):
     def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
         super().__init__()
         self.logits = nn.Parameter(logits)
-        self.register_buffer("correction", correction, persistent=False)
+        self.register_buffer("correction", correction)
 
     def weights(self) -> Tensor:
         """The float64 weights that define the circuit, shaped like the logits."""
@@ -58,6 +58,11 @@ def to_logits(weights: np.ndarray) -> tuple[Tensor, Tensor]:
     return logits, torch.where(ratios > 0, ratios / logits.exp(), 1)
 
 
+def is_correction(factors: Tensor) -> bool:
+    """Whether these are factors near 1. Only a subnormal weight's is visibly different."""
+    return bool(((factors > 0) & (factors < 2)).all())
+
+
 class Layer(Table):
     """Each region computes weighted sums of products of its children.
 
@@ -70,7 +75,7 @@ class Layer(Table):
     arranged: Tensor
     restored: Tensor
 
-    def __init__(self, children: np.ndarray, starts: list[int], logits: Tensor, correction: Tensor | None) -> None:
+    def __init__(self, children: np.ndarray, starts: np.ndarray, logits: Tensor, correction: Tensor | None) -> None:
         """`starts` holds the first region of every layer, the leaves included."""
         super().__init__(logits, correction)
         self.child_regions = children.astype(np.int64)
@@ -90,6 +95,24 @@ class Layer(Table):
         }
         for name, index in wiring.items():
             self.register_buffer(name, torch.from_numpy(index).to(logits.device), persistent=False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], *others: Any, **keywords: Any) -> None:
+        state_dict.update(vars(self).pop("_handed_state", {}))  # from `LayerList`
+        super()._load_from_state_dict(state_dict, *others, **keywords)
+
+
+class LayerList(nn.ModuleList):
+    """Hands each layer its part of a state dict. torch would search all the keys again for every layer."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
+        parts: dict[str, dict[str, Any]] = {name: {} for name in self._modules}
+        for key in list(state_dict):
+            name = key.removeprefix(prefix).partition(".")[0]
+            if name in parts:
+                parts[name][key] = state_dict.pop(key)
+        for name, layer in self.named_children():
+            vars(layer)["_handed_state"] = parts[name]
 
 
 class ElementwiseLayer(Layer):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pcnum.limits import MAX_SEED, MAX_VARIABLES, require_memory, whole_number
-from pcnum.model.circuit import Circuit
+from pcnum.model.circuit import Circuit, default_device
 from pcnum.model.structures import Tree
 
 _SPREAD_OF_MEANS, _FIRST_VARIANCE = 0.3, 0.95  # from wider means or narrower leaves, training stalls
@@ -62,9 +62,9 @@ def rat_spn(
         shapes.append((len(children), children[0].size // 2 * below**2, outputs))
     parameters = sum(map(math.prod, shapes))
     require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
-    generator = torch.Generator().manual_seed(seed)
-    tables = [torch.randn(size, generator=generator, dtype=torch.float32) for size in shapes]
+    generator = torch.Generator("cpu").manual_seed(seed)
+    tables = [torch.randn(size, generator=generator, dtype=torch.float32, device="cpu") for size in shapes]
     means, free = tables[0].chunk(2, 1)
     means *= _SPREAD_OF_MEANS
     free.fill_(math.log(_FIRST_VARIANCE / (1 - _FIRST_VARIANCE)))
-    return Circuit(graph, [(table, None) for table in tables], variance_range=variance_range)
+    return Circuit(graph, [(table.to(default_device()), None) for table in tables], variance_range=variance_range)

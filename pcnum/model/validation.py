@@ -8,10 +8,10 @@ from pcnum.limits import MAX_COMPONENTS, MAX_REAL, MAX_VARIABLES, whole_number
 from pcnum.model.arrays import as_numpy
 from pcnum.model.layers import LAYERS
 from pcnum.model.leaves import Gaussians
+from pcnum.model.scopes import OVERLAP, check_scopes
 from pcnum.model.structures import Tree
 
 _MOST_FACTORS = 16
-_OVERLAP = "scopes overlap, so the circuit is not decomposable"
 
 
 def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
@@ -29,6 +29,7 @@ def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
         raise ValueError("a circuit needs at least one layer above its leaves, the root")
     widths = [shapes[0][1]] * leaves
     parents: dict[int, int] = {}
+    may_share = "mixture" in tree.kinds  # a mixture's partitions may share regions
     for layer, (rows, kind, shape) in enumerate(zip(tree.layers, tree.layer_kinds, shapes[1:], strict=True), start=1):
         first = len(widths)
         _check_layer(rows, kind, shape, f"layer {layer}, which starts at region {first}")
@@ -47,10 +48,10 @@ def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
                     raise ValueError(
                         f"{where} takes {shape[2]} inputs, but its child {child} has {widths[child]}{products}"
                     )
-                if child in parents and "mixture" not in tree.kinds:  # whose partitions may share regions
+                if child in parents and not may_share:
                     raise ValueError(
                         f"{where} has the child {child}, which is already a child of region {parents[child]}: "
-                        + _OVERLAP
+                        + OVERLAP
                     )
                 parents[child] = region
         widths += [shape[1]] * len(rows)
@@ -65,8 +66,8 @@ def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
             raise ValueError(
                 f"region {region} is nobody's child, so the scope of the root, region {root}, lacks {what}"
             )
-    if tree.scopes is not None or "mixture" in tree.kinds:  # otherwise one parent each is proof enough
-        _check_scopes(tree, shapes[0])
+    if tree.scopes is not None or may_share:  # otherwise one parent each is proof enough
+        check_scopes(tree, _leaf_scopes(tree, shapes[0]))
 
 
 def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str) -> None:
@@ -81,32 +82,15 @@ def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str
         raise ValueError(f"{where}: an outer product takes 1 to {_MOST_FACTORS} children, and no padding")
 
 
-def _check_scopes(tree: Tree, shape: tuple[int, ...]) -> None:
-    given = np.arange(shape[0])[:, None] if tree.scopes is None else tree.scopes
-    if tree.scopes is not None and (given.dtype.kind not in "iu" or given.shape != (shape[0], shape[2] / 2)):
+def _leaf_scopes(tree: Tree, shape: tuple[int, ...]) -> np.ndarray:
+    if tree.scopes is None:
+        return np.arange(shape[0])[:, None]
+    if tree.scopes.dtype.kind not in "iu" or tree.scopes.shape != (shape[0], shape[2] / 2):
         raise ValueError(
             f"scopes must be integers [{shape[0]} regions, width {shape[2] // 2}], "
-            f"not {given.dtype} {list(given.shape)}"
+            f"not {tree.scopes.dtype} {list(tree.scopes.shape)}"
         )
-    scopes = [set(row) - {-1} for row in given.tolist()]
-    for region, (scope, row) in enumerate(zip(scopes, given, strict=True)):
-        if not scope or len(scope) != (row != -1).sum() or not 0 <= min(scope) <= max(scope) < MAX_VARIABLES:
-            raise ValueError(
-                f"the scope of region {region} must list one or more different variables, "
-                f"from 0 to {MAX_VARIABLES - 1:,}, and -1 for padding"
-            )
-    for layer, rows in enumerate(tree.layers, start=1):
-        for partitions in rows.reshape(len(rows), -1, rows.shape[-1]):
-            where, unions = f"region {len(scopes)} (layer {layer})", []
-            for children in ([scopes[child] for child in row[row >= 0]] for row in partitions):
-                unions.append(set().union(*children))
-                if len(unions[-1]) < sum(map(len, children)):
-                    raise ValueError(f"{where} multiplies children that share a variable: {_OVERLAP}")
-                if odd := unions[-1] ^ unions[0]:
-                    raise ValueError(f"{where} is not smooth: only some of its partitions hold variable {min(odd)}")
-            scopes.append(unions[0])
-    if lacking := set(range(max(scopes[-1]))) - scopes[-1]:
-        raise ValueError(f"no leaf holds variable {min(lacking)}")
+    return tree.scopes
 
 
 def check_gaussians(given: Gaussians) -> Gaussians:
@@ -144,7 +128,9 @@ def check_distributions(table: np.ndarray, first_region: int, layer: int) -> Non
             f"{where(region, row)}: the weight {table[region, row, column]} in column {column} "
             "is negative or not finite"
         )
-    for region, row in np.argwhere(unnormalised(table))[:1]:
+    bad = unnormalised(table)
+    if bad.any():
+        region, row = np.argwhere(bad)[0]
         total = table[region, row].sum()
         raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1")
 

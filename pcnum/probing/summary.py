@@ -9,6 +9,7 @@ import pandas as pd
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.model.circuit import Circuit
 from pcnum.probing.measure import Readings, Trial
+from pcnum.reference.wiring import partitions
 
 COUNTS = ("underflowed", "subnormal", "nan", "spurious")
 FAILURES = {"nan": "NaN", "spurious": "spurious mass", "underflowed": "underflow"}  # the gravest first
@@ -66,9 +67,18 @@ def region_table(circuit: Circuit, readings: list[Readings]) -> pd.DataFrame:
 
 def variable_table(circuit: Circuit, contributions: np.ndarray) -> pd.DataFrame:
     """Share each region's contribution to the root's error evenly among its variables."""
+    # A region's first partition holds each of its variables once, so shares are handed down through those.
+    leaves = circuit.leaf_scopes()
+    children = [partitions(row)[0] for layer in circuit.layers for row in layer.child_regions]
+    sizes = [len(scope) for scope in leaves]
+    for below in children:
+        sizes.append(sum(sizes[child] for child in below))
+    per_variable = contributions / sizes
+    for region, below in reversed(list(enumerate(children, start=len(leaves)))):
+        per_variable[below] += per_variable[region]
     shares = np.zeros(circuit.variables)
-    for scope, contribution in zip(circuit.scopes(), contributions, strict=True):
-        shares[scope] += contribution / len(scope)
+    for region, scope in enumerate(leaves):
+        shares[scope] += per_variable[region]
     variables = np.arange(circuit.variables)
     row, column = np.divmod(variables, circuit.image_shape[1] if circuit.image_shape else circuit.variables)
     return pd.DataFrame({"variable": variables, "row": row, "column": column, "contribution": shares})
