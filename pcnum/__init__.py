@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from pcnum import moved as moved
+from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.precision import DTYPES
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.auditing.audit import audit
@@ -36,15 +37,67 @@ from pcnum.uncertainty.monte_carlo import dropout_samples, monte_carlo_posterior
 from pcnum.uncertainty.posteriors import Posterior, dropout_posterior, lognormal_posterior, posterior, taylor_posterior
 
 __all__ = [
-    "DTYPES", "EM", "SCHEMES", "Choice", "Circuit", "Columns", "Data", "DropoutMoments", "EdgeLogSumExp", "Enclosure",
-    "Examination", "Finding", "Gaussians", "Linear", "LogSumExp", "NoFlo", "NonFiniteLoss", "Posterior", "PowerOfTwo",
-    "Report", "Scheme", "Smoothing", "Tree", "audit", "bits_per_dimension", "certified_log_likelihood",
-    "choose_precision", "circuit_for", "conditional_log_likelihood", "describe", "dropout_moments", "dropout_posterior",
-    "dropout_samples", "error_bound", "examine", "fit", "fit_classifier", "from_cirkit", "image_tree", "impute",
-    "layer_values", "load_dataset", "load_photos", "log", "log_likelihood", "lognormal_posterior",
-    "monte_carlo_posterior", "posterior", "probe", "probe_moments", "rat_spn", "read_data", "read_results",
-    "reference_layers", "reference_log_likelihood", "sample", "table_tree", "taylor_posterior", "write_results",
-]  # fmt: skip
+    "Choice",
+    "Circuit",
+    "Columns",
+    "DTYPES",
+    "Data",
+    "DropoutMoments",
+    "EM",
+    "EdgeLogSumExp",
+    "Enclosure",
+    "Examination",
+    "ExtendedRange",
+    "Finding",
+    "Gaussians",
+    "Linear",
+    "LogSumExp",
+    "NoFlo",
+    "NonFiniteLoss",
+    "Posterior",
+    "PowerOfTwo",
+    "Report",
+    "SCHEMES",
+    "Scheme",
+    "Smoothing",
+    "Tree",
+    "audit",
+    "bits_per_dimension",
+    "certified_log_likelihood",
+    "choose_precision",
+    "circuit_for",
+    "conditional_log_likelihood",
+    "describe",
+    "dropout_moments",
+    "dropout_posterior",
+    "dropout_samples",
+    "error_bound",
+    "examine",
+    "fit",
+    "fit_classifier",
+    "from_cirkit",
+    "image_tree",
+    "impute",
+    "layer_values",
+    "load_dataset",
+    "load_photos",
+    "log",
+    "log_likelihood",
+    "lognormal_posterior",
+    "monte_carlo_posterior",
+    "posterior",
+    "probe",
+    "probe_moments",
+    "rat_spn",
+    "read_data",
+    "read_results",
+    "reference_layers",
+    "reference_log_likelihood",
+    "sample",
+    "table_tree",
+    "taylor_posterior",
+    "write_results",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -148,7 +148,11 @@ def tolerance(circuit, scheme, dtype, log_p):
     # A leaf is stored and scaled. A sum has weights, an exponential (2), a result (3) and a scale. A child multiplies.
     relative = 2 * leaves + 7 * sums + (leaves - 1)
     # A leaf takes a logarithm (2). A sum takes one too, stores one, and adds three times. A child is added.
-    logarithmic = 0 if type(scheme) in (pcnum.Linear, pcnum.PowerOfTwo) else 2 * leaves + 6 * sums + (leaves - 1)
+    logarithmic = (
+        0
+        if type(scheme) in (pcnum.Linear, pcnum.PowerOfTwo, pcnum.ExtendedRange)
+        else 2 * leaves + 6 * sums + (leaves - 1)
+    )
     # Each term of a row costs an exponential, the normaliser and the dot product; reading the result costs 4.
     return u * (relative + logarithmic * size) + u_wide * (3 * terms + size) + 4 * 2.0**-53 * size
 
@@ -167,7 +171,7 @@ def each(name, values):
     return pytest.mark.parametrize(name, values, ids=lambda v: getattr(v, "name", str(v).removeprefix("torch.")))
 
 
-SCHEMES = (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False))
+SCHEMES = (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRange())
 each_scheme = each("scheme", SCHEMES)
 each_dtype = each("dtype", pcnum.DTYPES)
 each_path = each("path", ["plain", "auto"])

@@ -149,7 +149,7 @@ def test_blocks_bound_the_walk_and_change_no_result(scheme, dtype, monkeypatch):
     circuit, x, observed, upstream, log_p, expected = case("heads")
     tables = [table.logits for table in circuit.tables]
     widest = max(tables[0][:, 0].numel(), *((t if scheme.per_edge else t[:, 0]).numel() for t in tables[1:]))
-    monkeypatch.setitem(plain._BLOCK_VALUES, "cpu", 3 * widest)
+    monkeypatch.setattr(plain, "block_rows", lambda values, device: 3 * widest // values)
     batches = []
 
     class Watched(type(scheme)):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.limits import CACHED, block_rows
 
 _U64 = unit_roundoff(torch.float64)
-_PIECE = {"cpu": 2**16, "cuda": 2**26}  # values at a time
 
 
 def log_densities(scopes: Tensor, weights: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -23,19 +23,19 @@ def log_densities(scopes: Tensor, weights: Tensor, x: Tensor, dtype: torch.dtype
         means = means - centres
         constants, means = constants - precisions * means.square(), 2 * precisions * means
     columns, missing, found = x.T.contiguous(), bool(x.sum().isnan()), []
-    step = 1 + _PIECE[x.device.type] // max(1, len(x) * (means.shape[1] if expand else means[0].numel()))
+    step = block_rows(len(x) * (means.shape[1] if expand else means[0].numel()), x.device, CACHED)
     tables = (scopes.clamp_min(0), centres, means.mT, precisions.mT, constants.mT)
     for scope, centre, mean, precision, constant in zip(*(table.split(step) for table in tables), strict=True):
         # [regions, width, batch]. Padding picks some variable, and gives it no weight.
         picked = columns.index_select(0, scope.flatten()).view(*scope.shape, len(x))
         if expand:
-            picked -= centre
+            picked = picked - centre
         if missing:
             seen = (picked == picked).double()
-            picked.nan_to_num_(0)
+            picked = picked.masked_fill(picked.isnan(), 0)
         total = constant @ seen if missing else constant.sum(2, keepdim=True)
         if expand:
-            found.append(torch.baddbmm(total, mean, picked).baddbmm_(precision, picked * picked, alpha=-1))
+            found.append(total.baddbmm(mean, picked).baddbmm(precision, picked * picked, alpha=-1))
         else:
             terms = (picked[:, None] - mean[..., None]).square() * precision[..., None]
             found.append(total - (terms * seen[:, None] if missing else terms).sum(2))

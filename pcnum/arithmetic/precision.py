@@ -36,11 +36,10 @@ def round_to(values: Tensor, dtype: torch.dtype) -> Tensor:
     if values.dtype != torch.float64 or dtype.itemsize > 2:
         return values.to(dtype)
     single = values.float()
-    with torch.no_grad():
-        towards_zero = single.view(torch.int32) - (single.abs() > values.abs()).int()
-        odd = (towards_zero | (single != values).int()).view(torch.float32)
-        nudge = torch.where(single.isfinite(), odd - single, 0)
-    return (single + nudge).to(dtype)
+    near, exact = single.detach(), values.detach()
+    towards_zero = near.view(torch.int32) - (near.abs() > exact.abs()).int()
+    odd = (towards_zero | (near != exact).int()).view(torch.float32)
+    return (single + torch.where(near.isfinite(), odd - near, 0)).to(dtype)
 
 
 @contextmanager

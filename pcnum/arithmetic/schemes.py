@@ -39,12 +39,12 @@ class Scheme(ABC):
     def name(self) -> str:
         return type(self).__name__
 
-    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Tensor:
+    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Value:
         """Leaf probabilities or sum weights as the scheme keeps them, element by element."""
         return round_to(probabilities, dtype)
 
     @abstractmethod
-    def leaf(self, stored: Tensor) -> Value:
+    def leaf(self, stored: Value) -> Value:
         """The value of the stored probabilities [variables, batch, components] of the observed categories."""
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Value:
@@ -68,10 +68,10 @@ class Scheme(ABC):
         return torch.cat(list(partitions), 2)
 
     @abstractmethod
-    def weighted_sum(self, weights: Tensor, value: Value) -> Value:
+    def weighted_sum(self, weights: Value, value: Value) -> Value:
         """Apply stored weights [regions, outputs, inputs] to a product."""
 
-    def layer_sums(self, stored: Tensor, products: Value) -> Value:
+    def layer_sums(self, stored: Value, products: Value) -> Value:
         """`weighted_sum`, for stored weights that are shaped like the layer's logits."""
         return self.weighted_sum(stored.mT, products)
 
@@ -93,15 +93,23 @@ def log(probabilities: Tensor) -> Tensor:
 
 
 class _Log(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, probabilities: Tensor) -> Tensor:
-        ctx.save_for_backward(probabilities)
+    def forward(probabilities: Tensor) -> Tensor:
         return probabilities.log()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         (probabilities,) = ctx.saved_tensors
         return gradients[0] / probabilities.masked_fill(probabilities == 0, math.inf)
+
+    jvp = backward
 
 
 def scale_of(values: Tensor, zero: float, one: float) -> Tensor:
@@ -228,6 +236,10 @@ class NoFlo(Scheme):
         return LogScaled(round_to(mantissa, dtype), round_to(log_scale, dtype))
 
 
+class ExponentOverflow(ValueError):
+    """A logarithm is too large for an integer exponent."""
+
+
 class BinaryScaled(NamedTuple):
     """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1], or int64 above Gaussian leaves."""
 
@@ -264,7 +276,10 @@ class PowerOfTwo(Scheme):
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> BinaryScaled:
         exponent = (scale_of(log_density, -math.inf, 0) / math.log(2)).floor()
         if (exponent.abs().sum(0) > 2**50).any():
-            raise ValueError(f"an input is so far from the leaves' means that {self.name}'s exponent cannot hold it")
+            raise ExponentOverflow(
+                f"an input is so far from the leaves' means that {self.name}'s exponent cannot hold it; "
+                "name no scheme, or take ExtendedRange()"
+            )
         return self.rescale(round_to((log_density - exponent * math.log(2)).exp(), dtype), exponent.long())
 
     def concatenate(self, partitions: Sequence[BinaryScaled]) -> BinaryScaled:

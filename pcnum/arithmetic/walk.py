@@ -25,12 +25,14 @@ class Arithmetic(Protocol):
 
 
 def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
-    """The rows [variables, batch, components] of `table` that the codes pick, and `one` where they marginalise."""
-    variables, categories, components = table.shape
-    marginalised = codes.T.eq(categories)
+    """The rows [variables, batch, ...] of `table` that the codes pick, and `one` where they marginalise."""
+    variables, categories, *rest = table.shape
+    marginalised = codes.T.eq(categories).contiguous()
     rows = codes.T.masked_fill(marginalised, 0) + categories * torch.arange(variables, device=codes.device)[:, None]
-    picked = table.reshape(-1, components).index_select(0, rows.reshape(-1)).view(variables, -1, components)
-    return torch.where(marginalised[..., None], one, picked) if marginalised.any() else picked
+    picked = table.flatten(0, 1).index_select(0, rows.reshape(-1)).view(variables, -1, *rest)
+    if not marginalised.any():
+        return picked
+    return torch.where(marginalised.view(*rows.shape, *[1] * len(rest)), one, picked)
 
 
 def products(scheme: Arithmetic, layer: Layer, earlier: Sequence[Value]) -> Value:

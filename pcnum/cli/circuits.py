@@ -1,5 +1,6 @@
 """The commands for one circuit: train it, score data, probe it, and choose a precision."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +12,12 @@ import pcnum
 from pcnum.arithmetic.precision import as_dtype
 from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load_file, load_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
+from pcnum.evidence import Evidence
+from pcnum.inference import make_query
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.limits import whole_number
 from pcnum.model.structures import IMAGE_TREES, TABLE_TREES
+from pcnum.probing.losses import warn_of_losses
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 Saved = Annotated[Path, Argument(help="A saved circuit.")]
@@ -73,7 +77,7 @@ def train(
         pcnum.write_results(table, history)
     print(table[["epoch", "train_bpd", "validation_bpd", "kept", "seconds", "path"]].to_string(index=False))
     if held_out:
-        log_p = pcnum.log_likelihood(circuit, held_out, chosen, precision, device=device, path=path)
+        log_p = _score(circuit, held_out, chosen, precision, device, path)
         print(f"Test bpd on {_summary(held_out, log_p, circuit)}")
     print(f"Wrote {out}.")
 
@@ -83,7 +87,9 @@ def score(
     circuit: Saved,
     data: Source,
     out: Annotated[Path | None, Option(help="A CSV file for each row's log p, by its line if DATA is CSV.")] = None,
-    scheme: SchemeName = "PowerOfTwo",
+    scheme: Annotated[
+        str | None, Option(help=f"A scheme to study: one of {', '.join(SCHEMES)}. Without it, every result is right.")
+    ] = None,
     dtype: DtypeName = "float32",
     header: Header = None,
     separator: Separator = None,
@@ -97,7 +103,7 @@ def score(
     loaded, rows = _open(
         circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
     )
-    log_p = pcnum.log_likelihood(loaded, rows, scheme_named(scheme), as_dtype(dtype), device=device)
+    log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_dtype(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
         index = pd.RangeIndex(len(rows), name="row") if rows.lines is None else pd.Index(rows.lines, name="line")
@@ -126,8 +132,10 @@ def probe(
     path: PathName = "auto",
     quiet: Quiet = False,
 ) -> None:
-    """Measure a circuit's error in every layer. Without --scheme and --dtype, try all that --path has."""
-    usual = [name for name in SCHEMES if path != "fast" or type(SCHEMES[name]) in FAST_SCHEMES]
+    """Measure a circuit's error in every layer. By default, in every dtype and every scheme but ExtendedRange."""
+    usual = [name for name in SCHEMES if name != "ExtendedRange"]
+    if path == "fast":
+        usual = [name for name in usual if type(SCHEMES[name]) in FAST_SCHEMES]
     schemes = [scheme_named(name) for name in scheme or usual]
     dtypes = [as_dtype(name) for name in dtype or (["float32"] if path == "fast" else DTYPE_NAMES.split(", "))]
     loaded, rows = _open(
@@ -189,6 +197,32 @@ def _open(circuit: Path, data: str, out: Path | None, **options: Any) -> tuple[p
 
 def _test_rows(data: str, circuit: pcnum.Circuit, **options: Any) -> pcnum.Data:
     return load_named(data)[1] if is_named(data) else load_file(data, circuit, **options)
+
+
+@torch.no_grad()
+def _score(
+    circuit: pcnum.Circuit,
+    rows: pcnum.Data,
+    scheme: pcnum.Scheme | None,
+    dtype: torch.dtype,
+    device: str,
+    path: str = "auto",
+) -> torch.Tensor:
+    """The rows' log-likelihoods, with a warning if the scheme lost some, or the circuit rules some out."""
+    evidence, circuit = Evidence(circuit, rows), circuit.on(device)
+    log_p = make_query(circuit, evidence, scheme, dtype, path).run()
+    if scheme and warn_of_losses(circuit, evidence, scheme, dtype, log_p=log_p):
+        return log_p
+    impossible = log_p.isneginf().all(1).nonzero()
+    if len(impossible):
+        first = int(impossible[0])
+        where = f"row {first}" if rows.lines is None else f"line {rows.lines[first]}"
+        warnings.warn(
+            f"the circuit gives probability 0 to {len(impossible):,} of {len(rows):,} rows, first to {where}, "
+            "so their log p is truly -inf",
+            stacklevel=2,
+        )
+    return log_p
 
 
 def _summary(rows: pcnum.Data, log_p: torch.Tensor, circuit: pcnum.Circuit) -> str:

@@ -11,7 +11,9 @@ import pcnum
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.files import StrPath
 
-SCHEMES = {scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False))}
+SCHEMES = {
+    scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRange())
+}
 DTYPE_NAMES = ", ".join(map(dtype_name, pcnum.DTYPES))
 
 Device = Annotated[str, Option(help="cpu or cuda.")]

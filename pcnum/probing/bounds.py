@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import ExtendedRange, least_sure_sum
 from pcnum.arithmetic.gaussians import accuracy
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.evidence import Evidence
-from pcnum.inference import DEFAULT_SCHEME, log_likelihood
+from pcnum.inference import POWER_OF_TWO, log_likelihood
 from pcnum.model.circuit import Circuit
 from pcnum.model.leaves import GaussianLeaves
 from pcnum.probing.intervals import Interval
@@ -222,12 +223,40 @@ class _PowerOfTwo(_Scaled):
         return value.mixed(weights).absolute(error + rest, error)
 
 
+class _ExtendedRange(Bound):
+    """Only rounding: what underflows inside a sum is a small share of it, or the sum is computed again."""
+
+    def exponents(self, value: Interval) -> Interval:
+        """Past 2**53, float64 rounds an exponent too."""
+        error = torch.where(value.true.abs() > 2**50, 4 * _U64 * value.true.abs(), 0)
+        return value.widened(error, error)
+
+    def leaf(self, stored: Tensor) -> Interval:
+        return Interval.at(stored.log()).relative(2 * self.u)
+
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
+        return self.density(log_density).logarithmic(4 * _U64).relative((FUNCTION + 1) * _U64).relative(2 * self.u)
+
+    def product(self, children: Sequence[Interval]) -> Interval:
+        return reduce(lambda a, b: self.exponents(a.times(b).relative(self.u)), children)
+
+    def concatenate(self, partitions: Sequence[Interval]) -> Interval:
+        return Interval.joined(partitions)
+
+    def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
+        terms = weights.shape[-1]
+        lost = 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.dtype)
+        sums = value.mixed(weights).relative(self.accumulation(terms)).relative(_gamma(4, self.u))
+        return self.exponents(sums.relative(lost))
+
+
 _BOUNDS: dict[type[Scheme], Any] = {
     Linear: _Linear,
     LogSumExp: _LogSumExp,
     EdgeLogSumExp: _EdgeLogSumExp,
     NoFlo: _NoFlo,
     PowerOfTwo: _PowerOfTwo,
+    ExtendedRange: _ExtendedRange,
 }
 
 
@@ -241,19 +270,33 @@ def bound_for(scheme: Scheme, dtype: torch.dtype, circuit: Circuit, **options: b
 def error_bound(
     circuit: Circuit,
     x: Any,
-    scheme: Scheme = DEFAULT_SCHEME,
+    scheme: Scheme = POWER_OF_TWO,
     *,
     dtype: torch.dtype = torch.float32,
     observed: Any = None,
     device: str | torch.device | None = None,
 ) -> Tensor:
-    """The most nats by which `log_likelihood` can miss the truth, on either path, shaped like its result.
+    """The most nats by which `log_likelihood` can miss the truth in a scheme, on either path. It needs no reference.
 
-    It needs no reference. It is inf where underflow to 0 cannot be ruled out.
+    Args:
+        circuit: The circuit.
+        x: Its inputs, as `log_likelihood` takes them.
+        scheme: One of pcnum's own schemes. A subclass has no bound.
+        dtype: The format that the scheme computes in.
+        observed: A mask; False marginalises a variable.
+        device: Where to compute the bound.
+
+    Returns:
+        A float64 tensor shaped like the log-likelihoods. It is inf where underflow to 0 cannot be ruled out.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> (pcnum.error_bound(circuit, [[0], [1]], pcnum.NoFlo()) < 1e-5).tolist()
+        [True, False]
     """
     evidence = Evidence(circuit, x, observed)
     bound = bound_for(check_scheme(scheme), as_dtype(dtype), circuit)
     if bound is None:
-        raise ValueError(f"bounds are derived for pcnum's five schemes themselves, not for {scheme.name}")
+        raise ValueError(f"bounds are derived for pcnum's own schemes themselves, not for {scheme.name}")
     with torch.no_grad():
         return log_likelihood(circuit, evidence.x, bound, torch.float64, evidence.observed, device=device)

@@ -66,7 +66,7 @@ class Trial:
         if not self.circuit.categories:  # Gaussian leaves store none
             yield 0, 0
         for table in self.standard.weights[not self.circuit.categories :]:
-            stored, zero = (self.scheme.store(t, self.dtype) for t in (table, table.new_zeros(())))
+            stored, zero = (parts(self.scheme.store(t, self.dtype))[0] for t in (table, table.new_zeros(())))
             yield int(((stored == zero) & (table > 0)).sum()), int(_subnormal(stored).sum())
 
     def _block(self, rows: slice) -> Iterator[Readings]:

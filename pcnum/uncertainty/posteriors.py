@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.schemes import Scheme
 from pcnum.dropout.log_moments import DAMPING, LogMoments
 from pcnum.dropout.masks import Dropout
 from pcnum.evidence import Evidence
-from pcnum.inference import log_likelihood
+from pcnum.inference import weighted_heads
 from pcnum.limits import positive_number
 from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
@@ -44,10 +45,22 @@ class Posterior:
         return kept / kept.sum(1, keepdim=True)
 
 
-@torch.no_grad()
-def posterior(circuit: Circuit, x: Any, *, priors: Any = None, **options: Any) -> Posterior:
-    """Without dropout. `priors` has a weight for each class, by default equal. `options` are `log_likelihood`'s."""
-    mean = _joint(log_likelihood(circuit, x, **options).view(-1, circuit.heads), priors).softmax(1)
+def posterior(
+    circuit: Circuit,
+    x: Any,
+    *,
+    priors: Any = None,
+    scheme: Scheme | None = None,
+    dtype: torch.dtype = torch.float32,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+    tf32: bool = False,
+) -> Posterior:
+    """Without dropout. `priors` has a weight for each class, by default equal."""
+    evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
+    log_weights = log_priors(priors, circuit.heads).to(circuit.device)
+    mean = _joint(weighted_heads(circuit, evidence, log_weights, scheme, dtype, path, tf32), None).softmax(1)
     return Posterior(mean, torch.zeros_like(mean))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, read_root, stored_one
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
 from pcnum.arithmetic.walk import gather_leaves, walk
 from pcnum.kernels.adam import AdamState
@@ -58,10 +59,19 @@ class CpuEvaluator:
         return space
 
     def root(self, codes: Tensor) -> Tensor:
+        return self._root(codes, 0)
+
+    def watched_root(self, codes: Tensor) -> Tensor:
+        """A copy of `trusted.watched_root`."""
+        return self._root(codes, least_sure_exponent(torch.float32))
+
+    def _root(self, codes: Tensor, least_sure: int) -> Tensor:
         if self.space is None or self.space.block < len(codes):
             self.space = self._workspace(len(codes))
+        self.space.jobs["least_sure"] = least_sure
         self.space.forward(codes)
-        return self.scheme.read(self.space.read(len(self.circuit.layers)))[0]
+        log_p = self.scheme.read(self.space.read(len(self.circuit.layers)))[0]
+        return log_p.masked_fill_(self.space.doubtful(), math.nan) if least_sure else log_p
 
     def values(self, codes: Tensor) -> list[Value]:
         space = self._workspace(len(codes), every_value=True)

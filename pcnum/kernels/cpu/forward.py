@@ -147,6 +147,33 @@ def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Poi
 
 
 @kernel
+def _watch(job: Any, regions: Any, region: Any, start: int, count: int, sums: Pointer, scale: Pointer) -> None:
+    """Make the scale NaN where underflow could have changed a sum, as `watched_root` does. It reaches the root."""
+    inputs, children = integers(job.used) + start, integers(region.children)
+    size, width = region.outputs, stride(region.outputs)
+    whole, least, bits = size - size % LANES, floats(job.largest), integers(job.largest)
+    for b in range(count):
+        lanes = single(math.inf)
+        for j in range(b * width, b * width + whole, LANES):
+            lanes = where(load(sums, j) < lanes, load(sums, j), lanes)
+        least[b] = -largest_lane(lanes * -1.0)
+        for j in range(b * width + whole, b * width + size):
+            least[b] = min(least[b], sums[j])
+    for b in range(count):
+        bits[b] = (bits[b] >> 23) - 127 - job.least_sure  # the margin, in bits, if every ceiling were 1
+    for place in range(region.arity):
+        if regions[children[place]].arity:
+            _, scales, rows = slot(job, regions[children[place]])
+            for b in range(count):
+                ceiling = scales[rows[inputs[b]]] + 1
+                if not math.isnan(ceiling):
+                    bits[b] -= np.int32(ceiling)
+    for b in range(count):
+        if bits[b] + scale[b] < 0:
+            scale[b] = math.nan
+
+
+@kernel
 def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
     values, scales, _ = slot(job, region)
     list_combinations(job, regions, region)
@@ -162,4 +189,6 @@ def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
         wanted = upcoming.inputs * upcoming.outputs if start + 2 * CHUNK > region.distinct else 0
         _product(job, regions, region, start, count, p, scales + start)
         weighted_sums(job, region, p, count, sums, (floats(upcoming.logits), wanted))
+        if job.least_sure:
+            _watch(job, regions, region, start, count, sums, scales + start)
         _to_value(job, sums, scales + start, values + start * width, count, region.outputs)

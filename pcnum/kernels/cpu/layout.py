@@ -44,10 +44,13 @@ SCRATCH = ("weights", "high", "low", "wide", "wide_total", "p", "p_high", "p_low
            "largest", "picked", "row_of", "used", "keys", "table", "ratios", "total", "mass")  # fmt: skip
 
 JOB = np.dtype(
-    [(name, np.int64) for name in (*_SETTINGS, *_SHARED, *SCRATCH, "invalid")]
+    [(name, np.int64) for name in (*_SETTINGS, *_SHARED, *SCRATCH, "invalid", "least_sure")]
     + [(name, np.float64) for name in ("unit", "rate", "gain")]
 )
-"""One for each thread. Slot n holds `block` rows of `values` and `scales`; input b's is `rows[n * block + b]`."""
+"""One for each thread. Slot n holds `block` rows of `values` and `scales`; input b's is `rows[n * block + b]`.
+
+If `least_sure` is not 0, `PowerOfTwo` watches for underflow, with that value of `least_sure_exponent`.
+"""
 
 
 @register_jitable

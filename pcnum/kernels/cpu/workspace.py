@@ -160,6 +160,11 @@ class Workspace:
             return values
         return LogScaled(values, scales.float()) if self.scheme is NoFlo else BinaryScaled(values, scales.int())
 
+    def doubtful(self) -> Tensor:
+        """[batch, 1]: True for an input that underflow could have changed, after a forward pass that watched."""
+        _, scales, rows = self._layer(len(self.shapes) - 1)
+        return scales.take_along_dim(rows.long(), 1)[0].isnan()
+
     def write(self, number: int, value: Value) -> None:
         """The reverse of `read`."""
         mantissa, *scale = parts(value)

@@ -1,0 +1,153 @@
+"""The sixth scheme: an exponent for each value, so that nothing ever underflows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pcnum.arithmetic.precision import round_to
+from pcnum.arithmetic.schemes import Exact, Scheme, log
+from pcnum.arithmetic.values import join
+from pcnum.limits import MEDIUM, block_rows
+
+DIGIT_BITS = 30  # so that a million digits add up exactly in float64
+
+
+class Extended(NamedTuple):
+    """mantissa * 2**exponent, where each mantissa is 0 or in [1, 2).
+
+    The exponent is a whole number, held in float64 with a last axis of digits to the base 2**DIGIT_BITS, the most
+    significant first. Digits never carry. One is enough, unless an input lies extremely far from a leaf.
+    """
+
+    mantissa: Tensor
+    exponent: Tensor
+
+
+@dataclass(frozen=True)
+class ExtendedRange(Scheme):
+    """A mantissa in the dtype and an exponent of its own, for every value and every weight.
+
+    A sum puts its inputs on their largest exponent and takes one matrix product. An output that comes out so small
+    that it could have lost a term is computed again, edge by edge, on an exponent of its own.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> round(pcnum.log_likelihood(circuit, [[1]], pcnum.ExtendedRange(), torch.float16).item(), 2)
+        -115.13
+    """
+
+    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Extended:
+        exact = normalised(probabilities, probabilities.new_zeros(1, dtype=torch.float64))
+        if dtype == probabilities.dtype:
+            return exact
+        return normalised(round_to(exact.mantissa, dtype), exact.exponent)
+
+    def leaf(self, stored: Extended) -> Extended:
+        return stored
+
+    def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Extended:
+        bits = log_density / math.log(2)
+        whole = bits.detach().floor().nan_to_num(neginf=0)
+        return normalised(round_to((bits - whole).exp2(), dtype), whole[..., None])
+
+    def product(self, children: Sequence[Extended]) -> Extended:
+        return reduce(lambda a, b: normalised(a.mantissa * b.mantissa, _add(a.exponent, b.exponent)), children)
+
+    def concatenate(self, partitions: Sequence[Extended]) -> Extended:
+        return join(partitions, 2)
+
+    def layer_sums(self, stored: Extended, products: Extended) -> Extended:
+        return self.weighted_sum(Extended(*(part.transpose(1, 2) for part in stored)), products)
+
+    def weighted_sum(self, weights: Extended, value: Extended) -> Extended:
+        inputs, largest = _aligned(value)
+        sums = inputs @ _scaled(weights.mantissa, weights.exponent[..., 0]).mT
+        exponent = largest.expand(*sums.shape, -1)
+        small = sums.detach() < least_sure_sum(sums.dtype)
+        if small.any():
+            small &= (value.mantissa > 0).float() @ (weights.mantissa > 0).float().mT > 0  # else it is truly 0
+        if small.any():
+            places = small.nonzero()
+            pieces = places.split(block_rows(value.exponent[0, 0].numel(), sums.device, MEDIUM))
+            again = join([self._by_edges(weights, value, *piece.unbind(1)) for piece in pieces], 0)
+            sums = sums.index_put(places.unbind(1), again.mantissa)
+            exponent = exponent.index_put(places.unbind(1), again.exponent)
+        return normalised(sums, exponent)
+
+    def _by_edges(self, weights: Extended, value: Extended, region: Tensor, row: Tensor, output: Tensor) -> Extended:
+        mantissas = weights.mantissa[region, output] * value.mantissa[region, row]
+        exponents = _add(weights.exponent[region, output], value.exponent[region, row])
+        terms, largest = _aligned(Extended(mantissas, exponents))
+        return Extended(terms.sum(1), largest[:, 0])
+
+    def read(self, value: Extended) -> Tensor:
+        return log(value.mantissa.double()) + _number(value.exponent) * math.log(2)
+
+    def encode(self, exact: Exact, dtype: torch.dtype) -> Extended:
+        return normalised(round_to(exact.fraction, dtype), exact.exponent.double()[..., None])
+
+
+def least_sure_sum(dtype: torch.dtype) -> float:
+    """Of inputs below 2. What underflows in a sum of this size is far below its last place."""
+    return math.sqrt(torch.finfo(dtype).tiny)
+
+
+def normalised(values: Tensor, exponent: Tensor) -> Extended:
+    """values * 2**exponent, exactly."""
+    size = values.detach().masked_fill(values == 0, 1)
+    fraction, power = torch.frexp(size)
+    return Extended(values / (size / (2 * fraction)), _add(exponent, (power - 1).double()[..., None]))
+
+
+def log_ratio(numerator: Extended, denominator: Extended) -> Tensor:
+    """log(numerator / denominator) in float64, to its own last places however large both logarithms are."""
+    bits = _number(_add(numerator.exponent, -denominator.exponent))
+    return log(numerator.mantissa.double()) - log(denominator.mantissa.double()) + bits * math.log(2)
+
+
+def relative_logs(value: Extended) -> Tensor:
+    """The components' logarithms less one constant that brings the largest near 0. Enough for any softmax."""
+    largest = _largest_exponent(value)
+    return log_ratio(value, Extended(value.mantissa.new_ones(()), largest))
+
+
+def _add(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of two exponents, of which one may have fewer digits."""
+    lacking = first.shape[-1] - second.shape[-1]
+    if lacking > 0:
+        return first + pad(second, (lacking, 0))
+    if lacking < 0:
+        return pad(first, (-lacking, 0)) + second
+    return first + second
+
+
+def _number(exponent: Tensor) -> Tensor:
+    """The digits as one float64, which is exact if it is small."""
+    return reduce(lambda high, low: high * 2.0**DIGIT_BITS + low, exponent.unbind(-1))
+
+
+def _largest_exponent(value: Extended) -> Tensor:
+    """Among the components that are not 0. Each round tells apart those that float64 could not in the last."""
+    digits, zero = value.exponent.shape[-1], value.mantissa == 0
+    largest = torch.zeros_like(value.exponent[..., :1, :])
+    for _ in range(digits):
+        place = _number(value.exponent - largest).masked_fill(zero, -math.inf).argmax(-1, keepdim=True)
+        largest = value.exponent.gather(-2, place[..., None].expand(*place.shape, digits))
+    return largest
+
+
+def _aligned(value: Extended) -> tuple[Tensor, Tensor]:
+    """The components as plain numbers in units of their largest exponent, and that exponent."""
+    largest = _largest_exponent(value)
+    gaps = _number(value.exponent - largest).masked_fill(value.mantissa == 0, 0)
+    return _scaled(value.mantissa, gaps), largest
+
+
+def _scaled(mantissa: Tensor, exponent: Tensor) -> Tensor:
+    return mantissa * exponent.exp2().to(mantissa.dtype)

@@ -1,0 +1,190 @@
+"""Log-likelihoods as one operation of autograd, in the circuit's logits and in real-valued inputs."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
+from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
+from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
+from pcnum.evidence import Evidence
+from pcnum.model.circuit import Circuit
+
+Chooser = Callable[[Circuit, Scheme, torch.dtype], Evaluator]
+
+
+@dataclass
+class Query:
+    """One evaluation. Without a `scheme` it is the default's, within `tolerance`. `choose` may offer a kernel."""
+
+    circuit: Circuit
+    evidence: Evidence
+    scheme: Scheme | None
+    dtype: torch.dtype
+    choose: Chooser
+    tf32: bool = False
+    tolerance: Tolerance = Tolerance()
+    answered: Sequence[np.ndarray] = ()  # once it has run, the rows that each evaluator answered for
+    far: bool = False  # and whether the default met a row that is far out
+
+    def run(self, x: Any = None) -> Tensor:
+        """Float64 [batch, heads]. If `x`, which the evidence was read from, is a tensor, it gets a gradient."""
+        real = isinstance(x, Tensor) and x.is_floating_point() and not self.circuit.categories
+        inputs = x if real and not torch.masked.is_masked_tensor(x) else None
+        tensors = [inputs, *(table.logits for table in self.circuit.tables)]
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            self.evidence = self.evidence.snapshot()
+        return _LogLikelihood.apply(self, *tensors)
+
+    def values(self, logits: Sequence[Tensor]) -> Tensor:
+        circuit, evidence = _with_logits(self.circuit, logits), self.evidence
+        first = self.choose(circuit, self.scheme or PowerOfTwo(), self.dtype)
+        if self.scheme is None:
+            log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance)
+            self.far = bool(is_far(log_p).any())
+            return log_p
+        log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
+        for rows in evidence.slices(first.block):
+            log_p[rows] = first.root(evidence.codes(rows))
+        self.answered = [np.arange(len(evidence))]
+        return log_p
+
+    def gradients(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
+        """In `x` if it is given, then in each table's logits. Each block is evaluated again, in bounded memory."""
+        circuit = _with_logits(self.circuit, logits)
+        first = self.choose(circuit, self.scheme or PowerOfTwo(), self.dtype)
+        plan = attempts(circuit, first, self.dtype, gradients=True) if self.scheme is None else [(first, self.dtype)]
+        slopes = None if x is None else x.new_zeros(len(x), circuit.variables)
+        totals: list[Tensor | None] = [None] * len(logits)
+        for (evaluator, dtype), rows in zip(plan, self.answered, strict=False):
+            if not len(rows) and len(self.evidence):
+                continue
+            unit = 1.0 if self.scheme else _unit(upstream[rows], dtype)
+            flows = evaluator.flows(self._blocks(rows, evaluator.block, upstream, unit, slopes))
+            for number, (table, flow) in enumerate(zip(circuit.tables, flows, strict=True)):
+                gradient, total = table.gradient(flow if unit == 1 else flow.double().mul_(unit)), totals[number]
+                totals[number] = gradient if total is None else total.add_(gradient)
+        return [None if x is None or slopes is None else slopes.view(x.shape), *totals]
+
+    def _blocks(self, rows: np.ndarray, size: int, upstream: Tensor, unit: float, slopes: Tensor | None) -> Any:
+        """What `Evaluator.flows` takes. It leaves each block's gradient in the codes, which goes into `slopes`."""
+        for block in row_blocks(rows, size):
+            codes = self.evidence.codes(block)
+            if slopes is not None:
+                codes.requires_grad_()
+            yield codes, upstream[block] / unit
+            if slopes is not None and codes.grad is not None:
+                slopes[block] = (codes.grad * unit).to(slopes)
+
+    def traced(self, x: Tensor | None, logits: Sequence[Tensor]) -> Tensor:
+        """The same values from the plain walk, all under autograd, which can differentiate them any number of times."""
+        circuit = _with_logits(self.circuit, logits)
+        evaluator = PlainEvaluator(circuit, self.scheme, self.dtype) if self.scheme else ExtendedEvaluator(circuit)
+        weights = [table.weights() for table in circuit.tables]
+        roots = [weights[0].new_zeros(0, circuit.heads)]
+        for rows in self.evidence.slices(evaluator.block):
+            codes = self.evidence.codes(rows).to(circuit.device)
+            if x is not None:
+                codes = x[rows].reshape(codes.shape).to(codes).masked_fill(codes.isnan(), math.nan)
+            roots.append(evaluator.traced_root(weights, codes))
+        return torch.cat(roots)
+
+    def pullback(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
+        """`gradients`, which can be differentiated again."""
+        if x is None:
+            _, pull = torch.func.vjp(lambda tables: self.traced(None, tables), list(logits))[:2]
+            return [None, *pull(upstream)[0]]
+        _, pull = torch.func.vjp(self.traced, x, list(logits))[:2]
+        slopes, gradients = pull(upstream)
+        return [slopes, *gradients]
+
+
+class _LogLikelihood(torch.autograd.Function):
+    @staticmethod
+    def forward(query: Query, x: Tensor | None, *logits: Tensor) -> Tensor:
+        with strict(query.circuit.device, tf32=query.tf32):
+            return query.values(logits)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.query, x, *logits = inputs
+        # The evidence has its own copy of x, so the caller may change an x that needs no gradient.
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, *logits)
+        ctx.save_for_forward(x, *logits)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, (x, *logits) = ctx.query, ctx.saved_tensors  # which raises if they have changed since
+        with strict(query.circuit.device, tf32=query.tf32):
+            if not torch.is_grad_enabled():
+                return None, *query.gradients(upstream, x, logits)
+            gradients = query.pullback(upstream, x, logits)
+        if query.far:
+            gradients = [None if gradient is None else _Final.apply(gradient) for gradient in gradients]
+        return None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
+        """The gradient is linear in `upstream`, so its own gradient there is the forward derivative."""
+        query, (x, *logits) = ctx.query, ctx.saved_tensors
+
+        def slope(upstream: Tensor) -> Any:
+            pairs = zip(query.pullback(upstream, x, logits), tangents, strict=True)
+            return sum((g * t).sum().double() for g, t in pairs if g is not None and t is not None)
+
+        with strict(query.circuit.device, tf32=query.tf32):
+            zeros = logits[0].new_zeros(len(query.evidence), query.circuit.heads, dtype=torch.float64)
+            return torch.func.grad(slope)(zeros)
+
+    @staticmethod
+    def vmap(*_: Any) -> NoReturn:
+        raise ValueError("torch.func.vmap cannot map over a circuit's weights or inputs; pass a batch, or use jacrev")
+
+
+class _Final(torch.autograd.Function):
+    """A gradient that refuses to be differentiated again."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gradient: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise ValueError(
+            "an input has a log-likelihood below -1e9, where a second derivative is a difference of squared slopes "
+            "that float64 cannot resolve; standardise the inputs, or leave that one out"
+        )
+
+    jvp = backward
+
+
+def _unit(upstream: Tensor, dtype: torch.dtype) -> float:
+    """A power of two to divide `upstream` by, so that no flow over a small sum or weight leaves the dtype's range."""
+    largest = float(upstream.nan_to_num(0, 0, 0).abs().max()) if len(upstream) else 0.0
+    power = math.frexp(largest)[1] - 1
+    if dtype == torch.float64:
+        return math.ldexp(1, min(power + 80, 1023))
+    return math.ldexp(1, power) if abs(power) > 16 else 1.0
+
+
+def _with_logits(circuit: Circuit, logits: Sequence[Tensor]) -> Circuit:
+    """The circuit, or a twin that holds `logits`. They differ under torch.func, which lends a module other tensors."""
+    if all(table.logits is given for table, given in zip(circuit.tables, logits, strict=True)):
+        return circuit
+    twin = copy.deepcopy(circuit, {id(part): part for part in (*circuit.parameters(), *circuit.buffers())})
+    for table, given in zip(twin.tables, logits, strict=True):
+        table._parameters["logits"] = given  # type: ignore[assignment]
+    return twin
