@@ -9,9 +9,11 @@ import torch
 from circuits import assert_within, each, each_path, random_arrays, random_rat
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import pcnum
 from pcnum.arithmetic.trusted import watched_root
+from pcnum.cli import app
 from pcnum.evidence import Evidence
 from pcnum.inference import make_query
 from pcnum.kernels import choose_evaluator
@@ -227,3 +229,16 @@ def test_a_loss_that_matters_is_told_and_rounding_is_not(scheme, recwarn):
     assert lost == (scheme.name in ("Linear", "NoFlo", "PowerOfTwo")) == bool(recwarn)
     if lost:
         assert "1 of 2 inputs: x[1]" in str(recwarn[0].message) and "truth is -116.576" in str(recwarn[0].message)
+
+
+def test_score_is_right_by_default_and_says_what_a_named_scheme_lost(tmp_path):
+    gaussians([[0, 0], [15, 15]]).save(tmp_path / "circuit")
+    np.save(tmp_path / "x.npy", [[0.0, 15.0]])
+    command = ["score", str(tmp_path / "circuit"), str(tmp_path / "x.npy")]
+    assert "-114.3379 nats" in CliRunner().invoke(app, command).output
+    with pytest.warns(RuntimeWarning, match=r"PowerOfTwo in float32 lost .* -inf, and the truth is -114.338"):
+        CliRunner().invoke(app, [*command, "--scheme", "PowerOfTwo"])
+    bernoullis(2, 0.0).save(tmp_path / "circuit")
+    np.save(tmp_path / "x.npy", [[0, 0], [0, 1]])
+    with pytest.warns(UserWarning, match="probability 0 to 1 of 2 rows, first to row 1"):
+        CliRunner().invoke(app, command)

@@ -154,7 +154,7 @@ def test_blocks_bound_the_walk_and_change_no_result(scheme, dtype, monkeypatch):
 
     class Watched(type(scheme)):
         def leaf(self, stored):
-            batches.append(stored.shape[1])
+            batches.append(parts(stored)[0].shape[1])
             return super().leaf(stored)
 
     watched = Watched(**vars(scheme))

@@ -100,7 +100,7 @@ def far_apart():
 def test_terms_beyond_the_dtypes_range_are_right_or_minus_infinity(scheme, dtype, path):
     circuit, expected = far_apart(), np.array([-120 - math.log(2)])
     log_p, gradients = value_and_gradients(circuit, [[0, 0]], scheme, dtype, path)
-    if scheme == pcnum.EdgeLogSumExp() or dtype == torch.float64:
+    if scheme in (pcnum.EdgeLogSumExp(), pcnum.ExtendedRange()) or dtype == torch.float64:
         assert_within(log_p, expected, tolerance(circuit, scheme, dtype, expected))
         assert gradients[1][0, 0, 0] > 0
     else:

@@ -187,7 +187,7 @@ class ScalarEdgeLogSumExp(ScalarLogSumExp):
 
 
 @each_dtype
-@each_scheme
+@each("scheme", SCHEMES[:-1])  # ExtendedRange is held to Linear's bits below
 def test_each_scheme_follows_its_algorithm_to_the_bit(scheme, dtype):
     """With two exact terms, a dot product has one rounding, in whatever order and with or without fused operations.
 
@@ -210,6 +210,16 @@ def test_each_scheme_follows_its_algorithm_to_the_bit(scheme, dtype):
             assert [region[row] for region in vectors + root] == list(expected_vectors)
             if scales:
                 assert [region[row][0] for region in scales[0] + root_scales[0]] == list(expected_scales)
+
+
+@each("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_extended_range_has_the_bits_of_linear_where_that_does_not_underflow(dtype):
+    circuit = random_circuit(0, variables=9, components=2, categories=3, zeros=0.1)
+    x = pcnum.sample(circuit, 5)
+    ours, linear = (pcnum.layer_values(circuit, x, s, dtype=dtype) for s in (pcnum.ExtendedRange(), pcnum.Linear()))
+    for (mantissa, exponent), expected in zip(ours, linear, strict=True):
+        assert torch.equal(mantissa.double() * exponent[..., 0].exp2(), expected.double())
+        assert ((mantissa == 0) | ((mantissa >= 1) & (mantissa < 2))).all()
 
 
 @pytest.mark.parametrize(("dtype", "n"), [(torch.float64, 64), (torch.float32, 16)])
@@ -242,12 +252,13 @@ def test_every_stored_value_has_the_dtype_asked_for(scheme, dtype, path):
     for value in values:
         vector, *scale = parts(value)
         assert vector.dtype == dtype
-        assert all(part.dtype == (torch.int32 if isinstance(scheme, pcnum.PowerOfTwo) else dtype) for part in scale)
+        exponents = {pcnum.PowerOfTwo: torch.int32, pcnum.ExtendedRange: torch.float64}
+        assert all(part.dtype == exponents.get(type(scheme), dtype) for part in scale)
         assert scheme.read(value).dtype == torch.float64
 
 
 @each_dtype
-@each_scheme
+@each("scheme", SCHEMES[:-1])  # ExtendedRange holds its exponents in float64
 def test_no_operation_of_the_walk_leaves_the_dtype(scheme, dtype):
     seen = set()
 
