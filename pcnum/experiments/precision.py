@@ -21,39 +21,101 @@ STABLE = (LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())
 
 
 def magnitudes(circuit: Circuit, x: Any, *, source: str = "unspecified") -> pd.DataFrame:
-    """The smallest and largest log-probability in each layer, true zeros aside, from `EdgeLogSumExp` in float64."""
+    """Find the smallest and the largest log-probability in each layer, with `EdgeLogSumExp` in float64.
+
+    Args:
+        circuit: The circuit.
+        x: Its inputs.
+        source: What the table says of where the inputs come from.
+    Returns:
+        A row for each layer, with `smallest` and `largest`. Values that are exactly 0 are left out.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> np.exp(pcnum.experiments.magnitudes(circuit, [[0], [1]])["smallest"]).round(4).tolist()
+        [0.25, 0.25]
+    """
     layers = (log_p[log_p > -math.inf] for log_p in layer_values(circuit, x, EdgeLogSumExp(), dtype=torch.float64))
     ranges = [tuple(map(float, log_p.aminmax())) if len(log_p) else (-math.inf, -math.inf) for log_p in layers]
     return pd.DataFrame(ranges, columns=["smallest", "largest"]).reset_index(names="layer").assign(source=source)
 
 
 def error_by_depth(
-    data: Dataset, *, sides: Sequence[int] = (2, 4, 8, 16, 32), components: int = 8, **options: Any
+    data: Dataset,
+    *,
+    sides: Sequence[int] = (2, 4, 8, 16, 32),
+    components: int = 8,
+    images: int = 16,
+    epochs: int = 2,
+    schemes: Sequence[Scheme] = STABLE,
+    dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16),
+    device: str | torch.device | None = None,
 ) -> pd.DataFrame:
-    """The probe's root rows for circuits trained on the images' central squares, padded with black past their edge.
+    """Train a circuit on central squares of several sizes, and measure the error of log p in each.
 
-    Doubling the side adds two layers to the `depth`. `options` are `images`, `epochs`, `schemes`, `dtypes`, `device`.
+    Args:
+        data: A data set of images, from `load_dataset`.
+        sides: The squares' sides. Doubling a side adds two layers. Past an image's edge, the pixels are black.
+        components: The components in each region.
+        images: How many test images are probed.
+        epochs: The most epochs for which each circuit is trained.
+        schemes: The schemes to probe.
+        dtypes: The dtypes to probe.
+        device: Where to train and probe. The default is the CPU.
+    Returns:
+        The probe's rows for the root, with the columns `side`, `components` and `depth` added.
+    Example:
+        >>> data = pcnum.load_dataset("fashion-mnist-sample")
+        >>> table = pcnum.experiments.error_by_depth(data, sides=[2], images=1, epochs=1, dtypes=[torch.float64])
+        >>> table["depth"].unique().tolist()
+        [2]
     """
-    return pd.concat([_train_and_probe(data, side, components, **options) for side in sides], ignore_index=True)
+    tables = [_train_and_probe(data, side, components, images, epochs, schemes, dtypes, device) for side in sides]
+    return pd.concat(tables, ignore_index=True)
 
 
 def error_by_components(
-    data: Dataset, *, components: Sequence[int] = (2, 8, 32, 128), side: int = 8, **options: Any
+    data: Dataset,
+    *,
+    components: Sequence[int] = (2, 8, 32, 128),
+    side: int = 8,
+    images: int = 16,
+    epochs: int = 2,
+    schemes: Sequence[Scheme] = STABLE,
+    dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16),
+    device: str | torch.device | None = None,
 ) -> pd.DataFrame:
-    """The same as `error_by_depth`, at one side and several numbers of components."""
-    return pd.concat([_train_and_probe(data, side, count, **options) for count in components], ignore_index=True)
+    """Train circuits of several widths on one central square, and measure the error of log p in each.
+
+    Args:
+        data: A data set of images, from `load_dataset`.
+        components: The widths, as components in each region.
+        side: The square's side.
+        images: How many test images are probed.
+        epochs: The most epochs for which each circuit is trained.
+        schemes: The schemes to probe.
+        dtypes: The dtypes to probe.
+        device: Where to train and probe. The default is the CPU.
+    Returns:
+        The same columns as `error_by_depth`.
+    Example:
+        >>> data = pcnum.load_dataset("fashion-mnist-sample")
+        >>> table = pcnum.experiments.error_by_components(data, components=[2], side=2, images=1, epochs=1)
+        >>> table["components"].unique().tolist()
+        [2]
+    """
+    tables = [_train_and_probe(data, side, count, images, epochs, schemes, dtypes, device) for count in components]
+    return pd.concat(tables, ignore_index=True)
 
 
 def _train_and_probe(
     data: Dataset,
     side: int,
     components: int,
-    *,
-    images: int = 16,
-    epochs: int = 2,
-    schemes: Sequence[Scheme] = STABLE,
-    dtypes: Sequence[torch.dtype] = (torch.float32, torch.bfloat16),
-    device: str | torch.device | None = None,
+    images: int,
+    epochs: int,
+    schemes: Sequence[Scheme],
+    dtypes: Sequence[torch.dtype],
+    device: str | torch.device | None,
 ) -> pd.DataFrame:
     images = whole_number("images", images, most=len(data.test.x))
     circuit = Circuit.random(image_tree(side, side), components).to(resolve_device(device, torch.device("cpu")))

@@ -66,6 +66,5 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
     """
     rows = [(*row, 1) for study in (noflo, tdi) for row in study.training_hours(todo, device)]
     table = pd.DataFrame(rows, columns=["dataset", "components", "hours", "hours_at_most", "runs"])
-    return table.groupby(["dataset", "components"], as_index=False, sort=False)[
-        ["runs", "hours", "hours_at_most"]
-    ].sum()
+    groups = table.groupby(["dataset", "components"], as_index=False, sort=False)
+    return groups[["runs", "hours", "hours_at_most"]].sum()

@@ -36,23 +36,21 @@ class Ablation(Run):
         truth = certified(run.circuit, run.test)
         slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
         results = {(s.name, d): run.log_p(run.test, s, d).numpy() for s, d in product((*CORRECT, SUSPECT), DTYPES)}
-        least = {("Linear", dtype): np.log(float(np.finfo(dtype).tiny)) for dtype in DTYPES}
-        survived = {key: log_p > least.get(key, -np.inf) for key, log_p in results.items()}
-        rows = [
-            {
+        rows = []
+        for (name, dtype), log_p in results.items():
+            survived = log_p > (np.log(float(np.finfo(dtype).tiny)) if name == "Linear" else -np.inf)
+            distances = pd.Series(log_p - results["LogSumExp", "float64"]).abs()
+            row = {
                 "evaluated_with": name,
                 "evaluated_in": dtype,
                 "test_bpd": bits_per_dimension(log_p, run.circuit.variables),
                 "certified_error": np.abs(log_p[:CERTIFIED_IMAGES] - truth).max(),
                 "mpmath_error": np.abs(log_p[:MPMATH_IMAGES] - slow_truth).max(),
                 "images": len(log_p),
-                "lost": int((~survived[name, dtype]).sum()),
-                "survivors_error": pd.Series(log_p - results["LogSumExp", "float64"])[survived[name, dtype]]
-                .abs()
-                .max(),
+                "lost": int((~survived).sum()),
+                "survivors_error": distances[survived].max(),
             }
-            for (name, dtype), log_p in results.items()
-        ]
+            rows.append(row)
         return {self.table: pd.DataFrame(rows).assign(source=run.source)}
 
 

@@ -105,7 +105,10 @@ def _costs(read: Tables) -> Iterator[Claim]:
         Claim("Figure 3: on a GPU, NoFlo is somewhat slower than LogSumExp", "a plot", TIME),
         Claim("Figure 3: on a GPU, both take the same memory", "no significant difference", TIME),
     ]
-    for device, rows in timing.groupby("device") if len(timing) else ():  # a GPU's rows come last
+    if timing.empty:
+        yield from figure_3
+        return
+    for device, rows in timing.groupby("device"):  # a GPU's rows come last
         wide = rows.assign(added_mb=rows["peak_mb"] - rows["baseline_mb"]).pivot(index="components", columns="scheme")
         time, peak = (wide[column]["NoFlo"] / wide[column]["LogSumExp"] for column in ("epoch_s", "added_mb"))
         power = np.polyfit(np.log(wide.index), np.log(wide["epoch_s"]["NoFlo"]), 1)[0]

@@ -107,10 +107,20 @@ def work_in_a_step(components: int, batch: int) -> list[float]:
 
 
 def fit_cost_model(cost: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
-    """Price the `TERMS` on the fitted rows of one `Cost` job, by non-negative least squares on the relative error.
+    """Fit the prices of the `TERMS` to measured steps, by non-negative least squares on the relative error.
 
-    Returns the table with each row's `model_ms` and relative `miss`, and the prices in seconds. `paper_ms` is Equation
-    24 for every image, times the one factor that suits the same rows best, since clock cycles are not seconds.
+    Args:
+        cost: The rows of the result table `cost` for one device. Only those whose `role` is "fitted" set the prices.
+    Returns:
+        The table with each row's `model_ms`, relative `miss` and `paper_ms`, and the prices in seconds. `paper_ms` is
+        Equation 24 for every image, times the one factor that suits the same rows best, since clock cycles are not
+        seconds.
+    Example:
+        >>> from pcnum.experiments.noflo.cost import fit_cost_model
+        >>> from pcnum.publishing.notebook import Results
+        >>> table, prices = fit_cost_model(Results()["cost"].query("device == 'cpu'"))
+        >>> prices.index.tolist()
+        ['steps', 'bytes', 'flops', 'values']
     """
     work = np.array([work_in_a_step(c, batch) for c, batch in zip(cost["components"], cost["batch"], strict=True)])
     paper = np.polyval(cycles(paper_operations()).loc["NoFlo, as printed"], cost["components"]) * cost["batch"]

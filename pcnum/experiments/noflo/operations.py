@@ -23,7 +23,15 @@ _NAMES = {"amax": "compare", "eq": "zero guard", "masked_fill": "zero guard"}
 
 
 def paper_operations() -> pd.DataFrame:
-    """For each model and operation, how many it takes: the coefficients of C², C and 1."""
+    """List the operations that the paper counts for one region with C components.
+
+    Returns:
+        A row for each model and operation, with the coefficients of C², C and 1.
+    Example:
+        >>> from pcnum.experiments.noflo.operations import paper_operations
+        >>> paper_operations()["model"].unique().tolist()
+        ['LogSumExp, as printed', 'NoFlo, as printed', 'NoFlo, corrected']
+    """
     terms = [(model, *term) for model, terms in _TERMS.items() for term in terms]
     table = pd.DataFrame(terms, columns=["model", "operation", "power", "count"])
     counts = table.pivot_table("count", ["model", "operation"], "power", "sum", fill_value=0, sort=False)
@@ -31,10 +39,19 @@ def paper_operations() -> pd.DataFrame:
 
 
 def executed_operations(scheme: Scheme) -> pd.DataFrame:
-    """The same table from the scheme itself: torch's calls are counted at several C, and a polynomial is fitted.
+    """Count the operations that a scheme really executes for one region.
 
-    As in the paper, a sum or a maximum of C terms counts as C operations. Table 1 has no price for the `zero guard`,
-    which keeps a region of zeros from giving NaN.
+    torch's calls are counted at several C, and a polynomial is fitted. As in the paper, a sum or a maximum of C terms
+    counts as C operations. Table 1 has no price for the `zero guard`, which keeps a region of zeros from giving NaN.
+
+    Args:
+        scheme: The scheme.
+    Returns:
+        The same columns as `paper_operations`.
+    Example:
+        >>> from pcnum.experiments.noflo.operations import executed_operations
+        >>> executed_operations(pcnum.LogSumExp()).set_index("operation").loc["exp", "C"].item()
+        1
     """
     sizes = np.array([2, 3, 5, 8])
     counts = pd.DataFrame([_count(scheme, size) for size in sizes.tolist()])
@@ -46,7 +63,17 @@ def executed_operations(scheme: Scheme) -> pd.DataFrame:
 
 
 def cycles(operations: pd.DataFrame) -> pd.DataFrame:
-    """Equation 24 for each model: the coefficients of its clock cycles, over the operations that Table 1 prices."""
+    """Price operations in clock cycles by the paper's Table 1, which gives its Equation 24.
+
+    Args:
+        operations: What `paper_operations` or `executed_operations` returns. Operations without a price are left out.
+    Returns:
+        A row for each model, with the coefficients of C², C and 1.
+    Example:
+        >>> from pcnum.experiments.noflo.operations import cycles, paper_operations
+        >>> cycles(paper_operations()).loc["LogSumExp, as printed"].tolist()
+        [8, 108, 0]
+    """
     priced = operations[POWERS].mul(operations["operation"].map(CYCLES), axis=0)
     return priced.groupby(operations["model"], sort=False).sum().astype(int)
 
@@ -57,7 +84,7 @@ class _Tally(TorchDispatchMode):
         self.counts: Counter[str] = Counter()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__.rstrip("_")
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__.rstrip("_")
         if name in ("mm", "bmm"):
             self.counts.update(dict.fromkeys(("mul", "add"), result.numel() * args[0].shape[-1]))
         elif name == "sum":
@@ -70,7 +97,8 @@ class _Tally(TorchDispatchMode):
 
 
 def _count(scheme: Scheme, components: int) -> Counter[str]:
-    child, weights = (scheme.store(torch.full((1, n, components), 0.5), torch.float32) for n in (1, components))
+    child = scheme.store(torch.full((1, 1, components), 0.5, device="cpu"), torch.float32)
+    weights = scheme.store(torch.full((1, components, components), 0.5, device="cpu"), torch.float32)
     children = [scheme.leaf(child)] * 2
     with _Tally() as tally:
         scheme.weighted_sum(weights, scheme.product(children))

@@ -69,7 +69,19 @@ def beside_the_paper(density: pd.DataFrame) -> pd.DataFrame:
 
 
 def density_table(density: pd.DataFrame, number: int) -> pd.DataFrame:
-    """One of Tables 2 to 6 for reading: a row for each data set and C, with the paper's columns and ours."""
+    """Set one of the paper's density tables beside our runs.
+
+    Args:
+        density: The result table `density`.
+        number: The number of the paper's table, from 2 to 6.
+    Returns:
+        A row for each data set and C, with the paper's two columns and ours.
+    Example:
+        >>> from pcnum.experiments.noflo.paper import density_table
+        >>> from pcnum.publishing.notebook import Results
+        >>> density_table(Results()["density"], 3).loc[("mnist", 64), ("the paper's", "NoFlo")].item()
+        1.18
+    """
     cells = beside_the_paper(density).query("table == @number").rename(columns={"paper_bpd": "the paper's"})
     if cells.empty:
         raise ValueError(f"the paper's density tables are numbered 2 to 6, not {number!r}")

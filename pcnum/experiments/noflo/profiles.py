@@ -27,7 +27,9 @@ _TIMED_IMAGES = 1000
 
 
 def jobs(profile: str, device: str = "cpu") -> list[Job]:
-    return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device)
+    if profile == "paper":
+        return _paper()
+    return _quick(device) if profile == "quick" else _full(device)
 
 
 def _quick(device: str) -> list[Job]:
@@ -36,12 +38,17 @@ def _quick(device: str) -> list[Job]:
     return [
         Cost("16 48 80", "32 64 96", device),
         *(Timing(components, " ".join(SCHEMES), device) for components in (16, 32)),
-        small, replace(small, scheme="LogSumExp"), replace(small, tree="cross"), replace(small, tree="halves"), better,
-        Samples(**small.settings), Samples(**better.settings),
+        small,
+        replace(small, scheme="LogSumExp"),
+        replace(small, tree="cross"),
+        replace(small, tree="halves"),
+        better,
+        Samples(**small.settings),
+        Samples(**better.settings),
         *(Ablation(SAMPLE, components=4, scheme=name, max_epochs=1) for name in TRAINED_WITH),
         *(Forensics(SAMPLE, components=4, max_epochs=1, pixels=pixels) for pixels in ("28x28", "32x32")),
         *(Mass(SAMPLE, components=4, max_epochs=1, pixels=patch, categories=2) for patch in PATCHES),
-    ]  # fmt: skip
+    ]
 
 
 def _full(device: str) -> list[Job]:
@@ -50,25 +57,34 @@ def _full(device: str) -> list[Job]:
     halves, cross = ([Density(name, tree) for name in SETS] for tree in ("halves", "cross"))
     better = [Density(name, recipe="em", lr=0.8, smoothing=width, max_epochs=12) for name, width in WIDTHS.items()]
     small = [Density("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
+    small_noflo = [run for run in small if run.scheme == "NoFlo"]
     wider = [
         Density("mnist", components=128),
         Density("mnist", components=256, max_epochs=5 if device == "cpu" else PAPER_EPOCHS),
     ]
     return [
-        *examined, *(replace(run, scheme="LogSumExp") for run in examined), *better, *halves, *cross,
+        *examined,
+        *(replace(run, scheme="LogSumExp") for run in examined),
+        *better,
+        *halves,
+        *cross,
         *(Samples(**run.settings) for run in (*examined, *better)),
-        *(Forensics(**run.settings) for run in (*examined, *halves, *small[::3])),
+        *(Forensics(**run.settings) for run in (*examined, *halves, *small_noflo)),
         Forensics("mnist", components=8, max_epochs=2, pixels="32x32"),
-        *(Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
-          for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))),
-        *(Ablation(**run.settings) for run in small), *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
+        *(
+            Mass("mnist", components=8, scheme=name, max_epochs=2, pixels=patch, categories=2)
+            for patch, name in product(PATCHES, ("Linear", *TRAINED_WITH))
+        ),
+        *(Ablation(**run.settings) for run in small),
+        *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
         *(Ablation(**replace(run, dtype="float64", max_epochs=1).settings) for run in small if run.scheme in SCHEMES),
         Cost("16 48 96 192", "32 64 128 256", device),
         *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
         *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
         *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((0, 2), SETS, SCHEMES)),
-        *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)), *wider,
-    ]  # fmt: skip
+        *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)),
+        *wider,
+    ]
 
 
 def _paper() -> list[Job]:

@@ -22,9 +22,12 @@ def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: floa
     if recipe not in BATCH_SIZES:
         raise ValueError(f"unknown recipe {recipe!r}; choose from {', '.join(BATCH_SIZES)}")
     options: dict[str, Any] = {
-        "batch_size": BATCH_SIZES[recipe], "patience": PATIENCE, "validation": VALIDATION, "seed": seed,
+        "batch_size": BATCH_SIZES[recipe],
+        "patience": PATIENCE,
+        "validation": VALIDATION,
+        "seed": seed,
         "smoothing": Smoothing(width=smoothing) if smoothing else None,
-    }  # fmt: skip
+    }
     if recipe == "paper":
         return options | {"lr": lr}
     training_rows, _ = split_rows(len(x), VALIDATION, seed)
@@ -34,25 +37,35 @@ def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: floa
 
 @torch.no_grad()
 def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
-    """Start each component of the leaves near the grey levels of a real pair of pixels, and each sum near few products.
+    """Start each leaf component near the grey levels of a real pair of pixels, and each sum near few products.
 
-    A pair is two leaves under one region, from any such region of any image. The first pair is black.
-    In each layer, all first children share one start, and all the others another. From nearly equal components, as in
+    A pair is two leaves under one region, from any such region of any image. The first pair is black. In each layer,
+    all first children share one start, and all the others another. From nearly equal components, as in
     `Circuit.random`, EM would take many steps to tell them apart.
+
+    Args:
+        circuit: A categorical circuit, whose weights are replaced.
+        x: Training images.
+        seed: The seed of the random choices.
+    Example:
+        >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2)
+        >>> from pcnum.experiments.noflo.recipes import start_from_images
+        >>> start_from_images(circuit, [[0, 10, 200, 255]])
     """
-    evidence, generator = Evidence(circuit, x), torch.Generator().manual_seed(seed)
-    siblings = torch.tensor(circuit.layers[0].child_regions[:, :2])
-    pairs = evidence.codes()[:, siblings].flatten(0, 1)
+    evidence, generator = Evidence(circuit, x), torch.Generator("cpu").manual_seed(seed)
+    siblings = torch.tensor(circuit.layers[0].child_regions[:, :2], device="cpu")
+    pairs = evidence.codes().cpu()[:, siblings].flatten(0, 1)
     pairs = pairs[pairs.any(1)]
     if not len(pairs):
         raise ValueError("every image is black, so there are no grey levels to start from")
-    levels = pairs[torch.randint(len(pairs), circuit.leaves.logits.shape[2:], generator=generator)].T
+    levels = pairs[torch.randint(len(pairs), circuit.leaves.logits.shape[2:], generator=generator, device="cpu")].T
     levels[:, 0] = 0
-    frequencies = category_frequencies(evidence, [np.arange(len(evidence))])
+    frequencies = category_frequencies(evidence, [np.arange(len(evidence))]).cpu()
     near = _STARTING_BAND.matrix(frequencies)[:, levels].movedim(0, 1)
     starts = [(0.99 * near + 0.01 * frequencies[:, None]).log()]
-    starts += [_SPREAD * torch.randn(2, *layer.logits.shape[1:], generator=generator) for layer in circuit.layers]
-    later = torch.ones(circuit.starts[-1], dtype=torch.int64)  # 0 for a region that is its parent's first child
-    later[np.concatenate([layer.child_regions[:, 0] for layer in circuit.layers])] = 0
+    for layer in circuit.layers:
+        starts.append(_SPREAD * torch.randn(2, *layer.logits.shape[1:], generator=generator, device="cpu"))
+    later = torch.ones(circuit.starts[-1], dtype=torch.int64, device="cpu")  # 0 for a parent's first child
+    later[torch.from_numpy(np.concatenate([layer.child_regions[:, 0] for layer in circuit.layers])).long()] = 0
     for table, start, sides in zip(circuit.tables, starts, later.tensor_split(circuit.starts[1:-1]), strict=True):
         table.logits.copy_(start.float()[sides])

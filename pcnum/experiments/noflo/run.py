@@ -26,7 +26,11 @@ PAPER_EPOCHS = 50
 
 @dataclass(frozen=True)
 class Run(Job):
-    """The defaults are the paper's. `smoothing` is a width, `pixels` the middle that is kept, `dtype` training's."""
+    """The settings of one training run, whose defaults are the paper's.
+
+    `smoothing` is a width in grey levels, `pixels` is the size of the middle of the image that is kept, and `dtype` is
+    the dtype of training.
+    """
 
     dataset: str
     tree: str = "neighbor"
@@ -69,7 +73,8 @@ class Run(Job):
         data = load_dataset(self.dataset)
 
         def train(**more: Any) -> tuple[Circuit, pd.DataFrame]:
-            circuit, options = self.start(x := self.cut(data.train.x))
+            x = self.cut(data.train.x)
+            circuit, options = self.start(x)
             return circuit, fit(circuit, x, source=data.label, **options, **more)
 
         return Trained(train_once("-".join(map(str, self.settings.values())), place, train), self.cut(data.test.x))

@@ -26,14 +26,16 @@ def _formulas(read: Tables) -> Iterator[Claim]:
     claim = Claim(
         "The closed forms are dropout's mean and variance (within 5% of sampled edge masks)", "exact", WORKINGS
     )
-    if len(runs := select(read("convergence"), "masks == 'edge' and passes == passes.max()")):
+    runs = select(read("convergence"), "masks == 'edge' and passes == passes.max()")
+    if len(runs):
         last = runs.iloc[0]
         ours = f"{last['passes']:,} passes give {last['mean']:.3f} and {last['variance']:.3f} times them"
         claim = claim.found(ours, max(abs(last["mean"] - 1), abs(last["variance"] - 1)) < 0.05)
     yield claim
     bounds = Claim("Cauchy-Schwarz bounds enclose the variance", "no number", WORKINGS)
     ignoring = Claim("Covariances can simply be ignored (the heads keep half their variance)", "no number", WORKINGS)
-    if len(table := read("bounds")):
+    table = read("bounds")
+    if len(table):
         medians = table.pivot_table("relative_variance", ["layer", "masks"], "covariance")
         ratios = medians.div(medians["exact"], axis=0)
         heads = ratios.loc[table["layer"].max()].T
@@ -49,7 +51,8 @@ def _cost(read: Tables) -> Iterator[Claim]:
     growth = Claim(
         "The cost is linear in the edges if covariances are ignored, and at most quadratic", "no number", WORKINGS
     )
-    if len(table := select(read("dropout-speed"), "device == device.iloc[-1]")):
+    table = select(read("dropout-speed"), "device == device.iloc[-1]")
+    if len(table):
         speedups, times = (table.pivot_table(column, "sums", "contestant") for column in ("speedup", "value"))
         ours = f"{_span(speedups['ignored'], '.0f')} times if ignored; {_span(speedups['exact'], '.2f')} if exact"
         saving = saving.found(ours, speedups["ignored"].max() >= 10)
@@ -62,7 +65,8 @@ def _cost(read: Tables) -> Iterator[Claim]:
 
 def _outliers(read: Tables) -> Iterator[Claim]:
     claim = Claim("A RAT-SPN classifies MNIST (at least 96%)", "about 97%, on the authors' poster", OUTLIERS)
-    if len(runs := select(read("classifiers"), "dataset == 'mnist' and classes == 10 and train_p > 0")):
+    runs = select(read("classifiers"), "dataset == 'mnist' and classes == 10 and train_p > 0")
+    if len(runs):
         accuracy = runs["test_accuracy"]
         claim = claim.found(f"{_span(accuracy, '.1%')} over {len(runs)} runs", accuracy.min() >= 0.96)
     yield claim
@@ -78,7 +82,8 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         ),
         Claim("The Taylor posterior is effective (nearer to Monte Carlo than the plain one)", "no number", OUTLIERS),
     ]
-    if len(table := usual(outliers)):
+    table = usual(outliers)
+    if len(table):
         means: Any = table.groupby(["method", "pair"]).mean(numeric_only=True)
         none, tdi, sampled = (means.loc[method] for method in (PLAIN, TDI, MONTE_CARLO))
         raised, share = tdi - none, (tdi - none)["area_out"] / (sampled - none)["area_out"]
@@ -86,24 +91,33 @@ def _outliers(read: Tables) -> Iterator[Claim]:
         left = (tdi["left_simplex_in"] + tdi["left_simplex_out"]) / (tdi["images_in"] + tdi["images_out"])
         found = [
             (_span(none["area_out"], ".1f"), none["area_out"].max() < 50),
-            (f"{_span(raised['area_out'], '+.1f')}; Monte Carlo {_span((sampled - none)['area_out'], '+.1f')}",
-             raised["area_out"].min() >= 10),
-            (f"{_span(raised['roc_auc'], '+.3f')}; Monte Carlo {_span((sampled - none)['roc_auc'], '+z.3f')}",
-             raised["roc_auc"].mean() >= 0.01),
+            (
+                f"{_span(raised['area_out'], '+.1f')}; Monte Carlo {_span((sampled - none)['area_out'], '+.1f')}",
+                raised["area_out"].min() >= 10,
+            ),
+            (
+                f"{_span(raised['roc_auc'], '+.3f')}; Monte Carlo {_span((sampled - none)['roc_auc'], '+z.3f')}",
+                raised["roc_auc"].mean() >= 0.01,
+            ),
             (_span(share, ".0%"), share.min() >= 0.75),
-            (f"{_span(ratios, '.2f')} times the plain distance; {_span(left, '.1%')} of the images leave [0, 1]",
-             ratios.max() < 1),
-        ]  # fmt: skip
+            (
+                f"{_span(ratios, '.2f')} times the plain distance; {_span(left, '.1%')} of the images leave [0, 1]",
+                ratios.max() < 1,
+            ),
+        ]
         listed = [claim.found(*evidence) for claim, evidence in zip(listed, found, strict=True)]
     yield from listed
     claim = Claim("The area rises by 10, and competitively, if training had no dropout", "not measured", OUTLIERS)
-    if len(table := select(outliers, "train_p == 0 and dataset != 'svhn'")):
-        gains = (areas := table.groupby("method")["area_out"].mean()) - areas[PLAIN]
+    table = select(outliers, "train_p == 0 and dataset != 'svhn'")
+    if len(table):
+        areas = table.groupby("method")["area_out"].mean()
+        gains = areas - areas[PLAIN]
         ours = f"{gains[TDI]:+.1f}; Monte Carlo {gains[MONTE_CARLO]:+.1f}"
         claim = claim.found(ours, gains[TDI] >= max(10, 0.75 * gains[MONTE_CARLO]))
     yield claim
     claim = Claim("The table on SVHN (each area within 5)", "below", OUTLIERS)
-    if (off := (svhn_areas(outliers).loc[SLIDES.index] - SLIDES).abs().to_numpy()).max() >= 0:
+    off = (svhn_areas(outliers).loc[SLIDES.index] - SLIDES).abs().to_numpy()
+    if not np.isnan(off).any():  # every cell has run
         claim = claim.found(f"off by at most {off.max():.1f}", off.max() <= 5)
     yield claim
 
@@ -115,7 +129,8 @@ def _shift(read: Tables) -> Iterator[Claim]:
             ("is retained (within 1 point)", -0.01) if kind == "rotation" else ("is higher (by 1 point)", 0.01)
         )
         accuracy = Claim(f"Under {kind}, TDI's accuracy {wanted}", "curves", SHIFT)
-        if len(table := select(read("shift"), query)):
+        table = select(read("shift"), query)
+        if len(table):
             means: Any = table.groupby([table["severity"] > 0, "method"]).mean(numeric_only=True)
             rise, right = (means.loc[True] - means.loc[False])["median_entropy"], means.loc[True]["accuracy"]
             ours = f"the median rises by {rise[TDI]:.3f}; plain {rise[PLAIN]:.3f}, Monte Carlo {rise[MONTE_CARLO]:.3f}"

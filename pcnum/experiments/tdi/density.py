@@ -16,9 +16,12 @@ from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import log_moments
 
 SCORES = {
-    PLAIN: "-log p", TDI: "log(1 + Var / mean²)", TDI_EXACT: "log(1 + Var / mean²)", OURS: "Var log p",
+    PLAIN: "-log p",
+    TDI: "log(1 + Var / mean²)",
+    TDI_EXACT: "log(1 + Var / mean²)",
+    OURS: "Var log p",
     MONTE_CARLO: "Var log p",
-}  # fmt: skip
+}
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,15 @@ class DensityScores(Pair):
         inside, outside = (self._scores(circuit, images.x) for images in sets)
         rows = [
             {
-                "method": method, "score": score, "roc_auc": scores.roc_auc(inside[method], outside[method]),
+                "method": method,
+                "score": score,
+                "roc_auc": scores.roc_auc(inside[method], outside[method]),
                 "fpr_at_95": scores.false_positive_rate(inside[method], outside[method]),
-                "median_in": float(inside[method].median()), "median_out": float(outside[method].median()),
+                "median_in": float(inside[method].median()),
+                "median_out": float(outside[method].median()),
             }
             for method, score in SCORES.items()
-        ]  # fmt: skip
+        ]
         return {self.table: pd.DataFrame(rows).assign(source=sets.source)}
 
     @torch.no_grad()

@@ -23,7 +23,7 @@ from pcnum.experiments.tdi.run import (
     VALIDATION,
     Classifier,
     Images,
-)  # fmt: skip
+)
 from pcnum.training.plan import split_rows
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import Posterior
@@ -43,9 +43,12 @@ class Accuracy(Classifier):
         kept = history[history["kept"]].iloc[0]
         row = {
             "test_accuracy": scores.accuracy(pcnum.posterior(run.circuit, run.standardise(test.x)).mean.cpu(), test.y),
-            "test_images": len(test.x), "validation_accuracy": 1 - kept["validation_error"],
-            "kept_epoch": kept["epoch"], "seconds": history["seconds"].sum(), "source": test.source,
-        }  # fmt: skip
+            "test_images": len(test.x),
+            "validation_accuracy": 1 - kept["validation_error"],
+            "kept_epoch": kept["epoch"],
+            "seconds": history["seconds"].sum(),
+            "source": test.source,
+        }
         return {self.table: pd.DataFrame([row | run.circuit.notes["origin"]])}
 
 
@@ -136,7 +139,7 @@ def compare(inside: dict[str, Posterior], outside: dict[str, Posterior], labels:
 
 
 def _histograms(sides: dict[str, dict[str, Posterior]]) -> pd.DataFrame:
-    edges, tables = torch.arange(BINS, dtype=torch.float64) / BINS, []
+    edges, tables = torch.arange(BINS, dtype=torch.float64, device="cpu") / BINS, []
     for side, found in sides.items():
         for method in METHODS:
             bins = torch.bucketize(scores.entropy(found[method].clipped().cpu()), edges[1:], right=True)

@@ -23,38 +23,57 @@ _AUTHORS: dict[str, Any] = {"sums": 20, "recipe": "authors", "max_epochs": 200}
 
 
 def jobs(profile: str, device: str) -> list[Job]:
-    return _paper() if profile == "paper" else (_quick if profile == "quick" else _full)(device)
+    if profile == "paper":
+        return _paper()
+    return _quick(device) if profile == "quick" else _full(device)
 
 
 def _quick(device: str) -> list[Job]:
     model = Classifier(SAMPLE, classes=5, sums=4, max_epochs=6).settings
     pair: dict[str, Any] = model | {"outliers": HELD_OUT, "images": 200, "long_run": 2000}
     return [
-        Convergence(most_passes=20_000), Accuracy(**model), Bounds(**model, images=8), Rounding(**model),
-        replace(Passes(**pair), images=100), Speed(4, device, memory=False),
-        *(Outliers(**pair, p=p) for p in (0.2, 0.05, 0.5)), Outliers(**pair, standardised="own"), Choice(**pair),
+        Convergence(most_passes=20_000),
+        Accuracy(**model),
+        Bounds(**model, images=8),
+        Rounding(**model),
+        replace(Passes(**pair), images=100),
+        Speed(4, device, memory=False),
+        *(Outliers(**pair, p=p) for p in (0.2, 0.05, 0.5)),
+        Outliers(**pair, standardised="own"),
+        Choice(**pair),
         *(Shift(**model, shift=name, images=100, every=3 if name == ROTATION else 1) for name in SHIFTS),
         replace(DensityScores(**pair), sums=8, train_p=0.0, recipe="paper", max_epochs=2, images=50, long_run=0),
-    ]  # fmt: skip
+    ]
 
 
 def _full(device: str) -> list[Job]:
     first = Outliers("mnist", outliers="fashion-mnist")
     pairs = [
-        first, Outliers("fashion-mnist", outliers="mnist"), replace(first, outliers="cifar100"),
+        first,
+        Outliers("fashion-mnist", outliers="mnist"),
+        replace(first, outliers="cifar100"),
         replace(first, classes=5, outliers=HELD_OUT),
-    ]  # fmt: skip
+    ]
     others = [replace(first, seed=1), replace(first, seed=2), replace(first, train_p=0.0)]
     densities = [("mnist", "fashion-mnist"), ("fashion-mnist", "mnist")]
     return [
-        *(Accuracy(**job.model) for job in (*pairs, *others)), Choice("mnist", outliers="fashion-mnist", images=1000),
-        *pairs, *others, *(replace(job, standardised="own") for job in pairs), *(replace(first, p=p) for p in RATES),
-        *(Shift("mnist", shift=name) for name in SHIFTS), Convergence(), Bounds("mnist"),
+        *(Accuracy(**job.model) for job in (*pairs, *others)),
+        Choice("mnist", outliers="fashion-mnist", images=1000),
+        *pairs,
+        *others,
+        *(replace(job, standardised="own") for job in pairs),
+        *(replace(first, p=p) for p in RATES),
+        *(Shift("mnist", shift=name) for name in SHIFTS),
+        Convergence(),
+        Bounds("mnist"),
         *(Rounding("mnist", p=p) for p in (0.2, 0.01)),
-        *(DensityScores(name, 10, 16, "paper", 0.0, 3, outliers=other, long_run=0) for name, other in densities),
+        *(
+            DensityScores(name, sums=16, recipe="paper", train_p=0.0, max_epochs=3, outliers=other, long_run=0)
+            for name, other in densities
+        ),
         Passes("mnist", outliers="fashion-mnist", images=1000, long_run=10_000),
         *(Speed(sums, device) for sums in (5, 10, 20, 30)),
-    ]  # fmt: skip
+    ]
 
 
 def _paper() -> list[Job]:
@@ -74,7 +93,8 @@ def training_hours(todo: Sequence[Job], device: str) -> Iterator[tuple[str, int,
 
     @cache
     def seconds_an_image(variables: int, sums: int) -> float:
-        circuit, x, y = pcnum.rat_spn(variables, sums=sums, leaves=sums), torch.randn(400, variables), torch.arange(400)
+        circuit = pcnum.rat_spn(variables, sums=sums, leaves=sums)
+        x, y = torch.randn(400, variables, device="cpu"), torch.arange(400, device="cpu")
         history = pcnum.fit_classifier(circuit, x, y % 10, epochs=2, validation=0, device=device, progress=False)
         return history["seconds"].min() / len(x)
 

@@ -39,7 +39,8 @@ class Images(NamedTuple):
 def load_images(name: str, split: str, limit: int | None = None) -> Images:
     if name in PHOTOS:
         photos = load_photos(name, split, limit=limit)
-        return Images(photos.x, torch.full((len(photos.x),), -1) if photos.y is None else photos.y, photos.label)
+        labels = torch.full((len(photos.x),), -1, device=photos.x.device) if photos.y is None else photos.y
+        return Images(photos.x, labels, photos.label)
     data = pcnum.load_dataset(name)
     part = data.train if split == "train" else data.test
     return Images(part.x[:limit], part.y[:limit], data.label)
@@ -49,7 +50,7 @@ def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the standard deviation of each colour, from the counts of its levels."""
     channels = x.reshape(-1, x.shape[3] if x.ndim == 4 else 1).T
     shares = torch.stack([c.bincount(minlength=256) for c in channels]).double() / channels.shape[1]
-    levels = torch.arange(256.0).double()
+    levels = torch.arange(256, dtype=torch.float64, device=x.device)
     mean = shares @ levels
     return mean.float(), (shares @ levels**2 - mean**2).sqrt().float()
 
@@ -99,13 +100,20 @@ class Classifier(Job):
             x, y, source = self.known("train")
             circuit = pcnum.rat_spn(x.shape[1:], self.classes, sums=self.sums, leaves=self.sums, seed=self.seed)
             circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
-            options |= RECIPES[one_of("recipe", self.recipe, RECIPES)] | {
-                "batch_size": 50 if self.dataset == SAMPLE else 200
-            }
+            options |= RECIPES[one_of("recipe", self.recipe, RECIPES)]
+            options["batch_size"] = 50 if self.dataset == SAMPLE else 200
             return circuit, pcnum.fit_classifier(
-                circuit, Trained(circuit).standardise(x), y, p=self.train_p, masks=MASKS, epochs=self.max_epochs,
-                validation=VALIDATION, seed=self.seed, source=source, **options,
-            )  # fmt: skip
+                circuit,
+                Trained(circuit).standardise(x),
+                y,
+                p=self.train_p,
+                masks=MASKS,
+                epochs=self.max_epochs,
+                validation=VALIDATION,
+                seed=self.seed,
+                source=source,
+                **options,
+            )
 
         name = "-".join(map(str, self.model.values()))
         return Trained(train_once(f"rat-{name}", place, fit))
@@ -117,7 +125,10 @@ class Trained:
 
     def standardise(self, x: Tensor, *, own: bool = False) -> Tensor:
         """With the training set's statistics, or with its `own` as the authors do."""
-        mean, deviation = statistics(x) if own else map(torch.tensor, self.circuit.notes["standard"])
+        if own:
+            mean, deviation = statistics(x)
+        else:
+            mean, deviation = torch.tensor(self.circuit.notes["standard"], dtype=torch.float32, device=x.device)
         return x.to(torch.float32, copy=True).sub_(mean).div_(deviation)
 
     def estimators(self, x: Tensor, p: float, long_run: int = 0) -> dict[str, Callable[[], Posterior]]:

@@ -36,8 +36,21 @@ SHIFTS: dict[str, tuple[Callable[[np.ndarray, float, np.random.Generator], np.nd
 
 
 def shifted(x: torch.Tensor, shift: str, strength: float) -> torch.Tensor:
-    """Grey images from 0 to 255, with black beyond their edges."""
-    levels = SHIFTS[one_of("shift", shift, SHIFTS)][0](x.numpy() / 255, strength, np.random.default_rng(0))
+    """Rotate or corrupt grey images, which are taken to be black beyond their edges.
+
+    Args:
+        x: Images [count, height, width] with levels from 0 to 255.
+        shift: A name in `SHIFTS`.
+        strength: Degrees for a rotation, pixels for `elastic` and `blur`, and a share of white for the others.
+    Returns:
+        The changed images, as uint8 on the CPU.
+    Example:
+        >>> from pcnum.experiments.tdi.shift import shifted
+        >>> shifted(torch.zeros(1, 1, 2), "brightness", 0.2).tolist()
+        [[[51, 51]]]
+    """
+    change, _ = SHIFTS[one_of("shift", shift, SHIFTS)]
+    levels = change(x.cpu().numpy() / 255, strength, np.random.default_rng(0))
     return torch.from_numpy((255 * levels.clip(0, 1)).round().astype(np.uint8))
 
 
@@ -56,10 +69,16 @@ class Shift(Classifier):
         for severity, strength in list(enumerate((0, *SHIFTS[self.shift][1])))[:: self.every]:
             x = run.standardise(shifted(test.x, self.shift, strength) if severity else test.x)
             for method, found in run.posteriors(x, self.p, METHODS).items():
-                entropy = scores.entropy(mean := found.clipped().cpu())
-                rows.append({
-                    "severity": severity, "strength": strength, "method": method,
-                    "accuracy": scores.accuracy(mean, test.y), "median_entropy": float(entropy.quantile(0.5)),
-                    "mean_entropy": float(entropy.mean()), "source": test.source,
-                })  # fmt: skip
+                mean = found.clipped().cpu()
+                entropy = scores.entropy(mean)
+                row = {
+                    "severity": severity,
+                    "strength": strength,
+                    "method": method,
+                    "accuracy": scores.accuracy(mean, test.y),
+                    "median_entropy": float(entropy.quantile(0.5)),
+                    "mean_entropy": float(entropy.mean()),
+                    "source": test.source,
+                }
+                rows.append(row)
         return {self.table: pd.DataFrame(rows)}

@@ -26,30 +26,44 @@ def usual(table: pd.DataFrame, standardised: str = "training") -> pd.DataFrame:
     """The rows whose p is the one that trained the circuit, and not SVHN's, which has a table of its own."""
     if table.empty:
         return table
-    return named(table[(table["p"] == table["train_p"]) & (table["standardised"] == standardised)]).query(
-        "dataset != 'svhn'"
-    )
+    return named(table.query("p == train_p and standardised == @standardised and dataset != 'svhn'"))
 
 
 def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
-    """A row of text for each pair and method."""
+    """Summarise the scores on each pair of data sets, over the seeds.
+
+    Args:
+        table: The result table `outliers`.
+    Returns:
+        A row of text for each pair and method. Two numbers in a cell are for inliers / outliers.
+    Example:
+        >>> from pcnum.experiments.tdi.tables import pair_scores
+        >>> from pcnum.publishing.notebook import Results
+        >>> pair_scores(Results()["outliers"])["Method"].unique().tolist()
+        ['plain', 'TDI', 'ours', 'Monte Carlo']
+    """
     chosen, rows = usual(table), []
-    for (pair, method), runs in chosen.groupby(["pair", "method"], sort=False) if len(chosen) else ():
-        if method not in METHODS:
-            continue
+    if chosen.empty:
+        return pd.DataFrame()
+    for (pair, method), runs in chosen[chosen["method"].isin(METHODS)].groupby(["pair", "method"], sort=False):
         mean = runs.mean(numeric_only=True)
-
-        def spread(column: str, runs: pd.DataFrame = runs) -> str:
-            return f"{runs[column].mean():.3f}" + (f" ± {runs[column].std():.3f}" if len(runs) > 1 else "")
-
-        rows.append({
-            "Pair": pair, "Method": method, "Slides' area": f"{mean['area_in']:.1f} / {mean['area_out']:.1f}",
-            "ROC AUC": spread("roc_auc"), "FPR at 95% recall": spread("fpr_at_95"), "Accuracy": spread("accuracy"),
+        row = {
+            "Pair": pair,
+            "Method": method,
+            "Slides' area": f"{mean['area_in']:.1f} / {mean['area_out']:.1f}",
+            "ROC AUC": _spread(runs["roc_auc"]),
+            "FPR at 95% recall": _spread(runs["fpr_at_95"]),
+            "Accuracy": _spread(runs["accuracy"]),
             "Calibration error": f"{mean['calibration_error']:.3f}",
             "Distance": f"{mean['distance_in']:.4f} / {mean['distance_out']:.4f}",
             "Left [0, 1]": f"{mean['left_simplex_in']:.0f} / {mean['left_simplex_out']:.0f}",
-        })  # fmt: skip
+        }
+        rows.append(row)
     return pd.DataFrame(rows)
+
+
+def _spread(values: pd.Series) -> str:
+    return f"{values.mean():.3f} ± {values.std():.3f}" if len(values) > 1 else f"{values.mean():.3f}"
 
 
 def svhn_areas(table: pd.DataFrame) -> pd.DataFrame:
@@ -63,6 +77,17 @@ def svhn_areas(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def slides_table(table: pd.DataFrame) -> pd.DataFrame:
+    """Set the slides' areas for SVHN beside ours.
+
+    Args:
+        table: The result table `outliers`.
+    Returns:
+        A row of text for each method. A cell of ours says "not run" until its job is recorded.
+    Example:
+        >>> from pcnum.experiments.tdi.tables import slides_table
+        >>> slides_table(pd.DataFrame()).iloc[0, :3].tolist()
+        ['plain', '29.3', 'not run']
+    """
     ours, columns = svhn_areas(table), {}
     for name in SLIDES.columns:
         columns[f"{TITLES[name]}, the slides'"] = SLIDES[name].map("{:.1f}".format).reindex(ours.index, fill_value="–")

@@ -40,11 +40,16 @@ class Convergence(Job):
             heads = (pcnum.dropout_samples(circuit, x, self.p, masks, self.most_passes) - exact.log_mean)[:, 0, 0].exp()
             truth, without = (float(moments.relative_covariance[0, 0, 0]) for moments in (exact, ignored))
             for passes in np.geomspace(10, self.most_passes, 25).round().astype(int):
-                rows.append({
-                    "masks": masks, "passes": passes, "mean": float(heads[:passes].mean()),
-                    "variance": float(heads[:passes].var()) / truth, "variance_if_ignored": without / truth,
-                    "relative_variance": truth,
-                })  # fmt: skip
+                rows.append(
+                    {
+                        "masks": masks,
+                        "passes": passes,
+                        "mean": float(heads[:passes].mean()),
+                        "variance": float(heads[:passes].var()) / truth,
+                        "variance_if_ignored": without / truth,
+                        "relative_variance": truth,
+                    }
+                )
         return {self.table: pd.DataFrame(rows)}
 
 
@@ -94,24 +99,33 @@ class Passes(Pair):
         run, (known, unknown) = self.train(place), self.test_sets()
         x = run.standardise(torch.cat([known.x, unknown.x]))
         one_pass = run.estimators(x, self.p, self.long_run)
-        truth, found = one_pass[LONG_RUN]().mean.cpu(), dict[tuple[str, int], list[torch.Tensor]]()
+        truth = one_pass[LONG_RUN]().mean.cpu()
+        found: dict[tuple[str, int], list[torch.Tensor]] = {}
 
         def estimate(key: tuple[str, int], seed: int) -> None:
-            options: dict[str, Any] = {"root": False, "seed": seed, "dtype": torch.float32}
-            sampled = partial(pcnum.monte_carlo_posterior, run.circuit, x, self.p, MASKS, key[1], **options)
-            found.setdefault(key, []).append((sampled if key[0] == MONTE_CARLO else one_pass[key[0]])().clipped().cpu())
+            method, passes = key
+            if method == MONTE_CARLO:
+                options: dict[str, Any] = {"root": False, "seed": seed, "dtype": torch.float32}
+                posterior = pcnum.monte_carlo_posterior(run.circuit, x, self.p, MASKS, passes, **options)
+            else:
+                posterior = one_pass[method]()
+            found.setdefault(key, []).append(posterior.clipped().cpu())
 
         keys = [(PLAIN, 1), (TDI, 1), (OURS, 1), *((MONTE_CARLO, passes) for passes in PASS_COUNTS)]
         turns = [[seed] for seed in range(1, REPEATS + 1)]
         seconds, _ = race(run.circuit.device, {key: partial(estimate, key) for key in keys}, turns)
         rows, count = [], len(known.x)
         for key, means in found.items():
-            rows.append({
-                "method": key[0], "passes": key[1], "ms_an_image": 1e3 * np.median(seconds[key]) / len(x),
-                "accuracy": np.mean([scores.accuracy(mean[:count], known.y) for mean in means]),
-                "distance_in": np.mean([scores.total_variation(mean[:count], truth[:count]) for mean in means]),
-                "distance_out": np.mean([scores.total_variation(mean[count:], truth[count:]) for mean in means]),
-            })  # fmt: skip
+            rows.append(
+                {
+                    "method": key[0],
+                    "passes": key[1],
+                    "ms_an_image": 1e3 * np.median(seconds[key]) / len(x),
+                    "accuracy": np.mean([scores.accuracy(mean[:count], known.y) for mean in means]),
+                    "distance_in": np.mean([scores.total_variation(mean[:count], truth[:count]) for mean in means]),
+                    "distance_out": np.mean([scores.total_variation(mean[count:], truth[count:]) for mean in means]),
+                }
+            )
         return {self.table: pd.DataFrame(rows).assign(source=known.source)}
 
 
