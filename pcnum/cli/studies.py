@@ -95,7 +95,7 @@ def figures(
     results = results or results_in(".")
     recorded = results.resolve() == results_in(".").resolve()
     out = out or Path("figures" if recorded else "build/figures")
-    for name, drawn in redraw(results, out, conclusions=recorded):
+    for name, drawn in redraw(results, out):
         print(f"Wrote {out / name}.png and .pdf" if drawn else f"Left out {name}: not run")
 
 
@@ -105,7 +105,8 @@ def claims(
     """Set each claim of the two papers beside the results."""
     from pcnum.publishing.claims_page import TITLE, page
 
-    if not (results := results or results_in(".")).is_dir():
+    results = results or results_in(".")
+    if not results.is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     if out is None:
         print(page(results), end="")

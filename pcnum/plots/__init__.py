@@ -1,4 +1,7 @@
-"""Figures. Each function draws one tidy table, and returns a matplotlib figure that pyplot does not own."""
+"""Figures. Each function draws one tidy table, and returns a matplotlib figure that pyplot does not own.
+
+A default title either names what is drawn or is computed from it, so it holds for any table.
+"""
 
 from pcnum.plots.cost import cost_model, time_and_memory
 from pcnum.plots.density import curves, density_cells, image_rows, recipes, samples, tree_evidence
@@ -8,7 +11,23 @@ from pcnum.plots.structures import circuit_units, partition_trees
 from pcnum.plots.style import save
 
 __all__ = [
-    "ablation", "circuit_units", "cost_model", "curves", "density_cells", "error_by_layer", "error_growth", "error_map",
-    "gap", "image_rows", "magnitudes", "mass", "partition_trees", "recipes", "samples", "save", "slips",
-    "time_and_memory", "tree_evidence",
-]  # fmt: skip
+    "ablation",
+    "circuit_units",
+    "cost_model",
+    "curves",
+    "density_cells",
+    "error_by_layer",
+    "error_growth",
+    "error_map",
+    "gap",
+    "image_rows",
+    "magnitudes",
+    "mass",
+    "partition_trees",
+    "recipes",
+    "samples",
+    "save",
+    "slips",
+    "time_and_memory",
+    "tree_evidence",
+]

@@ -6,26 +6,34 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
+from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, lines, literal, panels, require, span, style
 
 _PATHS = {"tuned": "-", "plain": "--"}
 
 
-def time_and_memory(
-    timing: pd.DataFrame, *, title: str = "NoFlo and LogSumExp cost about the same; C and the path matter"
-) -> Figure:
-    """Figure 3, from the rows of a `timing` table for one device."""
+def time_and_memory(timing: pd.DataFrame, *, title: str = "Time and memory in training") -> Figure:
+    """Draw the paper's Figure 3: an epoch's time and the peak memory against the number of components.
+
+    Args:
+        timing: The rows of the result table `timing` for one device.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.time_and_memory(Results()["timing"].query("device == 'cpu'"))
+    """
     require(
         timing, "components", "scheme", "path", "step_ms", "q1_ms", "q3_ms", "epoch_s", "peak_mb", "steps", "device"
     )
     if timing.duplicated(["components", "scheme", "path"]).any():
         raise ValueError("the table has several rows for one C, scheme and path; select one device")
     figure, (time, memory) = panels(timing, title, 2, (5, 3.6))
-    for (scheme, path), rows in timing.sort_values("components").groupby(["scheme", "path"]):
+    for path, rows in timing.groupby("path"):
         for panel, column in ((time, "epoch_s"), (memory, "peak_mb")):
-            panel.plot(rows["components"], rows[column], linestyle=_PATHS[str(path)], linewidth=1, **style(scheme))
-        low, high = (rows[name] * rows["epoch_s"] / rows["step_ms"] for name in ("q1_ms", "q3_ms"))
-        time.vlines(rows["components"], low, high, color=style(scheme)["color"], linewidth=1)
+            lines(panel, rows, "components", column, "scheme", linestyle=_PATHS[str(path)], linewidth=1)
+    low, high = (timing[name] * timing["epoch_s"] / timing["step_ms"] for name in ("q1_ms", "q3_ms"))
+    time.vlines(timing["components"], low, high, [style(name)["color"] for name in timing["scheme"]], linewidth=1)
     fewest, most = timing["steps"].min(), timing["steps"].max()
     time.set(
         title=f"An epoch of 57,000 images, with quartiles,\nextrapolated from {fewest} to {most} steps",
@@ -39,13 +47,27 @@ def time_and_memory(
     return figure
 
 
-def cost_model(
-    table: pd.DataFrame, *, title: str = "Memory traffic, which the paper leaves out, predicts a step"
-) -> Figure:
-    """The table of `fit_cost_model`: the times at the sizes that were held out, and every size's miss."""
+def cost_model(table: pd.DataFrame, *, title: str | None = None) -> Figure:
+    """Draw the cost model's predictions beside the measured steps.
+
+    Args:
+        table: The table that `fit_cost_model` returns.
+        title: A title of your own. The default is computed from the table.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.experiments.noflo.cost import fit_cost_model
+        >>> from pcnum.publishing.notebook import Results
+        >>> table, _ = fit_cost_model(Results()["cost"].query("device == 'cpu'"))
+        >>> figure = pcnum.plots.cost_model(table)
+    """
     require(table, "components", "batch", "role", "step_ms", "model_ms", "paper_ms")
-    figure, (time, miss) = panels(table, title, 2, (5, 3.4))
     held_out = table.query("role == 'held out'").sort_values("components")
+    require(held_out)
+    if title is None:
+        misses = held_out["model_ms"] / held_out["step_ms"] - 1
+        title = f"At sizes that were held out, our cost model is off by {span(misses, '+z.0%')}"
+    figure, (time, miss) = panels(table, title, 2, (5, 3.4))
     measured, models = style("NoFlo") | POINT, {"model_ms": "black", "paper_ms": PAPER}
     time.plot(held_out["components"], held_out["step_ms"], **measured)
     miss.axhspan(0.7, 1.3, color="black", alpha=0.07, linewidth=0)

@@ -15,8 +15,18 @@ _EM: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 6}
 _BPD = "test bits per dimension (lower is better)"
 
 
-def density_cells(density: pd.DataFrame, *, title: str = "Our two schemes agree, where the paper's do not") -> Figure:
-    """Each cell of Tables 2 to 6 that was run, on the matching tree, beside the paper's two numbers."""
+def density_cells(density: pd.DataFrame, *, title: str = "Our likelihoods beside the paper's") -> Figure:
+    """Draw each cell of the paper's Tables 2 to 6 that was run, on the matching tree, beside the paper's numbers.
+
+    Args:
+        density: The result table `density`.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.density_cells(Results()["density"])
+    """
     require(density, "dataset", "tree", "test_bpd")
     cells = beside_the_paper(density)
     cells = cells[cells.groupby(["dataset", "table", "components"])["bpd"].transform("count") > 0]
@@ -38,11 +48,22 @@ def density_cells(density: pd.DataFrame, *, title: str = "Our two schemes agree,
     return figure
 
 
-def tree_evidence(density: pd.DataFrame, *, title: str = "The paper's trees seem to be mislabelled") -> Figure:
-    """Our bpd on each tree at the smallest C, against the bands between the paper's two columns at C = 64."""
+def tree_evidence(density: pd.DataFrame, *, title: str = "Our trees beside the paper's") -> Figure:
+    """Draw our bpd on each tree at the smallest C, against bands between the paper's two columns at C = 64.
+
+    Args:
+        density: The result table `density`.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.tree_evidence(Results()["density"])
+    """
     require(density, "dataset", "tree", "test_bpd")
     ours = summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
-    require(ours := ours[ours["components"] == ours["components"].min()], "bpd")
+    ours = ours[ours["components"] == ours["components"].min()]
+    require(ours, "bpd")
     figure, axes = panels(density, title, ours["dataset"].nunique(), (4.5, 3))
     theirs = paper_tables().query("components == 64 and lr == 0.05")
     for panel, (dataset, part) in zip(axes, ours.sort_values("bpd").groupby("dataset", sort=False), strict=True):
@@ -51,14 +72,24 @@ def tree_evidence(density: pd.DataFrame, *, title: str = "The paper's trees seem
             panel.annotate(f"{bpd:.3f}", (tree, bpd), (8, -3), textcoords="offset points")
         for name, pair in theirs[theirs["dataset"] == dataset].groupby("named_tree")["paper_bpd"]:
             panel.axhspan(pair.min(), pair.max(), color=PAPER, alpha=0.25, linewidth=0)
-            panel.text(1, pair.mean(), f"the paper's “{name}”", ha="center", va="center", size=9)
+            panel.text(1, pair.mean(), f"the paper's “{name}”, C = 64", ha="center", va="center", size=9)
         panel.set(title=f"{literal(dataset)}, C = {part['components'].iloc[0]}", xlabel="our tree", xlim=(-0.5, 2.7))
     axes[0].set_ylabel("test bpd with NoFlo")
     return figure
 
 
-def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits within a few epochs") -> Figure:
-    """Training and validation bpd by epoch, for the rows of `curves` that it is given. A ring marks the kept epoch."""
+def curves(table: pd.DataFrame, *, title: str = "Training and validation, epoch by epoch") -> Figure:
+    """Draw the training and validation bpd by epoch, with a ring around the epoch that was kept.
+
+    Args:
+        table: Rows of the result table `curves`, with one run for each data set, scheme, recipe and seed.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.curves(Results()["curves"].query("recipe == 'em'"))
+    """
     require(table, "dataset", "scheme", "recipe", "seed", "epoch", "train_bpd", "validation_bpd", "kept")
     if table.duplicated(["dataset", "scheme", "recipe", "seed", "epoch"]).any():
         raise ValueError("the table has several runs for one data set, scheme, recipe and seed; select one")
@@ -81,7 +112,17 @@ def curves(table: pd.DataFrame, *, title: str = "The paper's recipe overfits wit
 
 
 def samples(table: pd.DataFrame, *, title: str = "The first draws from each trained circuit") -> Figure:
-    """A row of pictures for each run in a `samples` table."""
+    """Draw a row of sampled images for each run.
+
+    Args:
+        table: Rows of the result table `samples`.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.samples(Results()["samples"].head(3))
+    """
     require(table, "dataset", "recipe", "components", "pixels", "image")
     images = {}
     for key, rows in table.groupby(["dataset", "recipe", "components", "pixels"], sort=False):
@@ -91,7 +132,18 @@ def samples(table: pd.DataFrame, *, title: str = "The first draws from each trai
 
 
 def image_rows(images: Mapping[str, Any], title: str, origin: pd.DataFrame | None = None) -> Figure:
-    """A labelled row for each array [count, height, width] of grey levels."""
+    """Draw a labelled row of pictures for each array of grey levels.
+
+    Args:
+        images: For each label, an array [count, height, width] with values from 0 to 255.
+        title: The figure's title.
+        origin: A table whose `source` and `hardware` are named under the title.
+    Returns:
+        The figure.
+    Example:
+        >>> pcnum.plots.image_rows({"black": np.zeros((3, 4, 4))}, "Three images").axes[0].get_xlim() == (0, 3)
+        True
+    """
     longest = max(map(len, images.values()))
     size = (0.8 * longest + 1.4, 0.8 * len(images) - 0.3)
     figure, (panel,) = panels(pd.DataFrame() if origin is None else origin, title, 1, size)
@@ -104,8 +156,20 @@ def image_rows(images: Mapping[str, Any], title: str, origin: pd.DataFrame | Non
     return figure
 
 
-def recipes(density: pd.DataFrame, *, title: str = "A better recipe, with the same correct circuit") -> Figure:
-    """Our `em` runs beside our runs of the paper's recipe at the same C, and beside published numbers."""
+def recipes(
+    density: pd.DataFrame, *, title: str = "Two recipes for the same circuit, beside published numbers"
+) -> Figure:
+    """Draw our `em` runs beside our runs of the paper's recipe at the same C, and beside published numbers.
+
+    Args:
+        density: The result table `density`.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.recipes(Results()["density"])
+    """
     require(density, "dataset", "recipe", "test_bpd")
     better, usual = summarise(density, "em"), summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
     require(better, "bpd")
@@ -120,7 +184,8 @@ def recipes(density: pd.DataFrame, *, title: str = "A better recipe, with the sa
             (f"ours, EM and smoothing, C = {r.components}", r.bpd, _EM | {"markersize": 11}) for r in part.itertuples()
         ]
         published = {f"the paper's NoFlo, C = {r.components}": r.paper_bpd for r in theirs.itertuples()}
-        published |= {"sparse HCLT, as published": SPARSE_HCLT[str(dataset)]} if dataset in SPARSE_HCLT else {}
+        if dataset in SPARSE_HCLT:
+            published["sparse HCLT, as published"] = SPARSE_HCLT[str(dataset)]
         points += [(name, bpd, HOLLOW | {"marker": "o", "color": PAPER}) for name, bpd in published.items()]
         for name, bpd, look in sorted(points, key=lambda point: point[1]):
             panel.plot([bpd], [name], **look)

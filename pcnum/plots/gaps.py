@@ -6,51 +6,82 @@ from matplotlib.figure import Figure
 
 from pcnum.experiments.noflo.paper import paper_gaps
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.plots.style import PAPER, POINT, legend, literal, panels, require, style
+from pcnum.plots.style import PAPER, POINT, legend, lines, literal, panels, require, span, style
 
 
-def gap(
-    slips: pd.DataFrame, *, title: str = "A correct NoFlo gains nothing; one slip gains about the paper's gap"
-) -> Figure:
-    """For each circuit in a `slips` table that the paper has too: its gap, ours, and the suspect's, in float32."""
-    require(slips, "evaluated_with", "evaluated_in", "gain_bpd")
+def gap(slips: pd.DataFrame, *, title: str | None = None) -> Figure:
+    """Draw the paper's gap between NoFlo and LogSumExp beside ours, and beside that of `SumInThreeWay`, in float32.
+
+    Where a cell of the paper has several runs, a bar is their mean, and the default title gives the range of all the
+    runs.
+
+    Args:
+        slips: The result table `slips`.
+        title: A title of your own. The default is computed from the table.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.gap(Results()["slips"])
+    """
     keys = ["dataset", "tree", "components", "lr"]
-    ours = slips.query("evaluated_in == 'float32' and pixels == '28x28'")
-    rows = paper_gaps().merge(ours.pivot_table("gain_bpd", keys, "evaluated_with").reset_index(), on=keys)
-    require(rows := rows.sort_values(["tree", "dataset"], ascending=False), "gap")
+    require(slips, *keys, "pixels", "evaluated_with", "evaluated_in", "gain_bpd")
+    ours = slips.query("evaluated_in == 'float32' and pixels == '28x28'").merge(paper_gaps()[keys])
+    require(ours)
+    rows = paper_gaps().merge(ours[keys].drop_duplicates()).sort_values(["tree", "dataset"], ascending=False)
+    gains = {name: ours[ours["evaluated_with"] == name] for name in ("NoFlo", SUSPECT.name)}
+    for name, runs in gains.items():
+        means = runs.groupby(keys)["gain_bpd"].agg(lambda values: values.mean(skipna=False))
+        rows = rows.join(means.rename(name), on=keys)
+    if title is None:
+        correct, slip = (span(runs["gain_bpd"], "z.3f") for runs in gains.values())
+        title = f"Our NoFlo gains {correct} bpd, and with one slip {slip}"
     figure, (panel,) = panels(slips, title, 1, (8.5, 3))
     bars = {
-        "the paper's NoFlo": ("gap", PAPER, "{:.2f}"),
-        "our NoFlo": ("NoFlo", style("NoFlo")["color"], "{:.0e}"),
-        "our NoFlo with a ⊙ (b + c) in three-way merges": (SUSPECT.name, style(SUSPECT.name)["color"], "{:.3f}"),
+        "the paper's NoFlo": ("gap", PAPER),
+        "our NoFlo": ("NoFlo", style("NoFlo")["color"]),
+        "our NoFlo with a ⊙ (b + c) in three-way merges": (SUSPECT.name, style(SUSPECT.name)["color"]),
     }
-    for place, (name, (column, colour, form)) in enumerate(bars.items()):
-        drawn = panel.bar(np.arange(len(rows)) + 0.27 * (place - 1), rows[column], 0.25, color=colour, label=name)
-        for bar, value in zip(drawn, rows[column], strict=True):
-            at = (bar.get_x() + bar.get_width() / 2, max(0, value))
-            panel.annotate(
-                form.format(value), at, (0, 3), textcoords="offset points", ha="center", size=9, color=colour
-            )
+    for number, (name, (column, colour)) in enumerate(bars.items()):
+        places = np.arange(len(rows)) + 0.27 * (number - 1)
+        heights = rows[column].where(np.isfinite(rows[column]), 0)  # an infinity or a NaN shows in the label alone
+        panel.bar(places, heights, 0.25, color=colour, label=name)
+        for x, y, value in zip(places, heights.clip(lower=0), rows[column], strict=True):
+            label = "no value" if np.isnan(value) else format(value, ".0e" if abs(value) < 0.001 else ".2g")
+            panel.annotate(label, (x, y), (0, 3), textcoords="offset points", ha="center", size=9, color=colour)
     names = ["{dataset}, C = {components}\n{tree} (its “{named_tree}”)".format_map(r) for r in rows.to_dict("records")]
     panel.set_xticks(range(len(rows)), names, size=9)
-    panel.set(ylabel="bpd gained over LogSumExp")
+    averaged = ours.duplicated([*keys, "evaluated_with"]).any()
+    panel.set_ylabel("mean bpd gained over LogSumExp" if averaged else "bpd gained over LogSumExp")
     panel.margins(y=0.1)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
 
 
 def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None = None) -> Figure:
-    """Figure 4: a panel for each scheme that trained, and a mark for each that evaluates, all in `dtype`."""
+    """Draw the paper's Figure 4: a panel for each scheme that trained, and a mark for each that evaluates.
+
+    Args:
+        table: The result table `ablation`.
+        dtype: The dtype of both training and evaluation.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.ablation(Results()["ablation"], "float64")
+    """
     require(table, "dtype", "scheme", "components", "evaluated_with", "evaluated_in", "test_bpd")
-    require(table := table.query("dtype == @dtype and evaluated_in == @dtype and evaluated_with != 'Linear'"), "dtype")
-    heading = title or f"Only the slip changes the likelihood of the same weights, in {dtype}"
+    table = table.query("dtype == @dtype and evaluated_in == @dtype and evaluated_with != 'Linear'")
+    require(table)
+    heading = title or f"The same weights, evaluated with each scheme in {dtype}"
     figure, axes = panels(table, heading, table["scheme"].nunique(), (3.6, 3.2), share="y")
     sizes = table[["components", "max_epochs"]].drop_duplicates().sort_values("components")
     schemes = table["evaluated_with"].unique().tolist()
     table = table.merge(sizes.assign(place=range(len(sizes))))
+    table["place"] += 0.2 * (table["evaluated_with"].map(schemes.index) - 1)
     for panel, (trained, part) in zip(axes, table.groupby("scheme", sort=False), strict=True):
-        for name, rows in part.groupby("evaluated_with"):
-            panel.plot(rows["place"] + 0.2 * (schemes.index(name) - 1), rows["test_bpd"], **style(name) | POINT)
+        lines(panel, part, "place", "test_bpd", "evaluated_with", **POINT)
         panel.set_xticks(range(len(sizes)), [f"{c}\n(≤ {epochs})" for c, epochs in sizes.to_numpy()])
         panel.set(title=f"trained with {literal(trained)}", xlabel="C (epochs)", xlim=(-0.6, len(sizes) - 0.4))
         panel.grid(axis="y", alpha=0.25)
@@ -59,10 +90,21 @@ def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None =
     return figure
 
 
-def slips(table: pd.DataFrame, *, title: str = "What each slip gains, on correctly trained weights") -> Figure:
-    """The float64 gain of each slip on each circuit in a `slips` table, against the range of the paper's gaps."""
+def slips(table: pd.DataFrame, *, title: str = "What each slip gains over LogSumExp on the same weights") -> Figure:
+    """Draw each slip's gain on each circuit, in float64, against the range of the paper's gaps.
+
+    Args:
+        table: The result table `slips`.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.slips(Results()["slips"])
+    """
     require(table, "evaluated_with", "evaluated_in", "gain_bpd")
     table = table.query("evaluated_in == 'float64'")
+    require(table)
     figure, (panel,) = panels(table, title, 1, (9.5, 4.4))
     names, gaps = table["evaluated_with"].unique().tolist(), paper_gaps()["gap"]
     panel.axvspan(gaps.min(), gaps.max(), color=PAPER, alpha=0.25, linewidth=0, label="the paper's gaps, Tables 2 to 6")
@@ -72,7 +114,7 @@ def slips(table: pd.DataFrame, *, title: str = "What each slip gains, on correct
         face, label = "black" if key[0] == "mnist" else "none", literal("{}, {}, {}, C = {}".format(*key))
         panel.plot(rows["gain_bpd"], y, "osD^v<>ph"[number % 9], ms=5, mfc=face, color="black", label=label)
     panel.set_xscale("symlog", linthresh=0.001, linscale=0.5)
-    panel.set_yticks(range(len(names)), [literal(name) + " (correct)" * (name == "NoFlo") for name in names])
+    panel.set_yticks(range(len(names)), ["NoFlo (no slip)" if name == "NoFlo" else literal(name) for name in names])
     panel.set_yticks(np.arange(len(names)) - 0.5, minor=True)
     panel.set(xlabel="bpd gained over LogSumExp (linear within ±0.001)", ylim=(len(names) - 0.5, -0.5))
     panel.grid(axis="y", which="minor", alpha=0.4)
@@ -80,19 +122,35 @@ def slips(table: pd.DataFrame, *, title: str = "What each slip gains, on correct
     return figure
 
 
-def mass(table: pd.DataFrame, *, title: str = "Correct schemes sum to 1; a three-way merge exposes the slip") -> Figure:
-    """The float64 sum over all states in each scheme and slip, for the `NoFlo` runs of a `mass` table."""
+def mass(table: pd.DataFrame, *, title: str | None = None) -> Figure:
+    """Draw the float64 sum over all states in each scheme and slip, for the circuits that `NoFlo` trained.
+
+    Args:
+        table: The result table `mass`.
+        title: A title of your own. The default is computed from the table.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.mass(Results()["mass"])
+    """
     require(table, "scheme", "pixels", "evaluated_with", "evaluated_in", "total_mass")
-    require(table := table.query("scheme == 'NoFlo' and evaluated_in == 'float64'"), "scheme")
+    table = table.query("scheme == 'NoFlo' and evaluated_in == 'float64'")
+    require(table)
+    if title is None:
+        noflo, slip = (table["total_mass"][table["evaluated_with"] == name] for name in ("NoFlo", SUSPECT.name))
+        title = f"Total probability: {span(noflo, '.7g')} with NoFlo, {span(slip, ',.4g')} with {SUSPECT.name}"
     figure, axes = panels(table, title, table["pixels"].nunique(), (5, 3))
+    drawable = [1, *table.query("0 < total_mass < inf")["total_mass"]]
+    limits = (min(drawable) / 3, max(drawable) * 100)
     others = [slip.name for slip in SLIPS if slip != SUSPECT]
     for panel, (pixels, rows) in zip(axes, table.groupby("pixels"), strict=True):
         panel.axvline(1, color=PAPER, linewidth=1)
         for name, total in zip(rows["evaluated_with"], rows["total_mass"], strict=True):
             look = {"color": "black", "marker": "."} if name in others else style(name)
             panel.plot([total], [literal(name)], **look | POINT)
-            panel.annotate(f"{total:.7g}", (total, literal(name)), (8, -3), textcoords="offset points", size=9)
-        limits = (table["total_mass"].min() / 3, table["total_mass"].max() * 100)
+            at = total if total in drawable else 1  # 0, an infinity or a NaN shows in the label alone
+            panel.annotate(f"{total:.7g}", (at, literal(name)), (8, -3), textcoords="offset points", size=9)
         panel.set(title=f"{literal(pixels)} binary patches", xscale="log", xlim=limits, ylim=(len(rows) - 0.5, -0.5))
         panel.set_xlabel(f"sum of p over all {rows['states'].iloc[0]:,} states")
     return figure

@@ -5,12 +5,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pcnum.plots.style import POINT, legend, panels, require, style
+from pcnum.plots.style import POINT, legend, lines, literal, panels, require, style
 
 _DASHED: dict[str, Any] = {"linestyle": "--"}
 
 
-def convergence(table: pd.DataFrame, title: str = "Sampled masks converge to the exact moments") -> Figure:
+def convergence(table: pd.DataFrame, title: str = "Sampled moments against the number of passes") -> Figure:
     require(table, "masks", "passes", "mean", "variance", "variance_if_ignored")
     figure, axes = panels(table, title, table["masks"].nunique(), (4.5, 3))
     for panel, (masks, rows) in zip(axes, table.groupby("masks", sort=False), strict=True):
@@ -18,64 +18,69 @@ def convergence(table: pd.DataFrame, title: str = "Sampled masks converge to the
         panel.axhline(rows["variance_if_ignored"].iloc[0], color=style("ignored")["color"])
         panel.plot(rows["passes"], rows["variance"], **style("Monte Carlo"))
         panel.plot(rows["passes"], rows["mean"], color=style("Monte Carlo")["color"], **_DASHED)
-        panel.set(xscale="log", xlabel="passes", ylabel="over the exact value", title=f"{masks} masks", ylim=(0, None))
-    lines = {
+        panel.set(
+            xscale="log",
+            xlabel="passes",
+            ylabel="over the exact value",
+            title=f"{literal(masks)} masks",
+            ylim=(0, None),
+        )
+    sampled = {
         "sampled variance": style("Monte Carlo"),
         "sampled mean": _DASHED | {"color": style("Monte Carlo")["color"]},
     }
-    legend(figure, [], lines | {name: style(name) | {"marker": ""} for name in ("exact", "ignored")})
+    legend(figure, [], sampled | {name: style(name) | {"marker": ""} for name in ("exact", "ignored")})
     return figure
 
 
-def bounds(
-    table: pd.DataFrame, title: str = "The bounds part with depth, and ignoring covariances loses most of the variance"
-) -> Figure:
+def bounds(table: pd.DataFrame, title: str = "The variance in each layer, for each treatment of covariances") -> Figure:
     require(table, "masks", "covariance", "layer", "relative_variance")
     figure, axes = panels(table, title, table["masks"].nunique(), (4.8, 3.2), share="y")
     for panel, (masks, rows) in zip(axes, table.groupby("masks", sort=False), strict=True):
-        for name, line in rows.query("relative_variance > 0").groupby("covariance", sort=False):
-            panel.plot(line["layer"], line["relative_variance"], **style(name))
-        panel.set(yscale="log", xlabel="layer (a bound of 0 is not drawn)", ylabel="median Var / mean²")
-        panel.set(title=f"{masks} masks", xticks=rows["layer"].unique())
+        lines(panel, rows.query("relative_variance > 0"), "layer", "relative_variance", "covariance")
+        panel.set(xlabel="layer (a bound of 0 is not drawn)", ylabel="median Var / mean²")
+        panel.set(title=f"{literal(masks)} masks", xticks=rows["layer"].unique())
+    axes[0].set_yscale("log")
     legend(figure, table["covariance"].unique(), {})
     return figure
 
 
-def rounding(table: pd.DataFrame, title: str = "The printed product variance cancels in float32") -> Figure:
+def rounding(
+    table: pd.DataFrame, title: str = "Rounding error of two formulas for a product's variance, in float32"
+) -> Figure:
     require(table, "p", "formula", "dtype", "layer", "product_max_error", "product_median_error")
     table = table.query("dtype == 'float32' and layer > 1")
+    require(table)
     figure, axes = panels(table, title, table["p"].nunique(), (4.5, 3.2), share="y")
     for panel, (p, rows) in zip(axes, table.groupby("p", sort=False), strict=True):
-        for name, line in rows.groupby("formula", sort=False):
-            panel.plot(line["layer"], line["product_max_error"], **style(name))
-            panel.plot(line["layer"], line["product_median_error"], **style(name) | _DASHED)
-        panel.set(yscale="log", xlabel="layer", ylabel="relative error of a product's variance")
-        panel.set(title=f"p = {p}", xticks=rows["layer"].unique())
+        lines(panel, rows, "layer", "product_max_error", "formula")
+        lines(panel, rows, "layer", "product_median_error", "formula", **_DASHED)
+        panel.set(title=f"p = {p}", xlabel="layer", ylabel="relative error", xticks=rows["layer"].unique())
+    axes[0].set_yscale("log")
     legend(figure, [], {"ours": style("relative"), "as printed": style("printed"), "largest": {}, "median": _DASHED})
     return figure
 
 
 def passes(
-    table: pd.DataFrame, title: str = "Our one pass is as near as 30 to 100 sampled ones, but takes longer"
+    table: pd.DataFrame, title: str = "Distance from a long Monte Carlo run, and accuracy, against time"
 ) -> Figure:
     require(table, "method", "passes", "ms_an_image", "distance_in", "distance_out", "accuracy")
     labels = {"distance_in": "distance on inliers", "distance_out": "distance on outliers", "accuracy": "accuracy"}
     figure, axes = panels(table, title, 3, (3.8, 3.2))
+    on_a_curve = table["method"].duplicated(keep=False)
     for panel, (column, label) in zip(axes, labels.items(), strict=True):
-        for method, rows in table.groupby("method", sort=False):
-            panel.plot(rows["ms_an_image"], rows[column], **style(method) | ({} if len(rows) > 1 else POINT))
-            for row in rows.to_dict("records") if len(rows) > 1 and column != "accuracy" else ():
-                place = (row["ms_an_image"], row[column])
-                panel.annotate(f"{row['passes']:,}", place, (-3, -10), textcoords="offset points", ha="right", size=8)
+        lines(panel, table[~on_a_curve], "ms_an_image", column, "method", **POINT)
+        lines(panel, table[on_a_curve], "ms_an_image", column, "method")
+        if column != "accuracy":
+            for count, *place in table.loc[on_a_curve, ["passes", "ms_an_image", column]].itertuples(index=False):
+                panel.annotate(f"{count:,}", tuple(place), (-3, -10), textcoords="offset points", ha="right", size=8)
         panel.set(xscale="log", yscale="linear" if column == "accuracy" else "log", xlabel="ms an image", ylabel=label)
         panel.margins(0.12)
     legend(figure, table["method"].unique(), {})
     return figure
 
 
-def speed(
-    table: pd.DataFrame, title: str = "Only with covariances ignored is one pass faster than 100 sampled ones"
-) -> Figure:
+def speed(table: pd.DataFrame, title: str = "The cost of one pass beside 100 sampled ones") -> Figure:
     require(table, "sums", "contestant", "value", "speedup", "memory_mb")
     labels = {"value": "ms an image", "speedup": "speed-up over 100 passes", "memory_mb": "working memory (MB)"}
     figure, axes = panels(table, title, 3, (3.8, 3.2))
@@ -84,8 +89,7 @@ def speed(
             panel.text(0.5, 0.5, "memory: not run", ha="center")
             panel.set_axis_off()
             continue
-        for name, rows in table.sort_values("sums").groupby("contestant", sort=False):
-            panel.plot(rows["sums"], rows[column], **style(name))
+        lines(panel, table, "sums", column, "contestant")
         panel.set(yscale="linear" if column == "memory_mb" else "log", xlabel="sums a region", ylabel=label)
         panel.set_xticks(table["sums"].unique())
     legend(figure, table["contestant"].unique(), {})

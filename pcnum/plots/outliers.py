@@ -5,10 +5,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcnum.experiments.tdi.run import LONG_RUN, METHODS, PLAIN
+from pcnum.experiments.tdi.run import LONG_RUN, METHODS, MONTE_CARLO, PASSES, PLAIN
 from pcnum.experiments.tdi.tables import named, usual
-from pcnum.plots.style import HOLLOW, POINT, legend, literal, panels, require, style
+from pcnum.plots.style import HOLLOW, POINT, legend, lines, literal, panels, require, style
 
+_MAIN_PAIR = "MNIST against Fashion-MNIST"
 _ENTROPY = "entropy, as a share of the largest"
 
 
@@ -16,36 +17,30 @@ def _two_lines(pair: object) -> str:
     return literal(pair).replace(" against ", "\nagainst ")
 
 
-def entropies(
-    table: pd.DataFrame, title: str = "The circuit is sure of many outliers, and dropout changes that little"
-) -> Figure:
+def entropies(table: pd.DataFrame, title: str = "The posterior's entropy on inliers and outliers") -> Figure:
     require(table, "side", "method", "entropy_from", "count")
-    table = (table := named(table))[
-        table["pair"] == min(table["pair"], key=lambda pair: pair != "MNIST against Fashion-MNIST")
-    ]
+    table = named(table)
+    pairs = list(table["pair"].unique())
+    table = table[table["pair"] == (_MAIN_PAIR if _MAIN_PAIR in pairs else pairs[0])]
     figure, axes = panels(table, title, len(METHODS), (3, 2.8), share="y")
     for panel, method in zip(axes, METHODS, strict=True):
         for side, rows in table[table["method"] == method].groupby("side"):
-            look = {"color": "black"} if side == "inliers" else {"fill": True, "color": style(method)["color"]}
-            panel.stairs(
-                100 * rows["count"] / rows["count"].sum(),
-                [*rows["entropy_from"], 1],
-                zorder=2 + (side == "inliers"),
-                **look,
-            )
+            shares, edges = 100 * rows["count"] / rows["count"].sum(), [*rows["entropy_from"], 1]
+            if side == "inliers":
+                panel.stairs(shares, edges, color="black", zorder=3)
+            else:
+                panel.stairs(shares, edges, color=style(method)["color"], fill=True, zorder=2)
         panel.set(title=method, xlabel=_ENTROPY, yscale="log", ylim=(0.05, 100))
     axes[0].set_ylabel("% of images")
     legend(figure, [], {"inliers": {}, "outliers, filled": {"linewidth": 8, "color": style(PLAIN)["color"]}})
     return figure
 
 
-def thresholds(
-    table: pd.DataFrame, title: str = "Dropout flags a few more outliers, and a few more inliers too"
-) -> Figure:
+def thresholds(table: pd.DataFrame, title: str = "Inliers and outliers flagged at each threshold") -> Figure:
     require(table, "side", "method", "entropy_from", "count")
     table = named(table)
-    figure, axes = panels(table, title, min(4, table["pair"].nunique()), (3.2, 3))
-    for panel, (pair, runs) in zip(axes, table.groupby("pair", sort=False), strict=False):
+    figure, axes = panels(table, title, table["pair"].nunique(), (3.2, 3))
+    for panel, (pair, runs) in zip(axes, table.groupby("pair", sort=False), strict=True):
         for (side, method), rows in runs.groupby(["side", "method"], sort=False):
             flagged = 100 * (1 - np.cumsum([0, *rows["count"]]) / rows["count"].sum())
             line = "--" if side == "inliers" else "-"
@@ -58,43 +53,40 @@ def thresholds(
 
 def _by_pair(panel: Axes, table: pd.DataFrame, column: str, pairs: list[str], methods: list[str], look: dict) -> None:
     """A point for each run, with the pairs down the side."""
-    for place, method in enumerate(methods):
-        rows = table[table["method"] == method]
-        heights = rows["pair"].map(pairs.index) + 0.7 * ((place + 0.5) / len(methods) - 0.5)
-        panel.plot(rows[column], heights, **style(method) | look)
-    labels = [_two_lines(pair) if panel.get_subplotspec().is_first_col() else "" for pair in pairs]  # type: ignore[union-attr]
-    panel.set_yticks(range(len(pairs)), labels)
+    rows = table[table["method"].isin(methods)]
+    nudges = 0.7 * ((rows["method"].map(methods.index) + 0.5) / len(methods) - 0.5)
+    lines(panel, rows.assign(height=rows["pair"].map(pairs.index) + nudges), column, "height", "method", **look)
+    panel.tick_params(labelleft=panel is panel.figure.axes[0])
+    panel.set_yticks(range(len(pairs)), list(map(_two_lines, pairs)))
     panel.set_ylim(len(pairs) - 0.5, -0.5)
     for edge in range(1, len(pairs)):
         panel.axhline(edge - 0.5, color="#DDDDDD", linewidth=0.8)
 
 
-def distance(
-    table: pd.DataFrame, title: str = "Of the one-pass posteriors, ours is the nearest to Monte Carlo dropout"
-) -> Figure:
+def distance(table: pd.DataFrame, title: str = "Each posterior's distance from a long Monte Carlo run") -> Figure:
     require(table, "method", "distance_in", "distance_out")
-    require(table := usual(table[table["method"] != LONG_RUN]))
+    table = usual(table[table["method"] != LONG_RUN])
+    require(table)
     figure, axes = panels(table, title, 2, (5.2, 4), share="x")
     pairs, methods = list(table["pair"].unique()), list(table["method"].unique())
     for panel, side in zip(axes, ("in", "out"), strict=True):
         _by_pair(panel, table, f"distance_{side}", pairs, methods, POINT)
-        panel.set(xscale="log", xlabel="total variation from a long run", title=f"{side}liers")
+        panel.set(xlabel="total variation from a long run", title=f"{side}liers")
         panel.tick_params(which="minor", labelbottom=False)
-    legend(figure, methods[:-1], {"Monte Carlo, 100 passes": style(methods[-1])})
+    axes[0].set_xscale("log")
+    names = {MONTE_CARLO: f"{MONTE_CARLO}, {PASSES} passes"}
+    legend(figure, [], {literal(names.get(method, method)): style(method) for method in methods})
     return figure
 
 
-def standardising(
-    table: pd.DataFrame, title: str = "Each set's own statistics move the scores about as much as dropout does"
-) -> Figure:
+def standardising(table: pd.DataFrame, title: str = "Outlier scores under two ways to standardise") -> Figure:
     require(table, "method", "standardised", "area_out", "roc_auc")
     ours, theirs = (usual(table, way).query("seed == 0") for way in ("training", "own"))
     require(theirs)
     figure, axes = panels(theirs, title, 2, (5.2, 3.6))
     pairs = list(dict.fromkeys([*ours["pair"], *theirs["pair"]]))
-    for panel, (column, label) in zip(
-        axes, {"area_out": "the slides' area", "roc_auc": "ROC AUC"}.items(), strict=True
-    ):
+    labels = {"area_out": "the slides' area", "roc_auc": "ROC AUC"}
+    for panel, (column, label) in zip(axes, labels.items(), strict=True):
         for rows, look in ((ours, POINT), (theirs, HOLLOW)):
             _by_pair(panel, rows, column, pairs, list(METHODS), look)
         panel.set_xlabel(label)
@@ -103,68 +95,61 @@ def standardising(
     return figure
 
 
-def _lines(panel: Axes, table: pd.DataFrame, across: str, column: str) -> None:
-    for method in METHODS:
-        rows = table[table["method"] == method].sort_values(across)
-        panel.plot(rows[across], rows[column], **style(method))
-
-
-def rates(
-    table: pd.DataFrame, title: str = "A larger p raises the slides' area, and does not help detection"
-) -> Figure:
+def rates(table: pd.DataFrame, title: str = "Scores against the dropout rate at inference") -> Figure:
     require(table, "p", "method", "area_out", "roc_auc", "accuracy", "distance_out")
-    table = named(table.query("standardised == 'training' and seed == 0 and train_p > 0"))
-    require(table := table[table.groupby("pair")["p"].transform("nunique") > 1])
+    table = named(
+        table[table["method"].isin(METHODS)].query("standardised == 'training' and seed == 0 and train_p > 0")
+    )
+    table = table[table.groupby("pair")["p"].transform("nunique") > 1]
+    require(table)
     labels = {"area_out": "the slides' area", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
     labels["distance_out"] = "distance from a long run, outliers"
     figure, axes = panels(table, title, 4, (3.2, 3))
     for panel, (column, label) in zip(axes, labels.items(), strict=True):
-        _lines(panel, table, "p", column)
+        lines(panel, table, "p", column, "method")
         panel.set(xlabel="p at inference", ylabel=label)
     axes[-1].set_yscale("log")
     legend(figure, METHODS, {})
     return figure
 
 
-def density(
-    table: pd.DataFrame, title: str = "For a density, dropout variance points to MNIST, whichever set trained it"
-) -> Figure:
+def density(table: pd.DataFrame, title: str = "Outlier scores of a density circuit") -> Figure:
     require(table, "method", "score", "roc_auc")
     table, methods = named(table), dict(zip(table["method"], table["score"], strict=True))
     figure, (panel,) = panels(table, title, 1, (9, 2.8))
     _by_pair(panel, table, "roc_auc", list(table["pair"].unique()), list(methods), POINT)
     panel.axvline(0.5, color="black", linestyle=":")
     panel.set(xlabel="ROC AUC (0.5 is chance)", xlim=(-0.02, 1.02))
-    legend(figure, [], {f"{method}: {score}": style(method) | POINT for method, score in methods.items()})
+    legend(figure, [], {literal(f"{method}: {score}"): style(method) | POINT for method, score in methods.items()})
     return figure
 
 
-def rotation(
-    table: pd.DataFrame, title: str = "Under rotation, accuracy falls far faster than any entropy rises"
-) -> Figure:
+def rotation(table: pd.DataFrame, title: str = "Entropy and accuracy under rotation") -> Figure:
     require(table, "shift", "strength", "median_entropy", "accuracy")
-    require(table := _first_model(table).query("shift == 'rotation'"))
+    table = _first_model(table).query("shift == 'rotation'")
+    require(table)
     figure, axes = panels(table, title, 2, (4.5, 3.2))
     for panel, column in zip(axes, ("median_entropy", "accuracy"), strict=True):
-        _lines(panel, table, "strength", column)
+        lines(panel, table, "strength", column, "method")
         panel.set(xlabel="degrees", ylabel=column.replace("_", " "), xticks=range(0, 91, 15))
     legend(figure, METHODS, {})
     return figure
 
 
-def corruptions(
-    table: pd.DataFrame, title: str = "Under corruption, dropout adds some entropy and no accuracy"
-) -> Figure:
+def corruptions(table: pd.DataFrame, title: str = "Entropy and accuracy under corruption") -> Figure:
     require(table, "shift", "severity", "median_entropy", "accuracy")
-    require(table := _first_model(table).query("shift != 'rotation'"))
+    table = _first_model(table).query("shift != 'rotation'")
+    require(table)
     count = table["shift"].nunique()
     figure, axes = panels(table, title, count, (3, 2.4), rows=2, share="y")
     for place, (shift, rows) in enumerate(table.groupby("shift")):
-        for row, column in enumerate(("median_entropy", "accuracy")):
-            panel = axes[row * count + place]
-            _lines(panel, rows, "severity", column)
-            panel.set(xlabel="severity" * row, title="" if row else literal(shift), xticks=rows["severity"].unique())
-            axes[row * count].set_ylabel(column.replace("_", " "))
+        upper, lower = axes[place], axes[count + place]
+        lines(upper, rows, "severity", "median_entropy", "method")
+        lines(lower, rows, "severity", "accuracy", "method")
+        upper.set(title=literal(shift), xticks=rows["severity"].unique())
+        lower.set(xlabel="severity", xticks=rows["severity"].unique())
+    axes[0].set_ylabel("median entropy")
+    axes[count].set_ylabel("accuracy")
     legend(figure, METHODS, {})
     return figure
 

@@ -18,7 +18,22 @@ _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
 
 
 def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
-    """The largest error in each layer of a `probe` table, beside its bound. With `local`, each layer's own error."""
+    """Draw the largest error in each layer beside its bound, with a panel for each dtype.
+
+    A cross marks a layer in which a value was lost or is NaN.
+
+    Args:
+        table: What `pcnum.probe` returns, for one circuit.
+        local: Draw the error that each layer adds, in place of the accumulated error.
+        title: A title of your own.
+    Returns:
+        The figure.
+    Example:
+        >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2)
+        >>> table = pcnum.probe(circuit, [[0, 1, 1, 0]], [pcnum.Linear()], [torch.float16])
+        >>> pcnum.plots.error_by_layer(table).axes[0].get_title()
+        'float16'
+    """
     column = "max_local_error" if local else "max_error"
     require(table, "scheme", "dtype", "layer", column, column.replace("max", "max_finite"), "bound")
     heading = "The error that each layer adds" if local else "Error against depth, beside its a priori bound"
@@ -26,7 +41,19 @@ def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | Non
 
 
 def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> Figure:
-    """The largest error of log p against the column `by`, in a table with one root row for each of its values."""
+    """Draw the largest error of log p against a size, such as the depth.
+
+    Args:
+        table: What `experiments.error_by_depth` or `experiments.error_by_components` returns.
+        by: The column that holds the size.
+        title: A title of your own.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> table = Results()["precision"].query("dtype == 'float32'")
+        >>> figure = pcnum.plots.error_growth(table, "layer")
+    """
     require(table, "scheme", "dtype", by, "max_error", "max_finite_error", "bound")
     figure, axes = _errors(table, by, "max_error", title or f"The error of log p against {by}", by)
     sizes = table[by].unique()
@@ -73,7 +100,19 @@ def _drawable(errors: pd.Series) -> pd.Series:
 
 
 def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, title: str | None = None) -> Figure:
-    """Where the error of log p arises, from `Examination.variables`: a picture for each scheme, on its own scale."""
+    """Draw where in the image the error of log p arises, with a picture for each scheme on its own scale.
+
+    Args:
+        table: The table `variables` of what `pcnum.examine` returns.
+        dtype: The dtype whose rows are drawn.
+        title: A title of your own.
+    Returns:
+        The figure.
+    Example:
+        >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2)
+        >>> found = pcnum.examine(circuit, [[0, 1, 1, 0]], [pcnum.Linear()], [torch.float16])
+        >>> figure = pcnum.plots.error_map(found.variables, torch.float16)
+    """
     require(table, "scheme", "dtype", "row", "column", "contribution", "root_failed")
     _require_one_run(table, "row", "column")
     name = dtype_name(as_dtype(dtype))
@@ -88,13 +127,26 @@ def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, 
         note = "\n(log p itself is lost)" if rows["root_failed"].any() else ""
         panel.set_title(literal(scheme) + note, color=style(str(scheme))["color"], fontsize=10)
         panel.set_axis_off()
-        figure.colorbar(drawn, ax=panel, location="bottom", shrink=0.8, label="nats a pixel", format="%.2g",
-                        ticks=MaxNLocator(2))  # fmt: skip
+        figure.colorbar(
+            drawn, ax=panel, location="bottom", shrink=0.8, label="nats a pixel", format="%.2g", ticks=MaxNLocator(2)
+        )
     return figure
 
 
-def magnitudes(table: pd.DataFrame, *, title: str = "Probabilities fall out of every format's range") -> Figure:
-    """The range of the true log-probabilities in each layer, from `experiments.magnitudes`, and each dtype's floor."""
+def magnitudes(
+    table: pd.DataFrame, *, title: str = "True probabilities beside each format's smallest number"
+) -> Figure:
+    """Draw the range of the true log-probabilities in each layer, beside each dtype's smallest number.
+
+    Args:
+        table: What `experiments.magnitudes` returns.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2)
+        >>> figure = pcnum.plots.magnitudes(pcnum.experiments.magnitudes(circuit, [[0, 1, 1, 0]]))
+    """
     require(table, "layer", "smallest", "largest")
     figure, (panel,) = panels(table, title, 1, (8, 3.6))
     panel.fill_between(table["layer"], table["smallest"], table["largest"], color="black", alpha=0.12, linewidth=0)

@@ -15,7 +15,16 @@ _BOX = {"boxstyle": "round,pad=0.3", "facecolor": "white", "edgecolor": "black"}
 
 
 def circuit_units(circuit: Circuit, *, title: str = "A layered circuit, and the tree that sums it up") -> Figure:
-    """Every unit and edge, with a sum's edges as thick as their weights, beside the partition tree."""
+    """Draw every unit and edge of a small circuit beside its tree. A sum's edge is as thick as its weight.
+
+    Args:
+        circuit: A categorical circuit with at most 16 variables, and at most 6 components and categories.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> figure = pcnum.plots.circuit_units(pcnum.Circuit.random(pcnum.table_tree(2), 2, 2))
+    """
     places, (leaves, layers) = _places(circuit), circuit.to_arrays()
     matrices = [*leaves, *(matrix for _, weights in layers for matrix in weights)]
     if (units := max(max(matrix.shape) for matrix in matrices)) > _MOST_UNITS:
@@ -47,7 +56,16 @@ def circuit_units(circuit: Circuit, *, title: str = "A layered circuit, and the 
 
 
 def partition_trees(circuits: Mapping[str, Circuit], *, title: str = "Which variables each tree merges") -> Figure:
-    """A panel for each named circuit. A region is labelled with its variables."""
+    """Draw the trees of small circuits side by side. A region is labelled with its variables.
+
+    Args:
+        circuits: Categorical circuits with at most 16 variables, by the name of their panel.
+        title: The figure's title.
+    Returns:
+        The figure.
+    Example:
+        >>> figure = pcnum.plots.partition_trees({"mine": pcnum.Circuit.random(pcnum.table_tree(3), 1, 2)})
+    """
     figure, axes = panels(pd.DataFrame(), title, len(circuits), (3.3, 2.2))
     for panel, (name, circuit) in zip(axes, circuits.items(), strict=True):
         _draw_tree(panel, circuit)

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -66,6 +68,18 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
+def span(values: pd.Series, form: str) -> str:
+    """The range of some numbers for a title, such as "0.03 to 0.04". It names any that are NaN."""
+    if values.empty:
+        return "(not run)"
+    known = values.dropna()
+    ends = [format(known.min(), form), format(known.max(), form)] if len(known) else []
+    parts = [" to ".join(dict.fromkeys(ends))] if ends else []
+    if values.isna().any():
+        parts.append("NaN")
+    return " or ".join(parts)
+
+
 def require(table: pd.DataFrame, *columns: str) -> None:
     if missing := [name for name in columns if name not in table]:
         raise ValueError(f"this figure needs a table with the columns {', '.join(missing)}")
@@ -85,15 +99,45 @@ def panels(
     origin = [
         ", ".join(map(form.format, table[name].dropna().unique())) for name, form in _CONTEXT.items() if name in table
     ]
-    lines = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
-    figure.suptitle(literal(title) + "\n" * len(lines), fontweight="bold")
-    figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(lines)), ha="center", va="top", size=9)
+    caption = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
+    figure.suptitle(literal(title) + "\n" * len(caption), fontweight="bold")
+    figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(caption)), ha="center", va="top", size=9)
     axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
     for place, panel in enumerate(axes):
         panel.spines[["top", "right"]].set_visible(False)
         for axis in share:
             {"x": panel.sharex, "y": panel.sharey}[axis](axes[place - place % count])
     return figure, axes
+
+
+def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any) -> None:
+    """Draw every row as it is, with a line for each scheme or method in the column `by`. `look` goes to matplotlib.
+
+    Make an axis logarithmic only after all its lines are drawn, or seaborn drops the zeros and rounds the rest.
+    """
+    names = list(table[by].unique())
+    table = table.sort_values(x, kind="stable", ignore_index=True)
+    finite = np.isfinite(table[[x, y]].astype(float)).all(axis=1)
+    if not finite.any():
+        return
+    sns.lineplot(
+        table,
+        x=x,
+        y=y,
+        hue=by,
+        hue_order=names,
+        style=by,
+        units=(~finite).groupby(table[by]).cumsum().rename("stretch"),  # or a line would bridge a NaN or an infinity
+        estimator=None,
+        sort=False,
+        palette={name: style(name)["color"] for name in names},
+        markers={name: style(name)["marker"] for name in names},
+        dashes=False,
+        legend=False,
+        ax=panel,
+        **{"markersize": 4, "markeredgecolor": "auto", "markeredgewidth": 1} | look,
+    )
+    panel.set(xlabel="", ylabel="")
 
 
 def legend(figure: Figure, schemes: Iterable[str], extras: dict[str, dict[str, Any]]) -> None:
@@ -106,7 +150,15 @@ def legend(figure: Figure, schemes: Iterable[str], extras: dict[str, dict[str, A
 
 
 def save(figure: Figure, path: StrPath) -> None:
-    """Write a figure atomically, in the format that the suffix names."""
+    """Write a figure atomically, in the format that the file's suffix names.
+
+    Args:
+        figure: Any matplotlib figure.
+        path: The file, such as `errors.png` or `errors.pdf`. Its folder is made if need be.
+    Example:
+        >>> table = pd.DataFrame({"layer": [0, 1], "smallest": [-5.0, -9.0], "largest": [-1.0, -3.0]})
+        >>> pcnum.plots.save(pcnum.plots.magnitudes(table), "magnitudes.png")
+    """
     dated = {"CreationDate": None} if Path(path).suffix == ".pdf" else None  # the same figure gives the same bytes
     with atomic(path) as temporary:
         figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120, metadata=dated)

@@ -11,10 +11,18 @@ from pcnum.experiments.tdi.tables import pair_scores, slides_table
 from pcnum.files import StrPath
 
 _RUN_COLUMNS = {
-    "dataset": "Data set", "tree": "Tree", "components": "C", "scheme": "Scheme", "recipe": "Recipe", "lr": "lr",
-    "seed": "Seed", "test_bpd": "Test bpd", "epochs": "Kept epoch", "certified_error": "Error (nats)",
+    "dataset": "Data set",
+    "tree": "Tree",
+    "components": "C",
+    "scheme": "Scheme",
+    "recipe": "Recipe",
+    "lr": "lr",
+    "seed": "Seed",
+    "test_bpd": "Test bpd",
+    "epochs": "Kept epoch",
+    "certified_error": "Error (nats)",
     "total_mass": "Mass − 1",
-}  # fmt: skip
+}
 TITLE = "# Claims"
 _PAGE = """{title}
 
@@ -78,11 +86,16 @@ def page(results: StrPath) -> str:
         kinds = ", ".join(f"{count} in `{name}`" for name, count in left.items())
         missing = f"Of the {len(planned)} jobs of the `full` profile, {left.sum()} have not run: {kinds}."
     return _PAGE.format(
-        title=TITLE, rounding=ROUNDING, twice=2 * ROUNDING, claims=_claims(claims(results)),
-        tdi=_claims(tdi.claims(results)), slides=_markdown(slides_table(outliers)),
+        title=TITLE,
+        rounding=ROUNDING,
+        twice=2 * ROUNDING,
+        claims=_claims(claims(results)),
+        tdi=_claims(tdi.claims(results)),
+        slides=_markdown(slides_table(outliers)),
         pairs=_markdown(pairs) if len(pairs) else "None has run.",
-        runs=_runs(read_table(results, "density")), missing=missing,
-    )  # fmt: skip
+        runs=_runs(read_table(results, "density")),
+        missing=missing,
+    )
 
 
 def _claims(table: pd.DataFrame) -> str:

@@ -17,9 +17,13 @@ from pcnum.plots import moments, outliers
 from pcnum.plots.style import NothingToDraw
 
 
-def _trees() -> Figure:
+def _small_circuit(**title: str) -> Figure:
+    return plots.circuit_units(Circuit.random(table_tree(4), 3, 2), **title)
+
+
+def _trees(**title: str) -> Figure:
     trees = {kind: image_tree(1, 8, kind) for kind in IMAGE_TREES} | {"neighbor, odd": image_tree(1, 7)}
-    return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()})
+    return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()}, **title)
 
 
 def _curves(table: pd.DataFrame, **title: str) -> Figure:
@@ -31,8 +35,8 @@ def _last_device(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["device"] == table["device"].iloc[-1]]
 
 
-STRUCTURES: dict[str, Callable[[], Figure]] = {
-    "figure-1-circuit": lambda: plots.circuit_units(Circuit.random(table_tree(4), 3, 2)),
+STRUCTURES: dict[str, Callable[..., Figure]] = {
+    "figure-1-circuit": _small_circuit,
     "figure-2-trees": _trees,
 }
 FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
@@ -67,14 +71,31 @@ FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
 """For each figure, its table and what draws it."""
 
 
-def draw(name: str, results: StrPath, **title: str) -> Figure | None:
-    """One figure, or None if its runs are not among the results. The usual `title` states what was recorded."""
+def draw(name: str, results: StrPath, *, title: str | None = None) -> Figure | None:
+    """Draw one of the figures of the two papers' studies from a folder of results.
+
+    Args:
+        name: The name of a file in `figures/`, without its suffix.
+        results: A folder of result tables, such as `data/results`.
+        title: A title of your own. The default names what is drawn, or is computed from it.
+    Returns:
+        The figure, or None if the runs that it shows are not among the results.
+    Example:
+        >>> from pcnum.publishing import gallery
+        >>> gallery.draw("figure-2-trees", ".").get_suptitle().strip()
+        'Which variables each tree merges'
+        >>> print(gallery.draw("gap", "."))
+        None
+    """
+    if name not in STRUCTURES and name not in FIGURES:
+        raise ValueError(f"there is no figure {name!r}; choose from {', '.join([*STRUCTURES, *FIGURES])}")
+    options = {} if title is None else {"title": title}
     if name in STRUCTURES:
-        return STRUCTURES[name]()
+        return STRUCTURES[name](**options)
     table_name, function = FIGURES[name]
     table = read_table(results, table_name)
     try:
-        return None if table.empty else function(table, **title)
+        return None if table.empty else function(table, **options)
     except NothingToDraw:
         return None
 
@@ -82,12 +103,13 @@ def draw(name: str, results: StrPath, **title: str) -> Figure | None:
 def redraw(results: StrPath, out: StrPath, *, conclusions: bool = True) -> Iterator[tuple[str, bool]]:
     """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw.
 
-    Without `conclusions`, which hold for the recorded results, a figure's title is its name.
+    With `conclusions=False`, a figure's title is its name.
     """
     if not Path(results).is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     for name in (*STRUCTURES, *FIGURES):
-        if figure := draw(name, results, **{} if conclusions else {"title": name}):
+        figure = draw(name, results, title=None if conclusions else name)
+        if figure is not None:
             for suffix in ("png", "pdf"):
                 plots.save(figure, Path(out) / f"{name}.{suffix}")
                 figure.set_layout_engine("none")  # it is laid out now, and that is most of the time

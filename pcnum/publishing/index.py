@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from bs4 import BeautifulSoup
@@ -31,21 +31,24 @@ def check_replaceable(path: Path) -> None:
         raise ValueError(f"{path} exists and is not pcnum's page, so one will not replace it")
 
 
-def write_index(
-    path: Path, claims: str, figures: Mapping[str, Path | Literal[False]], chapters: Sequence[Chapter]
-) -> None:
-    """`claims` is Markdown, and a figure that is False was not run."""
-    exporter, rendered = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True), []
+def write_index(path: Path, claims: str, figures: Mapping[str, Path | None], chapters: Sequence[Chapter]) -> None:
+    """`claims` is Markdown, and a figure that is None was not run."""
+    exporter = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
+    rendered = []
     for name, notebook, problem in chapters:
         body = _fragment(exporter.from_notebook_node(notebook)[0] if notebook else "", "notebooks", name)
         title = body.h1.extract().get_text() if body.h1 else name
         rendered.append({"name": name, "title": title, "problem": problem, "body": body})
-    pictures = {name: file and base64.b64encode(file.read_bytes()).decode() for name, file in figures.items()}
+    pictures = {name: base64.b64encode(file.read_bytes()).decode() if file else None for name, file in figures.items()}
     template = jinja2.Template(Path(__file__).with_name("index.html.j2").read_text(encoding="utf-8"), autoescape=True)
     html = template.render(
-        mark=_MARK, claims=_fragment(markdown2html_mistune(claims), "docs", "claims"), figures=pictures,
-        chapters=rendered, hardware=describe("cpu"), highlighting=HtmlFormatter().get_style_defs(".highlight"),
-    )  # fmt: skip
+        mark=_MARK,
+        claims=_fragment(markdown2html_mistune(claims), "docs", "claims"),
+        figures=pictures,
+        chapters=rendered,
+        hardware=describe("cpu"),
+        highlighting=HtmlFormatter().get_style_defs(".highlight"),
+    )
     with atomic(path) as temporary:
         temporary.write_text(html, encoding="utf-8")
 

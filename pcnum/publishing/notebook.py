@@ -17,7 +17,17 @@ from pcnum.publishing import gallery
 
 
 class Results:
-    """A folder of result tables, by default the one beside the notebooks. What it shows carries `label`."""
+    """A folder of result tables: `results["density"]` reads a table, and `results.show("gap")` draws a figure.
+
+    Args:
+        folder: The folder. The default is the checkout's `data/results`, seen from `notebooks/`, or else the
+            results that come with the package.
+        label: The word that begins each figure's title.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> sorted(set(Results()["slips"]["dataset"]))
+        ['fashion-mnist', 'mnist']
+    """
 
     def __init__(self, folder: StrPath | None = None, label: str = "Recorded") -> None:
         self.folder, self.label = Path(folder or results_in("..")), label
@@ -26,8 +36,8 @@ class Results:
         return read_table(self.folder, table)
 
     def show(self, name: str, title: str | None = None) -> Figure | str:
-        """A figure of `pcnum.gallery`."""
-        figure = gallery.draw(name, self.folder, **{"title": title} if title else {})
+        """The figure that `gallery.draw` makes, or a line that says that its runs are missing."""
+        figure = gallery.draw(name, self.folder, title=title or None)
         if figure is None:
             return f"{self.label}, {name}: not run"
         figure.suptitle(f"{self.label}: {figure.get_suptitle()}", fontweight="bold")
@@ -35,7 +45,17 @@ class Results:
 
 
 class Live(Results):
-    """Runs the `quick` profile's jobs for some tables, in a temporary folder, and saves what it shows in `figures`."""
+    """Results that are computed now, by the `quick` profile's jobs, in a temporary folder.
+
+    Args:
+        tables: The names of the tables whose jobs are run.
+        figures: The folder into which `show` also saves each figure.
+        device: Where the jobs run. The default is a GPU if there is one.
+    Example:
+        >>> from pcnum.publishing.notebook import Live
+        >>> sorted(set(Live("convergence", figures=".", device="cpu")["convergence"]["masks"]))
+        ['edge', 'node']
+    """
 
     def __init__(self, *tables: str, figures: StrPath = "../figures/quick", device: str | None = None) -> None:
         self._temporary, self.figures = TemporaryDirectory(), Path(figures)

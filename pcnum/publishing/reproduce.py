@@ -34,9 +34,9 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
         if not any(file.name.startswith(start) for file in files):
             raise ValueError(f"no notebook's name begins with {start!r}; there are {', '.join(f.stem for f in files)}")
     check_replaceable(folder / "index.html")
-    figures = {
-        name: drawn and folder / "figures" / f"{name}.png" for name, drawn in redraw(results, folder / "figures")
-    }
+    figures = {}
+    for name, drawn in redraw(results, folder / "figures"):
+        figures[name] = folder / "figures" / f"{name}.png" if drawn else None
     yield f"Drew {sum(map(bool, figures.values()))} figures into {folder / 'figures'}."
     chapters = []
     for file in files:
@@ -44,7 +44,8 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
             chapters.append(Chapter(file.stem, None, "Not run."))
             continue
         began = time.perf_counter()
-        chapters.append(chapter := _run(file, folder / "build" / "notebooks" / file.name))
+        chapter = _run(file, folder / "build" / "notebooks" / file.name)
+        chapters.append(chapter)
         yield f"{file.name}: {chapter.problem or f'ran in {time.perf_counter() - began:.0f} s.'}"
     write_index(folder / "index.html", page(results), figures, chapters)
     yield f"Wrote {folder / 'index.html'}."
