@@ -19,11 +19,14 @@ from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.experiments.tdi import claims as tdi
 from pcnum.plots import outliers
+from pcnum.plots.style import FormerTitle
 from pcnum.publishing import gallery
 from pcnum.publishing.claims_page import page
 from pcnum.publishing.notebook import Results
 
 ROOT = Path(__file__).parents[1]
+_DEFAULTS = [(getattr(plots, name).__kwdefaults__ or {}).get("title") for name in plots.__all__]
+FORMER_TITLES = [default for default in _DEFAULTS if isinstance(default, FormerTitle)]
 
 
 def verdict(results, words):
@@ -57,7 +60,9 @@ def test_verdicts_would_turn_if_the_results_had_the_papers_gap(tmp_path):
 @pytest.mark.parametrize("name", [*gallery.STRUCTURES, *gallery.FIGURES])
 def test_every_figure_can_be_drawn_and_is_committed(name):
     settings = mpl.rcParams.find_all("^(axes|font|lines)")
-    axes = gallery.draw(name, RECORDED).axes
+    figure = gallery.draw(name, RECORDED)
+    axes = figure.axes
+    assert title(figure) not in FORMER_TITLES
     assert axes and not pyplot.get_fignums() and mpl.rcParams.find_all("^(axes|font|lines)") == settings
     for panel in axes if name != "curves" else []:  # that one lets the first epoch's training loss run off the top
         for line in panel.lines:

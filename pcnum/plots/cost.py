@@ -6,23 +6,27 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, lines, literal, panels, require, span, style
+from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, span, style
 
 _PATHS = {"tuned": "-", "plain": "--"}
 
 
-def time_and_memory(timing: pd.DataFrame, *, title: str = "Time and memory in training") -> Figure:
+def time_and_memory(
+    timing: pd.DataFrame, *, title: str = FormerTitle("NoFlo and LogSumExp cost about the same; C and the path matter")
+) -> Figure:
     """Draw the paper's Figure 3: an epoch's time and the peak memory against the number of components.
 
     Args:
         timing: The rows of the result table `timing` for one device.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.time_and_memory(Results()["timing"].query("device == 'cpu'"))
     """
+    if isinstance(title, FormerTitle):
+        title = "Time and memory in training"
     require(
         timing, "components", "scheme", "path", "step_ms", "q1_ms", "q3_ms", "epoch_s", "peak_mb", "steps", "device"
     )
@@ -47,12 +51,14 @@ def time_and_memory(timing: pd.DataFrame, *, title: str = "Time and memory in tr
     return figure
 
 
-def cost_model(table: pd.DataFrame, *, title: str | None = None) -> Figure:
+def cost_model(
+    table: pd.DataFrame, *, title: str = FormerTitle("Memory traffic, which the paper leaves out, predicts a step")
+) -> Figure:
     """Draw the cost model's predictions beside the measured steps.
 
     Args:
         table: The table that `fit_cost_model` returns.
-        title: A title of your own. The default is computed from the table.
+        title: A title of your own. The default is replaced by one that is computed from the table.
     Returns:
         The figure.
     Example:
@@ -64,7 +70,7 @@ def cost_model(table: pd.DataFrame, *, title: str | None = None) -> Figure:
     require(table, "components", "batch", "role", "step_ms", "model_ms", "paper_ms")
     held_out = table.query("role == 'held out'").sort_values("components")
     require(held_out)
-    if title is None:
+    if isinstance(title, FormerTitle):
         misses = held_out["model_ms"] / held_out["step_ms"] - 1
         title = f"At sizes that were held out, our cost model is off by {span(misses, '+z.0%')}"
     figure, (time, miss) = panels(table, title, 2, (5, 3.4))

@@ -9,24 +9,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pcnum.experiments.noflo.paper import SPARSE_HCLT, beside_the_paper, paper_tables, summarise
-from pcnum.plots.style import HOLLOW, PAPER, POINT, legend, literal, panels, require, style
+from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, literal, panels, require, style
 
 _EM: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 6}
 _BPD = "test bits per dimension (lower is better)"
 
 
-def density_cells(density: pd.DataFrame, *, title: str = "Our likelihoods beside the paper's") -> Figure:
+def density_cells(
+    density: pd.DataFrame, *, title: str = FormerTitle("Our two schemes agree, where the paper's do not")
+) -> Figure:
     """Draw each cell of the paper's Tables 2 to 6 that was run, on the matching tree, beside the paper's numbers.
 
     Args:
         density: The result table `density`.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.density_cells(Results()["density"])
     """
+    if isinstance(title, FormerTitle):
+        title = "Our likelihoods beside the paper's"
     require(density, "dataset", "tree", "test_bpd")
     cells = beside_the_paper(density)
     cells = cells[cells.groupby(["dataset", "table", "components"])["bpd"].transform("count") > 0]
@@ -48,18 +52,22 @@ def density_cells(density: pd.DataFrame, *, title: str = "Our likelihoods beside
     return figure
 
 
-def tree_evidence(density: pd.DataFrame, *, title: str = "Our trees beside the paper's") -> Figure:
+def tree_evidence(
+    density: pd.DataFrame, *, title: str = FormerTitle("The paper's trees seem to be mislabelled")
+) -> Figure:
     """Draw our bpd on each tree at the smallest C, against bands between the paper's two columns at C = 64.
 
     Args:
         density: The result table `density`.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.tree_evidence(Results()["density"])
     """
+    if isinstance(title, FormerTitle):
+        title = "Our trees beside the paper's"
     require(density, "dataset", "tree", "test_bpd")
     ours = summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
     ours = ours[ours["components"] == ours["components"].min()]
@@ -78,18 +86,22 @@ def tree_evidence(density: pd.DataFrame, *, title: str = "Our trees beside the p
     return figure
 
 
-def curves(table: pd.DataFrame, *, title: str = "Training and validation, epoch by epoch") -> Figure:
+def curves(
+    table: pd.DataFrame, *, title: str = FormerTitle("The paper's recipe overfits within a few epochs")
+) -> Figure:
     """Draw the training and validation bpd by epoch, with a ring around the epoch that was kept.
 
     Args:
         table: Rows of the result table `curves`, with one run for each data set, scheme, recipe and seed.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.curves(Results()["curves"].query("recipe == 'em'"))
     """
+    if isinstance(title, FormerTitle):
+        title = "Training and validation, epoch by epoch"
     require(table, "dataset", "scheme", "recipe", "seed", "epoch", "train_bpd", "validation_bpd", "kept")
     if table.duplicated(["dataset", "scheme", "recipe", "seed", "epoch"]).any():
         raise ValueError("the table has several runs for one data set, scheme, recipe and seed; select one")
@@ -157,19 +169,21 @@ def image_rows(images: Mapping[str, Any], title: str, origin: pd.DataFrame | Non
 
 
 def recipes(
-    density: pd.DataFrame, *, title: str = "Two recipes for the same circuit, beside published numbers"
+    density: pd.DataFrame, *, title: str = FormerTitle("A better recipe, with the same correct circuit")
 ) -> Figure:
     """Draw our `em` runs beside our runs of the paper's recipe at the same C, and beside published numbers.
 
     Args:
         density: The result table `density`.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.recipes(Results()["density"])
     """
+    if isinstance(title, FormerTitle):
+        title = "Two recipes for the same circuit, beside published numbers"
     require(density, "dataset", "recipe", "test_bpd")
     better, usual = summarise(density, "em"), summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
     require(better, "bpd")

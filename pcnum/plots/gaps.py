@@ -6,10 +6,14 @@ from matplotlib.figure import Figure
 
 from pcnum.experiments.noflo.paper import paper_gaps
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.plots.style import PAPER, POINT, legend, lines, literal, panels, require, span, style
+from pcnum.plots.style import PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, span, style
 
 
-def gap(slips: pd.DataFrame, *, title: str | None = None) -> Figure:
+def gap(
+    slips: pd.DataFrame,
+    *,
+    title: str = FormerTitle("A correct NoFlo gains nothing; one slip gains about the paper's gap"),
+) -> Figure:
     """Draw the paper's gap between NoFlo and LogSumExp beside ours, and beside that of `SumInThreeWay`, in float32.
 
     Where a cell of the paper has several runs, a bar is their mean, and the default title gives the range of all the
@@ -17,7 +21,7 @@ def gap(slips: pd.DataFrame, *, title: str | None = None) -> Figure:
 
     Args:
         slips: The result table `slips`.
-        title: A title of your own. The default is computed from the table.
+        title: A title of your own. The default is replaced by one that is computed from the table.
     Returns:
         The figure.
     Example:
@@ -33,7 +37,7 @@ def gap(slips: pd.DataFrame, *, title: str | None = None) -> Figure:
     for name, runs in gains.items():
         means = runs.groupby(keys)["gain_bpd"].agg(lambda values: values.mean(skipna=False))
         rows = rows.join(means.rename(name), on=keys)
-    if title is None:
+    if isinstance(title, FormerTitle):
         correct, slip = (span(runs["gain_bpd"], "z.3f") for runs in gains.values())
         title = f"Our NoFlo gains {correct} bpd, and with one slip {slip}"
     figure, (panel,) = panels(slips, title, 1, (8.5, 3))
@@ -90,18 +94,22 @@ def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None =
     return figure
 
 
-def slips(table: pd.DataFrame, *, title: str = "What each slip gains over LogSumExp on the same weights") -> Figure:
+def slips(
+    table: pd.DataFrame, *, title: str = FormerTitle("What each slip gains, on correctly trained weights")
+) -> Figure:
     """Draw each slip's gain on each circuit, in float64, against the range of the paper's gaps.
 
     Args:
         table: The result table `slips`.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.slips(Results()["slips"])
     """
+    if isinstance(title, FormerTitle):
+        title = "What each slip gains over LogSumExp on the same weights"
     require(table, "evaluated_with", "evaluated_in", "gain_bpd")
     table = table.query("evaluated_in == 'float64'")
     require(table)
@@ -122,12 +130,14 @@ def slips(table: pd.DataFrame, *, title: str = "What each slip gains over LogSum
     return figure
 
 
-def mass(table: pd.DataFrame, *, title: str | None = None) -> Figure:
+def mass(
+    table: pd.DataFrame, *, title: str = FormerTitle("Correct schemes sum to 1; a three-way merge exposes the slip")
+) -> Figure:
     """Draw the float64 sum over all states in each scheme and slip, for the circuits that `NoFlo` trained.
 
     Args:
         table: The result table `mass`.
-        title: A title of your own. The default is computed from the table.
+        title: A title of your own. The default is replaced by one that is computed from the table.
     Returns:
         The figure.
     Example:
@@ -137,7 +147,7 @@ def mass(table: pd.DataFrame, *, title: str | None = None) -> Figure:
     require(table, "scheme", "pixels", "evaluated_with", "evaluated_in", "total_mass")
     table = table.query("scheme == 'NoFlo' and evaluated_in == 'float64'")
     require(table)
-    if title is None:
+    if isinstance(title, FormerTitle):
         noflo, slip = (table["total_mass"][table["evaluated_with"] == name] for name in ("NoFlo", SUSPECT.name))
         title = f"Total probability: {span(noflo, '.7g')} with NoFlo, {span(slip, ',.4g')} with {SUSPECT.name}"
     figure, axes = panels(table, title, table["pixels"].nunique(), (5, 3))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name
-from pcnum.plots.style import legend, literal, panels, require, style
+from pcnum.plots.style import FormerTitle, legend, literal, panels, require, style
 
 _BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": ""}
 _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
@@ -134,19 +134,21 @@ def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, 
 
 
 def magnitudes(
-    table: pd.DataFrame, *, title: str = "True probabilities beside each format's smallest number"
+    table: pd.DataFrame, *, title: str = FormerTitle("Probabilities fall out of every format's range")
 ) -> Figure:
     """Draw the range of the true log-probabilities in each layer, beside each dtype's smallest number.
 
     Args:
         table: What `experiments.magnitudes` returns.
-        title: The figure's title.
+        title: A title of your own. The default is replaced by one that names what is drawn.
     Returns:
         The figure.
     Example:
         >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2)
         >>> figure = pcnum.plots.magnitudes(pcnum.experiments.magnitudes(circuit, [[0, 1, 1, 0]]))
     """
+    if isinstance(title, FormerTitle):
+        title = "True probabilities beside each format's smallest number"
     require(table, "layer", "smallest", "largest")
     figure, (panel,) = panels(table, title, 1, (8, 3.6))
     panel.fill_between(table["layer"], table["smallest"], table["largest"], color="black", alpha=0.12, linewidth=0)

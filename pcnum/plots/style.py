@@ -48,6 +48,10 @@ class NothingToDraw(ValueError):
     """The table has none of the rows that a figure shows."""
 
 
+class FormerTitle(str):
+    """A default title of the first release. It stays in its signature and is never drawn, since it may not fit."""
+
+
 class Picture(Figure):
     """A figure that a notebook can show without pyplot."""
 
