@@ -20,7 +20,6 @@ from pcnum.model.ratspn import rat_spn
 from pcnum.model.structures import Tree, image_tree, table_tree
 from pcnum.probing.bounds import error_bound
 from pcnum.probing.choice import Choice, choose_precision
-from pcnum.probing.moments import probe_moments
 from pcnum.probing.probe import Examination, examine, probe
 from pcnum.reference.certified import Enclosure, certified_log_likelihood
 from pcnum.reference.exact import reference_layers, reference_log_likelihood
@@ -35,6 +34,7 @@ from pcnum.training.smoothing import Smoothing
 from pcnum.uncertainty.moments import DropoutMoments, dropout_moments
 from pcnum.uncertainty.monte_carlo import dropout_samples, monte_carlo_posterior
 from pcnum.uncertainty.posteriors import Posterior, dropout_posterior, lognormal_posterior, posterior, taylor_posterior
+from pcnum.uncertainty.probe import probe_moments
 
 __all__ = [
     "Choice",

@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import Any
 
 MOVED: dict[str, str] = {
+    "pcnum.dropout": "pcnum.uncertainty",
+    "pcnum.dropout.log_moments": "pcnum.uncertainty.log_moments",
     "pcnum.experiments.page": "pcnum.publishing.claims_page",
     "pcnum.gallery": "pcnum.publishing.gallery",
     "pcnum.notebook": "pcnum.publishing.notebook",

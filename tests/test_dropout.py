@@ -9,8 +9,8 @@ import torch
 from circuits import each, random_circuit, random_rat
 
 import pcnum
-from pcnum.dropout import quick, scaled
-from pcnum.dropout.masks import Dropout
+from pcnum.uncertainty import quick, scaled
+from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.posteriors import log_moments
 
 each_mask = each("masks", ["edge", "node"])

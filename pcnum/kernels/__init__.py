@@ -6,7 +6,6 @@ import torch
 
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
-from pcnum.dropout.quick import serves
 from pcnum.limits import one_of
 from pcnum.model.circuit import Circuit
 
@@ -27,10 +26,6 @@ def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path:
     from pcnum.kernels.cpu.driver import CpuEvaluator
 
     return CpuEvaluator(circuit, scheme)
-
-
-def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
-    return circuit.device.type == "cpu" and dtype == torch.float32 and not circuit.categories and serves(circuit)
 
 
 def check_path(path: str) -> str:

@@ -13,7 +13,6 @@ from torch.nn.functional import cross_entropy
 
 from pcnum.arithmetic.plain import PlainEvaluator, block_size, gradient_walk, read_root
 from pcnum.arithmetic.schemes import NoFlo, Scheme
-from pcnum.dropout.masks import MASKS, draw_mask
 from pcnum.evidence import check_labels
 from pcnum.files import StrPath
 from pcnum.limits import one_of, positive_number, share
@@ -24,6 +23,7 @@ from pcnum.training.loop import train
 from pcnum.training.plan import Plan, batches
 from pcnum.training.state import Optimiser
 from pcnum.training.steppers import accumulate_gradients, training_weights
+from pcnum.uncertainty.masks import MASKS, draw_mask
 
 _SCHEME = NoFlo()
 

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
-from pcnum.dropout import quick
-from pcnum.dropout.masks import Dropout
-from pcnum.dropout.moments import TREATMENTS, Carrier, Moments, Paired
-from pcnum.dropout.scaled import scaled_block
 from pcnum.evidence import Evidence
-from pcnum.kernels import check_path, has_dropout_kernel
+from pcnum.kernels import check_path
 from pcnum.limits import one_of, require_memory
 from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
 from pcnum.model.leaves import GaussianLeaves
+from pcnum.uncertainty import quick
+from pcnum.uncertainty.masks import Dropout
+from pcnum.uncertainty.quick import has_dropout_kernel
+from pcnum.uncertainty.scaled import scaled_block
+from pcnum.uncertainty.treatments import TREATMENTS, Carrier, Moments, Paired
 
 _BLOCK_VALUES = {"cpu": 2**20, "cuda": 2**26}  # in the largest tensor of a block
 _LEAVES_TOGETHER = 16  # blocks

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import strict
-from pcnum.dropout.masks import Dropout
-from pcnum.dropout.sampled import sampled_heads
 from pcnum.evidence import Evidence
-from pcnum.kernels import check_path, has_dropout_kernel
+from pcnum.kernels import check_path
 from pcnum.limits import MAX_PASSES, MAX_SEED, require_memory, whole_number
 from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.moments import working_dtype
 from pcnum.uncertainty.posteriors import Posterior, log_priors
+from pcnum.uncertainty.quick import has_dropout_kernel
+from pcnum.uncertainty.sampled import sampled_heads
 
 
 @torch.no_grad()

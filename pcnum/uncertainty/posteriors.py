@@ -11,13 +11,13 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import strict
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.dropout.log_moments import DAMPING, LogMoments
-from pcnum.dropout.masks import Dropout
 from pcnum.evidence import Evidence
 from pcnum.inference import weighted_heads
 from pcnum.limits import positive_number
 from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.log_moments import DAMPING, LogMoments
+from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.moments import DropoutMoments, LeafPrior, head_moments, working_dtype
 
 _POINTS, _BLOCK_VALUES = 128, 2**19
@@ -106,7 +106,7 @@ def log_moments(
     observed: Any = None,
     device: str | torch.device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Estimates of the log heads' mean [batch, heads] and covariance under dropout. See `pcnum.dropout.log_moments`."""
+    """Estimates of the log heads' mean [batch, heads] and covariance under dropout. See `pcnum.uncertainty.log_moments`."""
     evidence, dtype = Evidence(circuit, x, observed), working_dtype(dtype)
     carrier = LogMoments(Dropout(p, masks, root), positive_number("damping", damping))
     circuit = circuit.on(device)

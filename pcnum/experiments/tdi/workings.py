@@ -11,15 +11,15 @@ import torch
 import pcnum
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.bench.dropout import dropout_speed
-from pcnum.dropout.masks import MASKS as BOTH_MASKS
-from pcnum.dropout.masks import Dropout
-from pcnum.dropout.moments import TREATMENTS
 from pcnum.evidence import Evidence
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PLAIN, TDI, Classifier
 from pcnum.timing import race
 from pcnum.uncertainty import scores
+from pcnum.uncertainty.masks import MASKS as BOTH_MASKS
+from pcnum.uncertainty.masks import Dropout
+from pcnum.uncertainty.treatments import TREATMENTS
 
 PASS_COUNTS, REPEATS = (1, 3, 10, 30, 100, 300, 1000), 3
 

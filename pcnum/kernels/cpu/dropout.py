@@ -9,15 +9,15 @@ from torch import Tensor
 
 from pcnum.arithmetic.gaussians import gaussian_terms
 from pcnum.arithmetic.precision import unit_roundoff
-from pcnum.dropout import quick, sampled
-from pcnum.dropout.masks import Dropout, draw_mask, streams
-from pcnum.dropout.moments import Moments
-from pcnum.dropout.scaled import Window, window
 from pcnum.evidence import Evidence
 from pcnum.kernels.cpu.entry import together
 from pcnum.kernels.cpu.outer import REGION, TILE, run_tiles
 from pcnum.model.circuit import Circuit
 from pcnum.model.leaves import GaussianLeaves
+from pcnum.uncertainty import quick, sampled
+from pcnum.uncertainty.masks import Dropout, draw_mask, streams
+from pcnum.uncertainty.scaled import Window, window
+from pcnum.uncertainty.treatments import Moments
 
 _BLOCK_VALUES, _MASKS_AT_ONCE, _OUTPUTS_AT_ONCE = 2**21, 2**24, 2**21
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.dropout.masks import Dropout, Factored
-from pcnum.dropout.moments import Moments
-from pcnum.dropout.scaled import Window, outer_sums, window
 from pcnum.model.circuit import Circuit
 from pcnum.model.layers import ElementwiseLayer
+from pcnum.uncertainty.masks import Dropout, Factored
+from pcnum.uncertainty.scaled import Window, outer_sums, window
+from pcnum.uncertainty.treatments import Moments
 
 HEADROOM = 12  # bits, for variances that exceed the largest squared mean
 
@@ -45,6 +45,10 @@ def serves(circuit: Circuit) -> bool:
         not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
         for layer in circuit.layers
     )
+
+
+def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
+    return circuit.device.type == "cpu" and dtype == torch.float32 and not circuit.categories and serves(circuit)
 
 
 def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[Stored]:

@@ -12,8 +12,6 @@ from torch import Tensor
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import dtype_name, strict
 from pcnum.arithmetic.walk import products
-from pcnum.dropout.masks import Dropout
-from pcnum.dropout.moments import TREATMENTS, Ignored, Moments, Partitions, Treatment
 from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.limits import MAX_DIGITS, one_of, whole_number
@@ -21,7 +19,9 @@ from pcnum.model.circuit import Circuit
 from pcnum.probing.probe import FEWEST_DIGITS, listed
 from pcnum.reference.exact import working_bits
 from pcnum.reference.moments import Region, mpmath_moments
+from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.moments import working_dtype
+from pcnum.uncertainty.treatments import TREATMENTS, Ignored, Moments, Partitions, Treatment
 
 MAX_OPERATIONS = 10**8  # of mpmath, which does some hundred thousand a second
 

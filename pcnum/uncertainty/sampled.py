@@ -14,10 +14,10 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.dropout.masks import Dropout, Factored, draw_mask, streams
-from pcnum.dropout.scaled import AT_ONCE, Window, outer_sums, scaled_block, widest, window
 from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.masks import Dropout, Factored, draw_mask, streams
+from pcnum.uncertainty.scaled import AT_ONCE, Window, outer_sums, scaled_block, widest, window
 
 HEADROOM = 1  # bit
 

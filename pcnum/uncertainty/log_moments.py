@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import scale_of
-from pcnum.dropout.masks import Sums
-from pcnum.dropout.moments import Moments, Paired
-from pcnum.dropout.scaled import window
+from pcnum.uncertainty.masks import Sums
+from pcnum.uncertainty.scaled import window
+from pcnum.uncertainty.treatments import Moments, Paired
 
 DAMPING = 0.7
 

@@ -21,9 +21,9 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.dropout.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
-from pcnum.dropout.masks import Dropout, Factored, Sums
 from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
+from pcnum.uncertainty.masks import Dropout, Factored, Sums
 
 _PIECE = 2**22  # values
 
