@@ -17,6 +17,7 @@ from circuits import all_states
 import pcnum
 from pcnum import limits
 
+pytestmark = pytest.mark.filterwarnings("ignore::pcnum.model.columns.DataWarning")
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame({
     "Colour": RNG.choice(["red", "green", "navy, dark", "None"], 60),
@@ -99,7 +100,6 @@ def test_a_variant_reads_as_the_clean_file_does(tmp_path, circuit, name):
         assert_same(pcnum.read_data(file), clean)
 
 
-@pytest.mark.filterwarnings("ignore:line 1 is left out as a title")
 @pytest.mark.parametrize(
     "content",
     [
@@ -298,7 +298,6 @@ def zipped(content):
         lambda: None,
     ],
 )
-@pytest.mark.filterwarnings("ignore:column 'n' differs")
 def test_a_file_past_a_limit_is_refused_without_a_large_allocation(tmp_path, make):
     file = write(tmp_path, (content := make()) or b"")
     if content is None:

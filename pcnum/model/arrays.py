@@ -14,7 +14,7 @@ def as_numpy(array: Any, name: str) -> np.ndarray:
     if present is not None:
         raise ValueError(
             f"{name} is a masked array with {np.count_nonzero(~present):,} of its {present.size:,} entries masked, "
-            "but each needs a value; only x and `observed` may have masked entries"
+            "but each needs a value; only x may have masked entries"
         )
     return values
 

@@ -8,6 +8,8 @@ from typing import IO
 import numpy as np
 
 from pcnum.limits import check_array
+from pcnum.tables.changes import Changes
+from pcnum.tables.labels import quoted
 
 
 def read_npy(stream: IO[bytes]) -> np.ndarray:
@@ -22,7 +24,7 @@ def read_npy(stream: IO[bytes]) -> np.ndarray:
     return array
 
 
-def read_npz(stream: IO[bytes], name: str | None) -> np.ndarray:
+def read_npz(stream: IO[bytes], name: str | None, changes: Changes) -> np.ndarray:
     """The array `name`, or else the only one that has rows and columns."""
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -33,6 +35,9 @@ def read_npz(stream: IO[bytes], name: str | None) -> np.ndarray:
             chosen = tables or members
             if len(chosen) > 1 or chosen[0] not in members:
                 raise ValueError(f"it holds the arrays {', '.join(members)}; choose one (array=, or --array)")
+            others = [member for member in members if member != chosen[0]]
+            if not name:
+                changes.add("left out", None, len(others), f"every array but {chosen[0]!r}: {quoted(others)}")
             with archive.open(f"{chosen[0]}.npy") as member:
                 return read_npy(member)
     except (zipfile.BadZipFile, NotImplementedError, RuntimeError, OSError) as error:
@@ -40,9 +45,10 @@ def read_npz(stream: IO[bytes], name: str | None) -> np.ndarray:
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    old = np.lib.format.read_magic(stream) == (1, 0)
+    version = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+        shape, _, dtype = read(stream)
     except (TokenError, SyntaxError, TypeError) as error:
         raise ValueError(f"its header is damaged ({error})") from error
     return shape, dtype

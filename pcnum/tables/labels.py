@@ -1,28 +1,34 @@
-"""From cells to categories: choosing a first table's labels, and reading any table by them."""
+"""Which columns are the variables, and which labels a first table gives them."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
-import numpy as np
-
-from pcnum.model.columns import Columns
-from pcnum.tables.cells import Cell, Cells, Column, check_labels, key, missing_keys, parse, warn
+from pcnum.model.columns import Columns, key, listing
+from pcnum.tables.cells import Cell, Cells, Column, Marks, check_label_count, parse
+from pcnum.tables.changes import Changes
 
 GREY_LEVELS = 256
-_COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?")
-_TRUTHS = {"false": 0, "true": 1}
+_WITH_COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?")
 _FEW_ROWS = 20
+_DROP = "leave it out (drop=, or --drop)"
 
 
-def choose_columns(cells: Cells, columns: Columns, least: int | None) -> Cells:
-    """The variables, in the order of `columns.names` if there are names on both sides. `least` is their number."""
+def variable_places(cells: Cells, columns: Columns, variables: int | None, changes: Changes) -> list[int]:
+    """The place in the table of each variable. `variables` is a circuit's number of them, or None for a first table.
+
+    Columns are matched by name if both sides have names, and otherwise by position.
+    """
     names = cells.names or [str(place) for place in range(len(cells.columns))]
-    keys, dropped = [key(name, columns.match_case) for name in names], {key(name) for name in columns.dropped}
+    keys = [key(name, columns.match_case) for name in names]
+    dropped = {key(name) for name in columns.dropped}
     kept = [place for place, name in enumerate(names) if key(name) not in dropped]
-    if least is None and (unknown := dropped - set(map(key, names))):
-        raise ValueError(f"it has no column {min(unknown)!r} to drop; it has {_some(names)}")
+    unknown = dropped - set(map(key, names))
+    if unknown and variables is None:
+        raise ValueError(f"it has no column {min(unknown)!r} to drop; it has {quoted(names)}")
+    for name, count in Counter(key(name) for name in names if key(name) in dropped).items():
+        if count > 1:
+            changes.add("left out", name, count * len(cells.rows), f"all {count} columns whose name reads as {name!r}")
     for name, count in Counter(keys[place] for place in kept).items():
         if not name:
             raise ValueError(
@@ -30,112 +36,124 @@ def choose_columns(cells: Cells, columns: Columns, least: int | None) -> Cells:
             )
         if count > 1:
             raise ValueError(f"{count} columns are named {names[keys.index(name)]!r}")
-    if not columns.names and least and set(names) == set(numbers := tuple(map(str, range(least)))):
-        columns = replace(columns, names=numbers)  # a data frame's own numbers, in any order
-    if cells.names and columns.names:
+
+    wanted = columns.names
+    if not wanted and variables and len(names) == variables and set(names) == set(map(str, range(variables))):
+        wanted = tuple(map(str, range(variables)))  # a data frame's own numbers, in any order
+    if cells.names and wanted:
         places = {keys[place]: place for place in kept}
-        if lacking := [name for name in columns.names if key(name, columns.match_case) not in places]:
-            raise ValueError(f"it lacks the circuit's columns {_some(lacking)}; it has {_some(names)}")
-        kept = [places.pop(key(name, columns.match_case)) for name in columns.names]
+        lacking = [name for name in wanted if key(name, columns.match_case) not in places]
+        if lacking:
+            raise ValueError(f"it lacks the circuit's columns {quoted(lacking)}; it has {quoted(names)}")
+        kept = [places.pop(key(name, columns.match_case)) for name in wanted]
         if places:
-            extra = _some([names[place] for place in places.values()])
-            raise ValueError(f"the circuit has no column {extra}; leave it out (drop=, or --drop)")
-    elif len(names) == least:
+            raise ValueError(f"the circuit has no column {quoted([names[n] for n in places.values()])}; {_DROP}")
+    elif len(names) == variables:
         kept = list(range(len(names)))
-    if least is not None and len(kept) != least:
-        raise ValueError(f"it has {len(kept):,} columns, but the circuit has {least:,} variables")
-    if not kept or not len(cells.columns[0].places):
-        raise ValueError("it has no rows of data" if kept else "it has no columns")
-    return replace(cells, names=[names[place] for place in kept], columns=[cells.columns[place] for place in kept])
+    if variables is not None and len(kept) != variables:
+        raise ValueError(f"it has {len(kept):,} columns, but the circuit has {variables:,} variables")
+    if not kept:
+        raise ValueError("it has no columns")
+    if not len(cells.rows):
+        raise ValueError("it has no rows of data")
+    return kept
 
 
-def learn_labels(cells: Cells, columns: Columns, categories: int | None, numbers: bool) -> Columns:
-    """Labels for a first table. With `numbers`, one that holds only categories' numbers needs none."""
+def learn_labels(
+    cells: Cells, columns: Columns, categories: int | None, changes: Changes
+) -> tuple[tuple[tuple[str, ...], ...] | None, int]:
+    """The labels of a first table, and its number of categories.
+
+    A table needs no labels if it holds only categories' numbers, and has no names or is given `categories`.
+    """
     assert cells.names
+    marks, limit = Marks(columns), categories or GREY_LEVELS
+    parsed = []
     for name, column in zip(cells.names, cells.columns, strict=True):
-        check_labels(name, len(column.values))
-    parsed = [_parse(column, columns) for column in cells.columns]
-    limit = categories or GREY_LEVELS
-    if numbers and all(_are_codes(values, limit) for values in parsed):
-        return columns
+        check_label_count(name, len(column.values))
+        values = map(parse, column.values)
+        parsed.append([None if value in marks and not column.declared else value for value in values])
+    if (categories or not columns.names) and all(map(_holds_codes, cells.columns, parsed, [limit] * len(parsed))):
+        largest = max((int(value) for values in parsed for value in values if value is not None), default=0)
+        return None, categories or shared_categories(largest)
+
     labels = []
-    for name, column, values in zip(cells.names, cells.columns, parsed, strict=True):
-        spellings: dict[str, Cell] = {}
-        for value in (value for value in values if value is not None):
-            if str(first := spellings.setdefault(key(value, columns.match_case), value)).split() != str(value).split():
-                warn(f"column {name!r}: {value!r} is read as {first!r}; to keep them apart, match the case")
-        if not spellings:
-            raise ValueError(f"column {name!r} has no values; leave it out (drop=, or --drop)")
-        found = list(spellings.values())
-        if not column.declared:
-            _check_kinds(name, cells, column, values)
-            found.sort(key=lambda value: (True, key(value), value) if isinstance(value, str) else (False, value))
-            if _are_codes(found, limit):
-                found = list(range(categories or max(2, int(found[-1] or 0) + 1)))
-        labels.append(tuple(map(str, found)))
-    return replace(columns, labels=tuple(labels))
+    for name, column, found in zip(cells.names, cells.columns, parsed, strict=True):
+        if all(value is None for value in found):
+            raise ValueError(f"column {name!r} has no values; {_DROP}")
+        if column.declared:
+            labels.append(_declared_labels(name, column))
+        else:
+            _check_values(name, cells, column, found, changes)
+            labels.append(_sorted_labels(found, columns.match_case, categories))
+    return tuple(labels), max(map(len, labels))
 
 
-def encode(cells: Cells, columns: Columns, categories: int, unseen_missing: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The categories [rows, variables], and where a cell is not missing. With `categories` 0, real numbers."""
-    assert cells.names
-    shape = len(cells.columns[0].places), len(cells.columns)
-    x: np.ndarray = np.zeros(shape, code_type(categories))
-    observed = np.ones(shape, bool)
-    for variable, (name, column) in enumerate(zip(cells.names, cells.columns, strict=True)):
-        labels = columns.labels[variable] if columns.labels else ()
-        known = {key(label, columns.match_case): code for code, label in enumerate(labels)}
-        codes = np.full(len(column.values) + 1, np.nan)
-        for place, value in enumerate(_parse(column, columns)):
-            if value is None:
-                continue
-            number = _TRUTHS.get(key(value), value)
-            code = known.get(key(value, columns.match_case)) if labels else number
-            if isinstance(code, int | float) and (not categories or _are_codes([code], categories)):
-                codes[place] = code
-            elif not unseen_missing and (column.places == place).any():
-                allowed = f"a whole number from 0 to {categories - 1}" if categories else "a number"
-                raise ValueError(
-                    f"{cells.where(column.first_row(place))}, column {name!r}: {value!r} is not "
-                    f"{'one of its labels, ' + _some(labels) if labels else allowed}. "
-                    "To marginalise such cells, give unseen='missing', or --unseen missing"
-                )
-        x[:, variable], observed[:, variable] = np.nan_to_num(codes)[column.places], (codes == codes)[column.places]
-    return x, observed
+def shared_categories(largest: int) -> int:
+    """How many categories unnamed columns share. Bright pixels stand for all grey levels."""
+    return GREY_LEVELS if largest >= GREY_LEVELS // 2 else max(2, largest + 1)
 
 
-def code_type(categories: int) -> type:
-    return np.float64 if not categories else np.uint8 if categories <= 256 else np.int32
+def is_code(value: Cell, limit: int) -> bool:
+    return isinstance(value, int) and 0 <= value < limit
 
 
-def _parse(column: Column, columns: Columns) -> list[Cell]:
-    missing = set() if column.declared else missing_keys(columns)
-    return [parse(value, missing) for value in column.values]
+def quoted(texts: Sequence[str]) -> str:
+    return listing([repr(text) for text in texts], 8)
 
 
-def _are_codes(values: Sequence[Cell], limit: int) -> bool:
-    return all(value is None or (isinstance(value, int) and 0 <= value < limit) for value in values)
+def _holds_codes(column: Column, values: list[Cell], limit: int) -> bool:
+    """True if the values can be their own categories, with declared ones staying apart and in their order."""
+    if not all(value is None or is_code(value, limit) for value in values):
+        return False
+    codes = [int(value) for value in values if value is not None]
+    return not column.declared or codes == sorted(set(codes))
 
 
-def _check_kinds(name: str, cells: Cells, column: Column, values: list[Cell]) -> None:
+def _declared_labels(name: str, column: Column) -> tuple[str, ...]:
+    labels = [value if isinstance(value, str) else str(parse(value)) for value in column.values if str(value).strip()]
+    label, count = Counter(labels).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"column {name!r} declares {count} categories that are written {label!r}; rename them")
+    return tuple(labels)
+
+
+def _sorted_labels(values: list[Cell], match_case: bool, categories: int | None) -> tuple[str, ...]:
+    """Numbers and then text, each under its first spelling. Small whole numbers get every number below them too."""
+    spellings: dict[str, Cell] = {}
+    for value in values:
+        if value is not None:
+            spellings.setdefault(key(value, match_case), value)
+    numbers = sorted(value for value in spellings.values() if isinstance(value, int | float))
+    texts = sorted((value for value in spellings.values() if isinstance(value, str)), key=lambda t: (key(t), t))
+    if not texts and all(is_code(number, categories or GREY_LEVELS) for number in numbers):
+        numbers = list(range(categories or max(2, int(numbers[-1]) + 1)))
+    return (*map(str, numbers), *texts)
+
+
+def _check_values(name: str, cells: Cells, column: Column, values: list[Cell], changes: Changes) -> None:
     """Refuse measurements, and point out a column that may not hold what its author thinks."""
-    odd = [n for n, v in enumerate(values) if isinstance(v, float) or (isinstance(v, str) and _COMMA.fullmatch(v))]
-    texts = [n for n, v in enumerate(values) if isinstance(v, str) and not _COMMA.fullmatch(v)]
-    if odd and len(odd) >= len(texts):
+
+    def where(place: int) -> str:
+        return f"{cells.where(column.first_row(place))}, column {name!r}"
+
+    fractions, texts = [], []
+    for place, value in enumerate(values):
+        if isinstance(value, float) or (isinstance(value, str) and _WITH_COMMA.fullmatch(value)):
+            fractions.append(place)
+        elif isinstance(value, str):
+            texts.append(place)
+    if fractions and len(fractions) >= len(texts):
         raise ValueError(
-            f"{cells.where(column.first_row(odd[0]))}, column {name!r}: {values[odd[0]]!r} is not plainly a whole "
-            "number, and a circuit's variables are categories. Bin the column, or leave it out (drop=, or --drop)"
+            f"{where(fractions[0])}: {values[fractions[0]]!r} is not plainly a whole number, "
+            f"and a circuit's variables are categories. Bin the column, or {_DROP}"
         )
     if texts and any(isinstance(value, int) for value in values):
-        warn(
-            f"{cells.where(column.first_row(texts[0]))}, column {name!r}: {values[texts[0]]!r} stands among numbers, "
-            "and is read as a label. If it marks a missing cell, say so (missing=, or --missing)"
-        )
-    for place in [place for place in texts if "\n" in str(values[place])][:1]:
-        warn(f"{cells.where(column.first_row(place))}, column {name!r}: a label spans lines. Is a quote astray?")
+        count = column.counts()[texts].sum()
+        detail = f"{where(texts[0])}: {values[texts[0]]!r} stands among numbers (cells of text: {count:,})"
+        changes.add("among numbers", name, count, detail)
+    broken = [place for place in texts if "\n" in str(values[place])]
+    if broken:
+        changes.add("several lines", name, column.counts()[broken].sum(), f"{where(broken[0])}: a label spans lines")
     if len(values) == len(column.places) > _FEW_ROWS:
-        warn(f"column {name!r} differs in every row. If it is an identifier, leave it out (drop=, or --drop)")
-
-
-def _some(texts: Sequence[str], most: int = 8) -> str:
-    return ", ".join(map(repr, texts[:most])) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+        changes.add("identifier", name, len(values), f"column {name!r} differs in every row")

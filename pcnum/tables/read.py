@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,28 +16,48 @@ from torch import Tensor
 
 from pcnum.datasets.idx import parse_idx
 from pcnum.limits import MAX_CATEGORIES, MAX_FILE, check_array, one_of, whole_number
-from pcnum.model.arrays import as_numpy
+from pcnum.model.arrays import to_array, values_and_mask
 from pcnum.model.circuit import Circuit
-from pcnum.model.columns import Columns
+from pcnum.model.columns import MISSING, Columns
 from pcnum.model.structures import TABLE_TREES, image_tree, table_tree
 from pcnum.tables.arrays import read_npy, read_npz
-from pcnum.tables.cells import Cells, frame_cells
-from pcnum.tables.labels import GREY_LEVELS, choose_columns, code_type, encode, learn_labels
+from pcnum.tables.cells import Cells, frame_cells, is_numbering
+from pcnum.tables.changes import Changes
+from pcnum.tables.codes import Encoder
+from pcnum.tables.labels import GREY_LEVELS, learn_labels, shared_categories, variable_places
 from pcnum.tables.text import text_cells
-
-_CHECKED_AT_ONCE = 2**22  # values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Data:
-    """Categories `x`, [rows, variables] or as images. `observed` is False at missing cells, or None if none is."""
+    """A table as `read_data` understood it. Every function that takes `x` takes it, and `data[rows]` takes rows.
+
+    Args:
+        x: The categories' numbers, as [rows, variables] or as images. For Gaussian leaves, real numbers.
+        observed: A mask that is False at the missing cells, or None if there are none.
+        columns: The variables' names and labels.
+        categories: The largest number of categories of a variable, or 0 for real numbers.
+        label: The name of the source, for titles and tables.
+        lines: Each row's line in a CSV file, or None.
+        changes: What the warnings said of the whole table, with a row for each kind and column.
+        reordered: Whether the columns were put into another order, to match a circuit's.
+
+    Example:
+        >>> data = pcnum.read_data(pd.DataFrame({"pet": ["dog", "?", "cat"]}))
+        >>> data.observed.tolist()
+        [[True], [False], [True]]
+        >>> data.changes[["kind", "column", "number"]].values.tolist()
+        [['missing', 'pet', 1]]
+    """
 
     x: Tensor
     observed: Tensor | None
     columns: Columns
     categories: int
     label: str
-    lines: np.ndarray | None = None  # each row's, in a CSV file
+    lines: np.ndarray | None = None
+    changes: pd.DataFrame = field(default_factory=lambda: Changes().frame(), kw_only=True)
+    reordered: bool = field(default=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -55,7 +75,14 @@ class Data:
         )
 
     def frame(self) -> pd.DataFrame:
-        """The table as it was understood."""
+        """Show the table as it was understood.
+
+        Returns:
+            A data frame of labels, with NaN in the missing cells.
+        Example:
+            >>> pcnum.read_data(pd.DataFrame({"pet": ["dog", "DOG"]})).frame()["pet"].tolist()
+            ['dog', 'dog']
+        """
         return self.columns.decode(self.x, self.observed)
 
 
@@ -75,65 +102,125 @@ def read_data(
     unseen: str = "error",
     array: str | None = None,
 ) -> Data:
-    """Read a CSV, NPY, NPZ or IDX file, gzipped or not, a data frame or an array. See docs/tables.md.
+    """Read a file, a data frame or an array as a circuit's variables.
 
-    With a `circuit`, it is read as the circuit's own table was: columns by their names, and cells by their labels.
+    Whatever is left out, merged or read as missing is counted by column in a `DataWarning`.
+
+    Args:
+        source: A CSV, NPY, NPZ or IDX file, which may be gzipped; a data frame; an array or tensor; or a `Data`.
+        circuit: Read as this circuit's own table was read: columns by their names, and cells by their labels.
+        header: The line of a CSV file's header, or 0 if it has none. By default it is found.
+        separator: A CSV file's separator. By default it is found.
+        missing: The marks of a missing cell, in place of NA, ? and the like. With `[]`, only empty cells are missing.
+        drop: The columns to leave out: by name, or counted from 0 if they have no names.
+        match_case: Whether letter case tells labels apart. By default it does not.
+        categories: The number of categories for columns of small whole numbers.
+        unseen: What a label is that the circuit does not know: an "error", or "missing".
+        array: The name of the array in an NPZ file.
+    Returns:
+        The table as a `Data`.
+    Example:
+        >>> pd.DataFrame({"pet": ["dog", "cat", "dog"], "year": [2024, 1999, 1999]}).to_csv("pets.csv", index=False)
+        >>> data = pcnum.read_data("pets.csv")
+        >>> data.columns.labels
+        (('cat', 'dog'), ('1999', '2024'))
+        >>> data.x.tolist()
+        [[1, 1], [0, 0], [1, 0]]
     """
     if circuit is not None and not isinstance(circuit, Circuit):
         raise ValueError(f"expected a pcnum.Circuit, not a {type(circuit).__name__}")
-    separator = "\t" if separator == r"\t" else separator  # as a shell passes it
+    if separator == r"\t":  # as a shell passes it
+        separator = "\t"
     if separator is not None and (not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n'):
         raise ValueError(f"the separator must be one character, not {separator!r}")
-    columns = (circuit and circuit.columns) or Columns()
+    if header is not None:
+        header = whole_number("header", int(header) if isinstance(header, bool) else header, 0)
+    if categories is not None:
+        categories = whole_number("categories", categories, 2, MAX_CATEGORIES)
+    one_of("unseen", unseen, ("error", "missing"))
+
+    columns = Columns()
+    if circuit is not None and circuit.columns:
+        columns = circuit.columns
+    elif isinstance(source, Data):
+        columns = Columns(missing=source.columns.missing, match_case=source.columns.match_case)
+    dropped = _texts(drop)
     columns = replace(
         columns,
         missing=columns.missing if missing is None else _texts(missing),
-        dropped=tuple(dict.fromkeys((*columns.dropped, *_texts(drop)))),
+        dropped=tuple(dict.fromkeys((*columns.dropped, *dropped))),
         match_case=columns.match_case if match_case is None else match_case,
     )
-    header = None if header is None else whole_number("header", +header if isinstance(header, bool) else header, 0)
-    if categories is not None:
-        categories = whole_number("categories", categories, 2, MAX_CATEGORIES)
-    lenient = one_of("unseen", unseen, ("error", "missing")) == "missing"
+    changes = Changes()
+    encoder = Encoder(
+        columns,
+        circuit.categories if circuit else categories or 0,
+        changes,
+        allow_unseen=unseen == "missing",
+        first_table=circuit is None,
+        new_marks=missing is not None,
+        count_gaps=not isinstance(source, Data),
+    )
+    variables = circuit.variables if circuit else None
+
+    label, lines = "the data frame" if isinstance(source, pd.DataFrame) else "the array", None
     if isinstance(source, Data):
-        same = circuit is None or (source.columns.names, source.columns.labels) == (columns.names, columns.labels)
-        if same and (missing, match_case, categories) == (None, None, None) and not _texts(drop):
+        same_labels = missing is None and match_case is None
+        same_columns = (source.columns.names, source.columns.labels) == (columns.names, columns.labels)
+        if same_labels and categories is None and not dropped and (circuit is None or same_columns):
             return source
-        kept: dict[str, Any] = {"label": source.label, "lines": source.lines}
-        options: dict[str, Any] = {"missing": missing, "drop": drop, "match_case": match_case, "categories": categories}
-        return replace(read_data(source.frame().astype(object), circuit, unseen=unseen, **options), **kept)
-    is_file = isinstance(source, str | os.PathLike)
-    label = Path(source).name if is_file else "the data frame" if isinstance(source, pd.DataFrame) else "the array"
+        label, lines = source.label, source.lines
+        source = _undo(source, keep_labels=same_labels and circuit is None)
     try:
-        if is_file:
-            source = _open(Path(source), array, (separator, header, columns, circuit.variables if circuit else 0))
-        x, observed, columns, count = _categories(source, circuit, columns, categories, lenient)
+        if isinstance(source, str | os.PathLike):
+            label = Path(source).name
+            source = _open(Path(source), array, separator, header, columns, variables or 0, changes)
+        if isinstance(source, Cells):
+            data, lines = _from_cells(source, variables, encoder), source.rows
+        elif isinstance(source, pd.DataFrame):
+            data = _from_frame(source, variables, encoder)
+        else:
+            data = _from_array(to_array(source, "it"), variables, encoder)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"cannot read {label}: it is damaged or cut off ({error})") from error
     except ValueError as error:
-        raise ValueError(f"cannot read {label}: {error}") from error
-    mask = None if observed is None or observed.all() else torch.from_numpy(observed)
-    return Data(torch.from_numpy(x), mask, columns, count, label, source.rows if isinstance(source, Cells) else None)
+        doubt = f". Note that {changes.message('header')}" if changes.total("header") else ""
+        raise ValueError(f"cannot read {label}: {error}{doubt}") from error
+    changes.warn(label)
+    return replace(data, label=label, lines=lines, changes=changes.frame())
 
 
 def circuit_for(data: Any, components: int = 64, tree: str | None = None, *, seed: int = 0) -> Circuit:
-    """An untrained circuit that remembers the table's columns. A category without a label has probability 0.
+    """Make an untrained circuit for a table. It remembers the table's columns, and reads other tables by them.
 
-    `data` is anything that `read_data` takes. `tree` is by default "neighbor" for images, and "balanced" otherwise.
+    A column with fewer labels than the widest gives its spare categories the probability 0.
+
+    Args:
+        data: Anything that `read_data` takes.
+        components: The number of components in each region.
+        tree: The name of a tree of `table_tree` or `image_tree`. By default "balanced", or "neighbor" for images.
+        seed: The seed of the weights, and of a random tree.
+    Returns:
+        A float32 circuit with random weights.
+    Example:
+        >>> pets = pd.DataFrame({"pet": ["dog", "cat"], "tame": ["yes", "no"]})
+        >>> circuit = pcnum.circuit_for(pets, components=4)
+        >>> circuit.variables, circuit.categories
+        (2, 2)
     """
-    bare, data = not isinstance(data, SOURCES), read_data(data)
-    if bare and data.columns.labels:
+    table = read_data(data)
+    if table.columns.labels and not isinstance(data, SOURCES):
         raise ValueError(
             "this array's values are labels, and not the categories' numbers from 0, as a bare array's must be; "
             "give pcnum.read_data(array) here and wherever you would give the array"
         )
-    shape = data.x.shape[1:]
+    shape = table.x.shape[1:]
     if len(shape) == 2 and tree not in TABLE_TREES:
         graph = image_tree(shape[0], shape[1], tree or "neighbor")
     else:
         graph = table_tree(math.prod(shape), tree or "balanced", seed=seed)
-    circuit = Circuit.random(graph, components, data.categories, seed)
-    set_columns(circuit, data.columns)
+    circuit = Circuit.random(graph, components, table.categories, seed)
+    set_columns(circuit, table.columns)
     return circuit
 
 
@@ -149,9 +236,10 @@ def training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
     """`x`, and the columns that the circuit has after training on it: those of the first table that it meets."""
     if not isinstance(circuit, Circuit) or not isinstance(x, SOURCES) or circuit.columns:
         return x, getattr(circuit, "columns", None)
-    if not circuit.categories:
-        return x, None
-    data = read_data(x, categories=min(max(2, circuit.categories), MAX_CATEGORIES))
+    if circuit.categories:
+        data = read_data(x, categories=min(max(2, circuit.categories), MAX_CATEGORIES))
+    else:
+        data = read_data(x, circuit)
     columns = data.columns.fitting(circuit.variables, circuit.categories)
     return replace(data, columns=Columns()), columns
 
@@ -160,79 +248,113 @@ def _texts(given: Iterable[str | int]) -> tuple[str, ...]:
     return tuple(map(str, [given] if isinstance(given, str | int | float) else given))
 
 
-def _open(path: Path, array: str | None, text: tuple[Any, ...]) -> np.ndarray | Cells:
-    """By its first bytes, since IDX files have no suffix to go by."""
+def _undo(data: Data, keep_labels: bool) -> pd.DataFrame | np.ndarray:
+    """The source that gives `data`, to be read again. With `keep_labels`, its labels are declared categories."""
+    if not data.columns.names and not data.columns.labels:
+        return np.ma.MaskedArray(data.x.cpu().numpy(), False if data.observed is None else ~data.observed.cpu().numpy())
+    frame = data.frame()
+    labelled = zip(frame.columns, data.columns.labels or (), strict=False)
+    return frame.astype({name: object for name, labels in labelled if not keep_labels or is_numbering(labels)})
+
+
+def _open(
+    path: Path,
+    array: str | None,
+    separator: str | None,
+    header: int | None,
+    columns: Columns,
+    variables: int,
+    changes: Changes,
+) -> np.ndarray | Cells:
+    """Tell the format by the file's first bytes, since IDX files have no suffix to go by."""
     if path.exists() and not path.is_file():
         raise ValueError("it is a folder or a device, not a file")
-    if (size := path.stat().st_size) > MAX_FILE:
+    size = path.stat().st_size
+    if size > MAX_FILE:
         raise ValueError(f"it has {size >> 20:,} MiB, and the limit is {MAX_FILE >> 20:,}")
     with path.open("rb") as file:
-        stream: IO[bytes] = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # type: ignore[assignment]
+        stream: IO[bytes] = file
+        if file.peek(2)[:2] == b"\x1f\x8b":
+            stream = gzip.GzipFile(fileobj=file)  # type: ignore[assignment]
         start = stream.read(6)
         stream.seek(0)
         if start == b"\x93NUMPY":
             return read_npy(stream)
         if start[:4] in (b"PK\3\4", b"PK\5\6") and stream is file:
-            return read_npz(stream, array)
-        return parse_idx(stream)[0] if start[:2] == b"\0\0" else text_cells(stream, *text)
+            return read_npz(stream, array, changes)
+        if start[:2] == b"\0\0":
+            return parse_idx(stream)[0]
+        return text_cells(stream, separator, header, columns, variables, changes)
 
 
-def _categories(
-    source: Any, circuit: Circuit | None, columns: Columns, categories: int | None, lenient: bool
-) -> tuple[np.ndarray, np.ndarray | None, Columns, int]:
-    shape: tuple[int, ...] = ()
-    if not isinstance(source, Cells | pd.DataFrame):
-        if isinstance(source, np.ndarray) and (source.dtype.names or source.dtype.kind in "USO"):
-            source = pd.DataFrame(source.astype(str) if source.dtype.kind == "S" else source)
-        else:
-            values = _samples(as_numpy(source, "it"))
-            plain = not (columns.labels or columns.dropped or set(columns.missing) - set(Columns.missing))
-            if plain and (found := _numbers(values, circuit, categories, lenient)):
-                return found[0], found[1], columns, found[2]
-            source, shape = pd.DataFrame(values.reshape(len(values), -1)), () if columns.dropped else values.shape
-    cells = source if isinstance(source, Cells) else frame_cells(source)
-    chosen = choose_columns(cells, columns, circuit.variables if circuit else None)
-    if circuit is None:
-        named = replace(columns, names=tuple(chosen.names) if cells.names and chosen.names else None)
-        columns = learn_labels(chosen, named, categories, numbers=bool(categories) or not cells.names)
-    count = circuit.categories if circuit else max(map(len, columns.labels or ()), default=categories or GREY_LEVELS)
-    x, observed = encode(chosen, columns, count, lenient)
-    if circuit is None and not columns.labels:
-        count = categories or _levels(int(x.max()))
-    return x.reshape(shape or x.shape), observed.reshape(shape or x.shape), columns, count
+def _from_cells(cells: Cells, variables: int | None, encoder: Encoder) -> Data:
+    columns = encoder.columns
+    places = variable_places(cells, columns, variables, encoder.changes)
+    names = [cells.names[place] if cells.names else str(place) for place in places]
+    if cells.names and not columns.names and (encoder.first_table or not encoder.categories):
+        columns = replace(columns, names=tuple(names))
+    elif columns.names:
+        names = list(columns.names)
+    cells = replace(cells, names=names, columns=[cells.columns[place] for place in places])
+    if encoder.first_table:
+        labels, categories = learn_labels(cells, columns, encoder.categories or None, encoder.changes)
+        encoder = replace(encoder, columns=replace(columns, labels=labels), categories=categories)
+        columns = encoder.columns
+    return replace(_data(*encoder.cells(cells), columns, encoder.categories), reordered=places != sorted(places))
 
 
-def _samples(values: np.ndarray) -> np.ndarray:
-    if values.ndim < 2 or not values.size:
-        raise ValueError(f"its array has the shape {list(values.shape)}, not [rows, variables] or [images, h, w]")
-    check_array(values.shape, values.itemsize)
-    sides = [side for side in values.shape[1:] if side > 1]
-    return values.reshape(len(values), *sides if len(sides) == 2 else [-1])
+def _from_frame(frame: pd.DataFrame, variables: int | None, encoder: Encoder) -> Data:
+    for name in frame.index.names:
+        if name is not None:
+            encoder.changes.add("left out", str(name), len(frame), f"the {len(frame):,} cells of the index {name!r}")
+    return _from_cells(frame_cells(frame), variables, encoder)
 
 
-def _numbers(
-    values: np.ndarray, circuit: Circuit | None, categories: int | None, lenient: bool
-) -> tuple[np.ndarray, np.ndarray | None, int] | None:
-    """An array that holds the categories' own numbers, with NaN where missing. None if a first one needs labels."""
-    count = circuit.categories if circuit else categories or GREY_LEVELS
-    if circuit and values[0].size != circuit.variables:
-        raise ValueError(f"a row has {values[0].size:,} values, but the circuit has {circuit.variables:,} variables")
-    x, observed = np.zeros(values.shape, code_type(count)), np.empty(values.shape, bool)
-    step = 1 + _CHECKED_AT_ONCE // values[0].size
-    for start in range(0, len(values), step):
-        block = values[start : start + step].astype(np.float64)
-        fraction = (block != np.floor(block)) & ~np.isnan(block) if count else np.zeros(block.shape, bool)
-        good = (block >= 0) & (block < count) & ~fraction if count else np.isfinite(block)
-        for place in np.argwhere(~good & ~np.isnan(block))[: not lenient].tolist():
-            if circuit is None and not categories and not fraction.any():
-                return None
-            hint = "; if images were scaled to [0, 1], save the original grey levels" * bool(0 < block[*place] < 1)
-            allowed = f"a whole number from 0 to {count - 1}" if count else "a finite number"
-            raise ValueError(f"the value at {[start + place[0], *place[1:]]} is {block[*place]:g}, not {allowed}{hint}")
-        x[start : start + step], observed[start : start + step] = np.where(good, block, 0), good
-    return x, observed, count if circuit or categories else _levels(int(x.max()))
+def _from_array(array: np.ndarray, variables: int | None, encoder: Encoder) -> Data:
+    """An array of the categories' own numbers is checked as a whole, and any other is read as a data frame."""
+    if not array.ndim:
+        raise ValueError(f"it is neither a file, a data frame nor an array, but {array.item()!r:.60}")
+    if array.dtype.names:
+        return _from_frame(pd.DataFrame({name: _unmask(array[name]) for name in array.dtype.names}), variables, encoder)
+    if array.dtype.kind in "USO":
+        return _from_frame(pd.DataFrame(_unmask(array)), variables, encoder)
+    if array.ndim < 2 or not array.size:
+        raise ValueError(f"its array has the shape {list(array.shape)}, not [rows, variables] or [images, h, w]")
+    check_array(array.shape, array.itemsize)
+    sides = [side for side in array.shape[1:] if side > 1]
+    array = array.reshape(len(array), *sides) if len(sides) == 2 else array.reshape(len(array), -1)
+    values, present = values_and_mask(array, "it")
+
+    columns = encoder.columns
+    needs_labels = bool(columns.labels or columns.dropped or set(columns.missing) - set(MISSING))
+    find_categories = encoder.first_table and not encoder.categories
+    if find_categories and not needs_labels:
+        least, largest = (float(extreme.reduce(values, axis=None)) for extreme in (np.fmin, np.fmax))  # NaN aside
+        needs_labels = least < 0 or largest >= GREY_LEVELS
+    if needs_labels:
+        data = _from_frame(pd.DataFrame(_unmask(array.reshape(len(array), -1))), variables, encoder)
+        if data.x.numel() < array.size:  # columns were dropped, so images have lost their shape
+            return data
+        observed = None if data.observed is None else data.observed.reshape(array.shape)
+        return replace(data, x=data.x.reshape(array.shape), observed=observed)
+    if variables and values[0].size != variables:
+        raise ValueError(f"a row has {values[0].size:,} values, but the circuit has {variables:,} variables")
+    if find_categories:
+        x, seen = replace(encoder, categories=GREY_LEVELS).numbers(values, present)
+        return _data(x, seen, columns, shared_categories(int(x.max())))
+    return _data(*encoder.numbers(values, present), columns, encoder.categories)
 
 
-def _levels(largest: int) -> int:
-    """How many categories unnamed columns share. Bright pixels stand for all grey levels."""
-    return GREY_LEVELS if largest >= GREY_LEVELS // 2 else max(2, largest + 1)
+def _unmask(array: np.ndarray) -> np.ndarray:
+    """An array for pandas, with text in place of bytes, and None in place of a masked entry."""
+    values = np.asarray(array)
+    if values.dtype.kind == "S":
+        values = values.astype(str)
+    if np.ma.is_masked(array):
+        values = values.astype(object)
+        values[np.ma.getmaskarray(array)] = None
+    return values
+
+
+def _data(x: np.ndarray, observed: np.ndarray, columns: Columns, categories: int) -> Data:
+    return Data(torch.from_numpy(x), None if observed.all() else torch.from_numpy(observed), columns, categories, "")
