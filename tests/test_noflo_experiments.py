@@ -150,7 +150,7 @@ def test_tables_show_the_spread_the_cap_and_what_was_not_run():
     ours = density_table(density, 3)["ours"]
     assert ours["NoFlo"]["mnist", 64] == f"1.5000 ± {math.sqrt(0.5):.4f} (2 seeds)"
     assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
-    assert (ours == "not run").sum(axis=None) == 6 * 3 * 2 - 2
+    assert (ours == "not run").to_numpy().sum() == 6 * 3 * 2 - 2
     assert (density_table(pd.DataFrame(), 2)["ours"] == "not run").all(axis=None) and summarise(density, "em").empty
 
 
