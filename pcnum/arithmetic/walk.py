@@ -1,5 +1,6 @@
 """The one walk through a circuit's layers, in any arithmetic."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol
@@ -24,12 +25,20 @@ class Arithmetic(Protocol):
     def layer_sums(self, stored: Any, products: Any) -> Value: ...
 
 
+def select(table: Tensor, index: Tensor) -> Tensor:
+    """The rows `index` of `table`, with a gradient that is the same in every run.
+
+    Where an index repeats, CUDA adds up the gradient of `index_select` in any order, and that of indexing after a sort.
+    """
+    return table[index].contiguous() if table.is_cuda else table.index_select(0, index)
+
+
 def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
     """The rows [variables, batch, ...] of `table` that the codes pick, and `one` where they marginalise."""
     variables, categories, *rest = table.shape
     marginalised = codes.T.eq(categories).contiguous()
     rows = codes.T.masked_fill(marginalised, 0) + categories * torch.arange(variables, device=codes.device)[:, None]
-    picked = table.flatten(0, 1).index_select(0, rows.reshape(-1)).view(variables, -1, *rest)
+    picked = select(table.flatten(0, 1), rows.reshape(-1)).view(variables, -1, *rest)
     if not marginalised.any():
         return picked
     return torch.where(marginalised.view(*rows.shape, *[1] * len(rest)), one, picked)
@@ -37,11 +46,13 @@ def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
 
 def products(scheme: Arithmetic, layer: Layer, earlier: Sequence[Value]) -> Value:
     """Each region's products of its children, given the values of the earlier layers."""
-    indices = layer.taken.split([count for _, count in layer.sources])
-    taken = [_take(earlier[source], index) for (source, _), index in zip(layer.sources, indices, strict=True)]
-    children = _join(taken, layer.arranged)
+    return _multiply(scheme, layer, [_take(earlier[source], index) for source, index in layer.indices()])
+
+
+def _multiply(scheme: Arithmetic, layer: Layer, taken: Sequence[Value]) -> Value:
+    """The products of the children that were `taken` from each of the layer's sources."""
     sizes = [regions for arity, regions in layer.groups for _ in range(arity)]
-    places = (assemble(children, piece) for piece in zip(*(part.split(sizes) for part in parts(children)), strict=True))
+    places = iter(_split(_join(taken, layer.arranged), sizes))
     if isinstance(layer, ElementwiseLayer):
         return _join([scheme.product(list(islice(places, arity))) for arity, _ in layer.groups], layer.restored)
     arity = layer.child_regions.shape[-1]
@@ -55,15 +66,39 @@ def apply_layer(scheme: Arithmetic, layer: Layer, stored: Any, earlier: Sequence
 
 def walk(circuit: Circuit, scheme: Arithmetic, leaves: Value, weights: Iterable[Any]) -> Iterator[Value]:
     """Yield the values of layer 0, 1, ... up to the root, from the leaves' value and each layer's stored weights."""
-    values = [leaves]
-    yield values[-1]
-    for layer, stored in zip(circuit.layers, weights, strict=True):
-        values.append(apply_layer(scheme, layer, stored, values))
-        yield values[-1]
+    readers: dict[int, dict[int, Tensor]] = defaultdict(dict)  # for each layer, who takes which of its regions
+    for number, layer in enumerate(circuit.layers, start=1):
+        for source, index in layer.indices():
+            readers[source][number] = index
+    taken: dict[int, list[Value]] = defaultdict(list)
+    value = leaves
+    yield value
+    for number, (layer, stored) in enumerate(zip(circuit.layers, weights, strict=True), start=1):
+        for reader, children in _hand_out(value, readers.pop(number - 1)):
+            taken[reader].append(children)
+        value = scheme.layer_sums(stored, _multiply(scheme, layer, taken.pop(number)))
+        yield value
+
+
+def _hand_out(value: Value, indices: dict[int, Tensor]) -> Iterator[tuple[int, Value]]:
+    """Every reader's regions, in one gather.
+
+    The gradient of each gather is as large as the whole value. With one for each reader, a chain's backward pass would
+    grow with the square of its length.
+    """
+    gathered = _take(value, torch.cat(list(indices.values())))
+    return zip(indices, _split(gathered, [len(index) for index in indices.values()]), strict=True)
 
 
 def _take(value: Value, index: Tensor) -> Value:
-    return map_parts(lambda part: part.index_select(0, index), value)
+    return map_parts(lambda part: select(part, index), value)
+
+
+def _split(value: Value, sizes: list[int]) -> list[Value]:
+    """Consecutive runs of the value's regions."""
+    if len(sizes) == 1:
+        return [value]
+    return [assemble(value, piece) for piece in zip(*(part.split(sizes) for part in parts(value)), strict=True)]
 
 
 def _join(values: Sequence[Value], order: Tensor) -> Value:

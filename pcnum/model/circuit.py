@@ -133,8 +133,7 @@ class Circuit(nn.Module):
         """`circuit(x)` is `log_likelihood(circuit, x)`, with the same arguments."""
         from pcnum.inference import log_likelihood  # which imports this module
 
-        named = {} if scheme is None else {"scheme": scheme}
-        return log_likelihood(self, x, dtype=dtype, observed=observed, device=device, path=path, tf32=tf32, **named)
+        return log_likelihood(self, x, scheme, dtype, observed, device=device, path=path, tf32=tf32)
 
     def to_arrays(self) -> Arrays:
         """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""

@@ -96,6 +96,11 @@ class Layer(Table):
         for name, index in wiring.items():
             self.register_buffer(name, torch.from_numpy(index).to(logits.device), persistent=False)
 
+    def indices(self) -> list[tuple[int, Tensor]]:
+        """Each earlier layer that holds children of this one, and their places in it."""
+        pieces = self.taken.split([count for _, count in self.sources])
+        return [(source, piece) for (source, _), piece in zip(self.sources, pieces, strict=True)]
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], *others: Any, **keywords: Any) -> None:
         state_dict.update(vars(self).pop("_handed_state", {}))  # from `LayerList`
         super()._load_from_state_dict(state_dict, *others, **keywords)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -12,7 +13,7 @@ import pandas as pd
 import torch
 
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name
-from pcnum.arithmetic.schemes import SCHEMES, PowerOfTwo, Scheme, check_scheme
+from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, PowerOfTwo, Scheme, check_scheme
 from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.inference import log_likelihood
@@ -80,15 +81,23 @@ def choose_precision(
     calls = [partial(log_likelihood, circuit, scheme=scheme, dtype=dtype) for scheme, dtype in plan]
     rows, seconds = [], {}
     for number, ((scheme, dtype), call) in enumerate(zip(plan, calls, strict=True)):
-        call(x[:1], observed=None if observed is None else observed[:1])  # which compiles any kernels
-        elapsed, log_p = timed(circuit.device, partial(call, observed=observed), x)
-        errors = np.abs(truth.error_of(log_p.view(len(x), -1).cpu().numpy()))
+        try:
+            call(x[:1], observed=None if observed is None else observed[:1])  # which compiles any kernels
+            elapsed, log_p = timed(circuit.device, partial(call, observed=observed), x)
+            errors = np.abs(truth.error_of(log_p.view(len(x), -1).cpu().numpy()))
+        except ExponentOverflow:  # the scheme cannot hold an input at all
+            elapsed, errors = math.nan, np.array([math.inf])
         errors, seconds[number] = np.nan_to_num(errors, nan=math.inf, posinf=math.inf), [elapsed]
-        path = choose_evaluator(circuit, scheme, dtype, "auto").path
-        rows.append({
-            "scheme": scheme.name, "dtype": dtype_name(dtype), "path": path,
-            "meets": errors.max() + doubt <= tolerance, "max_error": errors.max(), "median_error": np.median(errors),
-        })  # fmt: skip
+        rows.append(
+            {
+                "scheme": scheme.name,
+                "dtype": dtype_name(dtype),
+                "path": choose_evaluator(circuit, scheme, dtype, "auto").path,
+                "meets": errors.max() + doubt <= tolerance,
+                "max_error": errors.max(),
+                "median_error": np.median(errors),
+            }
+        )
     first = {number: seconds[number][0] for number, row in enumerate(rows) if row["meets"]}
     contenders = [number for number in first if first[number] <= _CONTENDER * min(first.values())]
     seconds |= race(circuit.device, {n: partial(calls[n], observed=observed) for n in contenders}, [[x]] * repeats)[0]
@@ -102,8 +111,10 @@ def choose_precision(
 def _truth(circuit: Circuit, x: np.ndarray, observed: Any, tolerance: float) -> tuple[Truth, float, str]:
     """On much data, float64 stands in for the reference if its proven bound is far below the tolerance."""
     if len(x) * sum(layer.logits.numel() for layer in circuit.layers) > _CHEAP:
-        doubt = float(error_bound(circuit, x, PowerOfTwo(), dtype=torch.float64, observed=observed).max())
-        if doubt <= tolerance / 1000:
-            high = log_likelihood(circuit, x, PowerOfTwo(), torch.float64, observed).view(len(x), -1).cpu().numpy()
-            return Truth(high, np.zeros_like(high)), doubt, "PowerOfTwo in float64"
+        with suppress(ExponentOverflow):
+            doubt = float(error_bound(circuit, x, PowerOfTwo(), dtype=torch.float64, observed=observed).max())
+            if doubt <= tolerance / 1000:
+                log_p = log_likelihood(circuit, x, PowerOfTwo(), torch.float64, observed)
+                high = log_p.view(len(x), -1).cpu().numpy()
+                return Truth(high, np.zeros_like(high)), doubt, "PowerOfTwo in float64"
     return true_log_likelihood(circuit, x, observed), 0.0, "flint"

@@ -24,6 +24,7 @@ from pcnum.reference.truth import Truth
 Readings = dict[str, np.ndarray]
 """One layer's measurements, each [regions, inputs] or, for a whole layer, [1, inputs]."""
 
+_LARGEST_LOG = 1e16  # true gradients come from differences of logarithms, of which few decimals are then left
 _COPIES = 8  # a block's values are held several times over, as errors and as intervals
 
 
@@ -48,6 +49,13 @@ class Trial:
 
     def gradient_errors(self) -> list[float]:
         """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
+        log_p = self.standard.layers[-1].high
+        if ((log_p < -_LARGEST_LOG) & (log_p > -math.inf)).any():
+            warnings.warn(
+                f"the probe has no true gradient where log p is below {-_LARGEST_LOG:.0e}, so gradient_error is NaN",
+                stacklevel=4,
+            )
+            return [math.nan] * len(self.standard.counts)
         ones = torch.ones(len(self.evidence), self.circuit.heads, dtype=torch.float64, device=self.circuit.device)
         blocks = ((self.evidence.codes(rows), ones[rows]) for rows in self.evidence.slices(self.evaluator.block))
         try:
@@ -63,9 +71,11 @@ class Trial:
 
     def small_weights(self) -> Iterator[tuple[int, int]]:
         """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
+        tables = self.standard.weights
         if not self.circuit.categories:  # Gaussian leaves store none
             yield 0, 0
-        for table in self.standard.weights[not self.circuit.categories :]:
+            tables = tables[1:]
+        for table in tables:
             stored, zero = (parts(self.scheme.store(t, self.dtype))[0] for t in (table, table.new_zeros(())))
             yield int(((stored == zero) & (table > 0)).sum()), int(_subnormal(stored).sum())
 

@@ -1,5 +1,6 @@
 """The probe: schemes and dtypes against a reference, in every layer."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name, strict
-from pcnum.arithmetic.schemes import SCHEMES, Scheme, check_scheme
+from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, Scheme, check_scheme
 from pcnum.evidence import Evidence
 from pcnum.hardware import describe
 from pcnum.kernels import choose_evaluator
@@ -91,13 +92,20 @@ def examine(
                 trial = Trial(
                     circuit, evidence, standard, scheme, dtype, choose_evaluator(circuit, scheme, dtype, path)
                 )
-                readings = trial.readings()
+                try:
+                    readings = trial.readings()
+                except ExponentOverflow:
+                    far = f"an input is so far from the leaves' means that the exponent of {name} cannot hold it"
+                    warnings.warn(f"{far}, so the tables have no rows for it in {dtype_name(dtype)}", stacklevel=2)
+                    continue
                 layers, regions = layer_table(trial, readings, gradients), region_table(circuit, readings)
             variables = variable_table(circuit, regions["contribution"].to_numpy())
             variables["root_failed"] = layers["failure"].iloc[-1] != "none"
             keys = {"scheme": name, "dtype": dtype_name(dtype), "path": trial.evaluator.path}
             found = (layers, regions, variables, input_table(trial, readings[-1]))
             tables.append([table.assign(**keys, **context)[[*keys, *table, *context]] for table in found])
+    if not tables:
+        raise ExponentOverflow(f"{far}; probe another scheme")
     return Examination(*(pd.concat(group, ignore_index=True) for group in zip(*tables, strict=True)))
 
 

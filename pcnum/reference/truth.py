@@ -122,11 +122,20 @@ def _log_products(groups: list[list[tuple[np.ndarray, np.ndarray]]], picks: np.n
     """The logarithms of a region's products [batch, products], less a shift for each input that keeps them small."""
     logs, shifts = [], []
     for group in groups:
-        largest = [np.nan_to_num(high.max(-1, keepdims=True), neginf=0).astype(Wide) for high, _ in group]
-        below = [(high - shift) + low for (high, low), shift in zip(group, largest, strict=True)]
+        largest = [_largest(high, low) for high, low in group]
+        below = [
+            (high - top_high) + (low - top_low) for (high, low), (top_high, top_low) in zip(group, largest, strict=True)
+        ]
         logs.append(sum(child[:, pick] for child, pick in zip(below, picks, strict=True)))
-        shifts.append(sum(largest))
+        shifts.append(sum(high + low for high, low in largest))
     return np.concatenate([p + (shift - np.max(shifts, 0)) for p, shift in zip(logs, shifts, strict=True)], 1)
+
+
+def _largest(high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both halves of each input's largest component, or zeros if all its probabilities are 0."""
+    top = high.max(-1, keepdims=True)
+    top_low = np.where(high == top, low, -np.inf).max(-1, keepdims=True)
+    return np.where(top == -np.inf, 0, top).astype(Wide), top_low.astype(Wide)
 
 
 def _add_gaussian_flows(leaves: Gaussians, codes: np.ndarray, flows: np.ndarray, total: np.ndarray) -> None:

@@ -43,6 +43,7 @@ class CpuEvaluator:
         waiting = slots.max() + 1 - min(0, slots.min()) * torch.get_num_threads()
         self.block = max(1, min(_LARGEST_BLOCK, int(_BLOCK_FLOATS // (waiting * widest(circuit)))))
         self.space: Workspace | None = None
+        self.layer_space: Workspace | None = None
         if all(table.logits.dtype == torch.float32 and table.correction is None for table in circuit.tables):
             self.source, self.tables = EXACT, [table.logits.detach().contiguous() for table in circuit.tables]
             return
@@ -79,9 +80,12 @@ class CpuEvaluator:
         return [space.read(number) for number in range(len(self.circuit.tables))]
 
     def layer(self, number: int, earlier: Sequence[Value]) -> Value:
-        space = self._workspace(parts(earlier[0])[0].shape[1], every_value=True)
-        for source, _ in self.circuit.layers[number - 1].sources:
-            space.write(source, earlier[source])
+        batch = parts(earlier[0])[0].shape[1]
+        if self.layer_space is None or self.layer_space.block != batch:
+            self.layer_space = self._workspace(batch, every_value=True)
+        space = self.layer_space
+        for source, regions in self.circuit.layer(number).indices():
+            space.write(source, regions, earlier[source])
         space.run(FORWARD, [wave([[region] for region in range(*self.circuit.starts[number : number + 2])])])
         return space.read(number)
 
@@ -231,6 +235,6 @@ class WalkStepper(_FusedAdam):
             gradients = torch.autograd.grad(share, [picked, *weights], materialize_grads=True)
             for counts, table, gradient in zip(self.counts[1:], weights, gradients[1:], strict=True):
                 counts.addcmul_(table.detach(), gradient)
-            rows = block.T * seen[..., 0] + circuit.categories * torch.arange(circuit.variables)[:, None]
+            rows = block.T * seen[..., 0] + circuit.categories * torch.arange(circuit.variables, device="cpu")[:, None]
             self.counts[0].flatten(0, 1).index_add_(0, rows.flatten(), (picked.detach() * gradients[0]).flatten(0, 1))
         return self._finish_counting(loss)

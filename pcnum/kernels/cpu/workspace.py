@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.values import Value, parts
@@ -165,10 +166,12 @@ class Workspace:
         _, scales, rows = self._layer(len(self.shapes) - 1)
         return scales.take_along_dim(rows.long(), 1)[0].isnan()
 
-    def write(self, number: int, value: Value) -> None:
-        """The reverse of `read`."""
-        mantissa, *scale = parts(value)
-        self.jobs["batch"] = mantissa.shape[1]
+    def write(self, number: int, regions: Tensor, value: Value) -> None:
+        """The reverse of `read`, for some regions of the layer."""
+        mantissa, *scale = (part[regions] for part in parts(value))
+        batch = self.jobs["batch"] = mantissa.shape[1]
         values, scales, rows = self._layer(number)
-        values.fill_(0 if scale else -torch.inf)[..., : mantissa.shape[2]] = mantissa
-        scales[:], rows[:] = scale[0] if scale else 0, torch.arange(mantissa.shape[1])[:, None]
+        padding = (0, values.shape[2] - mantissa.shape[2])
+        values[regions] = pad(mantissa.float(), padding, value=0 if scale else -math.inf)
+        scales[regions] = scale[0].double() if scale else 0
+        rows[regions] = torch.arange(batch, dtype=torch.int32, device="cpu")[:, None]
