@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
-from pcnum.auditing.hearing import Case, Grade, Hearing
+from pcnum.auditing.grades import Case, Grade
+from pcnum.auditing.gradient import check_gradient, check_parameters
+from pcnum.auditing.inputs import DRAW, GIVEN, HARD, MASKED, STATE
 from pcnum.auditing.report import Report, Worst
+from pcnum.auditing.results import Results
 from pcnum.evidence import Evidence
 from pcnum.limits import MAX_SEED, whole_number
 from pcnum.model.circuit import Circuit
@@ -24,11 +28,31 @@ def audit(
     dtypes: Iterable[torch.dtype] = (torch.float32, torch.float64),
     observed: Any = None,
     seed: int = 0,
+    parameters: Tensor | Iterable[Tensor] | None = None,
 ) -> Report:
-    """Tell rounding from a bug in `candidate(x, dtype)`, which returns the circuit's log-likelihoods in nats.
+    """Tell rounding from a bug in another implementation of a circuit.
 
-    It is run on `x` and on inputs of the audit's own, as NumPy arrays if `x` is one and else as CPU tensors. With
-    `observed`, or missing cells, it is called as `candidate(x, dtype, observed)`. See docs/audit.md.
+    The candidate is run on `x`, on draws from the circuit and on hard inputs. docs/audit.md describes the checks.
+
+    Args:
+        candidate: A function `(x, dtype)` that returns log-likelihoods in nats, as [batch] or [batch, heads]. It gets
+            NumPy arrays if `x` is one, and otherwise CPU tensors.
+        circuit: The circuit that the candidate should compute.
+        x: Inputs that the candidate has to cope with: an array, a tensor, a data frame or a file.
+        dtypes: The dtypes to ask the candidate for. One of them must be float32 or float64.
+        observed: A mask that is False for marginalised variables. With it, or with missing cells in `x`, the call is
+            `candidate(x, dtype, observed)`.
+        seed: The seed of the inputs that the audit adds.
+        parameters: float64 tensors that the candidate reads, in which its gradient is checked too. They are moved a
+            little and restored exactly, and their `grad` is not touched.
+    Returns:
+        A `Report`, whose `outcome` is "passed", "failed" or "inconclusive".
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> def mine(x, dtype):
+        ...     return torch.log(torch.tensor([0.25, 0.75], dtype=dtype)[x] + 1e-6)
+        >>> pcnum.audit(mine, circuit, [[0], [1]]).outcome
+        'failed'
     """
     from pcnum.auditing.checks import run_checks  # which imports SciPy
 
@@ -41,32 +65,65 @@ def audit(
         raise ValueError(
             "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
         )
+    tensors = None if parameters is None else check_parameters(parameters)
     circuit.check_parameters()
     with torch.no_grad():
-        hearing = Hearing(candidate, circuit, evidence, formats, seed, not isinstance(x, np.ndarray))
-        checks = run_checks(hearing)
-    extra = len(hearing.x) - hearing.given
-    added = f"all {extra:,} states" if hearing.every_state else f"{extra:,} of its own"
-    scope = (
-        f"{hearing.given:,} inputs of yours and {added}, in {' and '.join(case.name for case in hearing.cases)}. "
-        f"The certified reference judged the first and the most doubtful, {len(hearing.rows):,} in all."
+        results = Results(candidate, circuit, evidence, formats, seed, tensors=not isinstance(x, np.ndarray))
+        cases = [Case(results, dtype) for dtype in formats]
+        checks = [*run_checks(results, cases), check_gradient(results, tensors, seed)]
+    errors = pd.concat(map(_errors, cases), ignore_index=True)
+    unjudged = {
+        "probability 0 on both sides": int(results.impossible().sum()),
+        "a probability too small for the dtype": int(results.out_of_range().sum()),
+    }
+    return Report(checks, _worst(cases), errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
+
+
+def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
+    results = cases[0].results
+    phrases = {
+        GIVEN: "{:,} inputs of yours",
+        DRAW: "{:,} draws from the circuit",
+        STATE: "all {:,} states",
+        HARD: "{:,} hard inputs",
+        MASKED: "{:,} masked inputs",
+    }
+    counts = {kind: len(results.inputs.rows_of(kind)) for kind in phrases}
+    tried = ", ".join(phrases[kind].format(count) for kind, count in counts.items() if count)
+    reasons = " and ".join(f"{count:,} with {reason}" for reason, count in unjudged.items() if count)
+    return (
+        f"{tried}, in {' and '.join(case.name for case in cases)}. "
+        f"The certified reference judged the first and the most doubtful, {len(results.rows):,} in all. "
+        f"Inputs that could not be judged: {reasons or 'none'}."
     )
-    return Report(checks, _worst(hearing), pd.concat(map(_errors, hearing.cases), ignore_index=True), scope)
 
 
-def _worst(hearing: Hearing) -> Worst:
-    case = next((case for case in hearing.cases if case.failed.any()), hearing.cases[-1])
-    place = case.worst(case.failed if case.failed.any() else case.grade == Grade.ROUNDING)
-    row = int(hearing.rows[place[0]])
+def _worst(cases: list[Case]) -> Worst:
+    """The worst input of the gravest kind, in the widest dtype that has one. After a pass, in the narrowest."""
+    choices = [(case, case.graded(Grade.WRONG)) for case in cases]
+    choices += [(case, case.failed) for case in cases]
+    choices += [(case, case.doubtful) for case in cases]
+    choices.append((cases[-1], cases[-1].graded(Grade.ROUNDING)))
+    case, among = next((choice for choice in choices if choice[1].any()), choices[-1])
+    row, head = place = case.worst(among)
+    judged = case.results.judged
     return Worst(
-        row if row < hearing.given else None, hearing.x[row].copy(), hearing.observed[row].copy(), case.name, place[1],
-        float(case.value[place]), float(case.truth[place]), case.describe(place),
-    )  # fmt: skip
+        row=int(case.results.rows[row]) if judged.kind[row] == GIVEN else None,
+        x=judged.x[row].copy(),
+        observed=judged.observed[row].copy(),
+        dtype=case.name,
+        head=head,
+        value=float(case.value[place]),
+        truth=float(case.truth[place]),
+        description=case.describe(place),
+    )
 
 
 def _errors(case: Case) -> pd.DataFrame:
     rows, heads = np.indices(case.value.shape).reshape(2, -1)
     numbers = {name: getattr(case, name).ravel() for name in ("value", "truth", "error", "tolerance")}
-    names = [case.hearing.name(row) for row in case.hearing.rows[rows]]
+    names = [case.input_name(row) for row in range(len(case.value))]
     grades = [Grade(grade).name.lower() for grade in case.grade.ravel()]
-    return pd.DataFrame({"input": names, "head": heads, "dtype": case.name, **numbers, "grade": grades})
+    return pd.DataFrame(
+        {"input": [names[row] for row in rows], "head": heads, "dtype": case.name, **numbers, "grade": grades}
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pcnum.arithmetic.precision import DTYPES, dtype_name
-from pcnum.auditing.hearing import Case
+from pcnum.auditing.grades import Case
 
 
 def floor_cause(level: float) -> str:
@@ -20,7 +20,7 @@ def known_level(level: float) -> str:
     for dtype in DTYPES:
         info, name = torch.finfo(dtype), dtype_name(dtype)
         if near(math.log(info.tiny)):
-            known = " libcirkit 0.3.1 clamps every layer there." * (dtype == torch.float64)
+            known = " libcirkit 0.3.1 clamps every layer there." if dtype == torch.float64 else ""
             return f"The level is the logarithm of {name}'s smallest normal number.{known}"
         if near(math.log(info.eps)):
             return f"The level is the logarithm of {name}'s epsilon."
@@ -28,10 +28,10 @@ def known_level(level: float) -> str:
 
 
 def wrong_cause(case: Case, wrong: np.ndarray) -> str:
-    circuit = case.hearing.circuit
+    circuit = case.results.circuit
     usable = np.isfinite(case.value) & np.isfinite(case.truth)
     value, truth, allowed = case.value[usable], case.truth[usable], case.tolerance[usable]
-    masked = ~case.hearing.inputs[1].reshape(len(wrong), -1).all(1)
+    masked = ~case.results.judged.observed.reshape(len(wrong), -1).all(1)
     if masked[wrong.any(1)].all():
         return "Only inputs with missing variables are wrong. Where `observed` is False, a leaf must be exactly 1."
     if (case.value[wrong] == -math.inf).all():
@@ -55,8 +55,9 @@ def wrong_cause(case: Case, wrong: np.ndarray) -> str:
     if (case.error[wrong] > 0).all():
         cause = "It is only ever too high, so it creates mass: an epsilon, a factor left out, or unnormalised weights."
         merges = any(arity > 2 for layer in circuit.layers for arity, _ in layer.groups) and circuit.short_form
-        large = bool(np.median(case.error[wrong]) > 0.01)
-        return cause + " Look at the products of three or more children, too." * (merges and large)
+        if merges and np.median(case.error[wrong]) > 0.01:
+            cause += " Look at the products of three or more children, too."
+        return cause
     if (case.error[wrong] < 0).all():
         return "It is only ever too low, so it loses mass: terms left out of a sum, or a factor taken twice."
     return (

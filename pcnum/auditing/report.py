@@ -7,13 +7,28 @@ from typing import Any
 
 import pandas as pd
 
-_MARKS = {True: "passed", False: "FAILED", None: "not run"}
-_COLOURS = {True: "#007A5A", False: "#C23B00", None: "#777777"}
+_MARKS = {"passed": "passed", "failed": "FAILED", "inconclusive": "INCONCLUSIVE", "not run": "not run"}
+_COLOURS = {"passed": "#007A5A", "failed": "#C23B00", "inconclusive": "#9A6700", "not run": "#777777"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One check's result. `passed` is None if it could not run. A `general` cause says less than any other."""
+    """The result of one of an audit's checks.
+
+    Args:
+        check: The check's name, such as "floor".
+        passed: True if it passed, None if it could not run, and otherwise False.
+        evidence: What was measured, and on which input.
+        cause: The likely cause of a failure, or how to settle an inconclusive result.
+        general: True if the cause says less than that of any other check.
+        caveat: True if it passed, but found the end of the candidate's range.
+        inconclusive: True if it did not pass, although correct code could give the same results.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> report = pcnum.audit(lambda x, dtype: np.log2([0.25, 0.75])[x], circuit, np.array([[1]]))
+        >>> report.findings[0].check, report.findings[0].outcome
+        ('reference', 'failed')
+    """
 
     check: str
     passed: bool | None
@@ -21,6 +36,16 @@ class Finding:
     cause: str = ""
     general: bool = field(default=False, repr=False)
     caveat: bool = field(default=False, repr=False)
+    inconclusive: bool = field(default=False, kw_only=True)
+
+    @property
+    def outcome(self) -> str:
+        """One of "passed", "failed", "inconclusive" and "not run"."""
+        if self.passed is None:
+            return "not run"
+        if self.passed:
+            return "passed"
+        return "inconclusive" if self.inconclusive else "failed"
 
     def __str__(self) -> str:
         return f"{self.check}: {self.evidence} {self.cause}".strip()
@@ -42,35 +67,62 @@ class Worst:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """All `checks`, the `worst` input, and a table of the `errors` that the reference judged. True if passed."""
+    """What `audit` found. It prints as a summary, and is true only if the candidate passed.
+
+    Args:
+        checks: The result of every check.
+        worst: The input with the worst error, with the candidate's value and the truth.
+        errors: A table of the results that the reference judged, with a grade for each.
+        scope: Which inputs were tried, in words.
+        unjudged: How many inputs say nothing about the candidate, such as those of probability 0 on both sides.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> report = pcnum.audit(lambda x, dtype: np.log([0.25, 0.75])[x], circuit, np.array([[1]]))
+        >>> report.outcome, report.findings, report.unjudged
+        ('passed', [], 0)
+    """
 
     checks: list[Finding]
     worst: Worst
     errors: pd.DataFrame
     scope: str
+    unjudged: int = field(default=0, kw_only=True)
 
     @property
     def findings(self) -> list[Finding]:
-        """The checks that failed, the most telling first."""
-        return sorted((check for check in self.checks if check.passed is False), key=lambda check: check.general)
+        """The checks that failed, the most telling first, and then those that were inconclusive."""
+        found = [check for check in self.checks if check.passed is False]
+        return sorted(found, key=lambda check: (check.inconclusive, check.general))
+
+    @property
+    def outcome(self) -> str:
+        """One of "passed", "failed" and "inconclusive"."""
+        return self.findings[0].outcome if self.findings else "passed"
 
     @property
     def passed(self) -> bool:
-        return not self.findings
+        """True if the outcome is "passed"."""
+        return self.outcome == "passed"
 
     @property
     def verdict(self) -> str:
+        """The outcome as a sentence."""
         if self.passed and any(check.caveat for check in self.checks):
             return "Passed: every error on your inputs is rounding. Harder inputs are out of its range."
         if self.passed:
             return "Passed: every error is rounding."
-        if [finding.check for finding in self.findings] == ["range"]:
+        failed = [finding.check for finding in self.findings if finding.outcome == "failed"]
+        if not failed:
+            return "Inconclusive: the audit cannot tell whether this is a fault."
+        if failed == ["range"]:
             return "Failed: the inputs are out of this implementation's range."
+        if failed == ["gradient"]:
+            return "Failed: the gradient is not that of its values."
         return "Failed: this is not rounding."
 
     @property
     def cause(self) -> str:
-        """The likeliest one, or nothing if it passed."""
+        """The likely cause of a failure, or how to settle an inconclusive audit. It is empty after a pass."""
         return self.findings[0].cause if self.findings else ""
 
     def __bool__(self) -> bool:
@@ -78,26 +130,29 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self.verdict, *(textwrap.fill(f"{name}: {text}", 110) for name, text in self._summary()), ""]
+        width = 2 + max(len(_MARKS[check.outcome]) for check in self.checks)
         for check in self._ordered():
-            start = f"{_MARKS[check.passed]:<9}{check.check:<11}"
-            lines.append(textwrap.fill(self._text(check), 110, initial_indent=start, subsequent_indent=" " * 20))
+            start = f"{_MARKS[check.outcome]:<{width}}{check.check:<11}"
+            indent = " " * len(start)
+            lines.append(textwrap.fill(self._text(check), 110, initial_indent=start, subsequent_indent=indent))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         cell = '<td style="text-align: left; vertical-align: top; {}">{}</td>'.format
         rows = "".join(
-            f"<tr>{cell(f'white-space: nowrap; color: {_COLOURS[check.passed]}', _MARKS[check.passed])}"
+            f"<tr>{cell(f'white-space: nowrap; color: {_COLOURS[check.outcome]}', _MARKS[check.outcome])}"
             f"{cell('', escape(check.check))}{cell('', escape(self._text(check)))}</tr>"
             for check in self._ordered()
         )
         summary = "<br>".join(f"<b>{name}:</b> {escape(text)}" for name, text in self._summary())
         return (
-            f'<div class="tex2jax_ignore"><p style="color: {_COLOURS[self.passed]}"><b>{escape(self.verdict)}</b></p>'
+            f'<div class="tex2jax_ignore"><p style="color: {_COLOURS[self.outcome]}"><b>{escape(self.verdict)}</b></p>'
             f"<p>{summary}</p><table>{rows}</table></div>"
         )
 
     def _summary(self) -> list[tuple[str, str]]:
-        parts = {"Likely cause": self.cause, "Worst input": self.worst.description + ".", "Scope": self.scope}
+        title = "What to do" if self.outcome == "inconclusive" else "Likely cause"
+        parts = {title: self.cause, "Worst input": self.worst.description + ".", "Scope": self.scope}
         return [(name, text) for name, text in parts.items() if text]
 
     def _ordered(self) -> list[Finding]:
