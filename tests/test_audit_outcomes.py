@@ -86,8 +86,8 @@ def test_a_correct_scheme_that_sticks_at_a_subnormal_number_is_inconclusive(sche
 
 
 def test_a_lost_component_is_inconclusive_until_the_cure_is_followed():
-    circuit = mixture(np.tile([[0.999, 0.001], [0.001, 0.999]], (20, 1, 1)), [0.0, 1.0])
-    candidate, x = using(circuit, pcnum.LogSumExp()), np.ones((2, 20), int)
+    circuit = mixture(np.tile([[0.999, 0.001], [0.001, 0.999]], (40, 1, 1)), [0.0, 1.0])
+    candidate, x = using(circuit, pcnum.LogSumExp()), np.ones((2, 40), int)
     report = pcnum.audit(candidate, circuit, x)
     assert report.outcome == "inconclusive" and not report and report.verdict.startswith("Inconclusive")
     assert (
