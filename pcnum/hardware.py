@@ -6,9 +6,19 @@ from pcnum.model.circuit import resolve_device
 
 
 def describe(device: str | torch.device = "cpu") -> str:
-    """The GPU's name, or the CPU's model with the number of threads that torch uses."""
+    """Name the hardware, for a table of measurements.
+
+    Args:
+        device: "cpu" or "cuda".
+    Returns:
+        The GPU's name, or the CPU's model with the number of threads that torch uses.
+    Example:
+        >>> pcnum.describe("cpu")
+        '... thread...'
+    """
     target = resolve_device(device, torch.device("cpu"))
     if target.type == "cuda":
         return torch.cuda.get_device_name(target)
     cpu, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
-    return f"{cpu.get('cpu_name') or cpu['architecture']}, {threads} thread{'s' * (threads != 1)}"
+    name = cpu.get("cpu_name") or cpu["architecture"]
+    return f"{name}, 1 thread" if threads == 1 else f"{name}, {threads} threads"

@@ -8,6 +8,9 @@ from types import ModuleType
 from typing import Any
 
 MOVED: dict[str, str] = {
+    "pcnum.bench.heats": "pcnum.bench.turns",
+    "pcnum.bench.rival": "pcnum.bench.cirkit_model",
+    "pcnum.bench.waits": "pcnum.bench.first_calls",
     "pcnum.dropout": "pcnum.uncertainty",
     "pcnum.dropout.log_moments": "pcnum.uncertainty.log_moments",
     "pcnum.experiments.page": "pcnum.publishing.claims_page",

@@ -13,7 +13,7 @@ import torch
 
 import pcnum
 from pcnum import bench, hardware
-from pcnum.bench import contestants, fresh, rival, waits
+from pcnum.bench import cirkit_model, contestants, first_calls, fresh
 from pcnum.bench.workload import CPU, Workload
 from pcnum.timing import race
 
@@ -77,7 +77,7 @@ def test_all_contestants_run_the_same_model(device):
 @needs_cirkit
 @pytest.mark.parametrize("layer", range(7))
 def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
-    real = rival.Cirkit.load
+    real = cirkit_model.Cirkit.load
 
     def load(self, circuit):
         wrong = Workload((8, 8), 32).circuit()
@@ -85,7 +85,7 @@ def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
         wrong.tables[layer].logits.data = wrong.tables[layer].logits.data.roll(1, 1)
         real(self, wrong)
 
-    monkeypatch.setattr(rival.Cirkit, "load", load)
+    monkeypatch.setattr(cirkit_model.Cirkit, "load", load)
     with pytest.raises(bench.Disagreement, match="cirkit .* does not give the same likelihood"):
         bench.benchmark(**PLAIN | {"image_shape": (8, 8), "step_components": [], "evaluation_components": [32]})
 
@@ -93,7 +93,7 @@ def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
 @needs_cirkit
 def test_the_patch_leaves_no_stale_weights_in_cirkit():
     work = Workload((2, 3), 2)
-    model, x = rival.Cirkit(work), work.images(4)
+    model, x = cirkit_model.Cirkit(work), work.images(4)
     with model.normalised_once():
         before = model.evaluate(x, 3)
     assert torch.equal(before, model.evaluate(x, 3))
@@ -202,7 +202,7 @@ def test_startup_shares_one_new_cache_between_two_processes(monkeypatch):
         caches.append(env)
         return fresh.run_fresh(*arguments, env=env)
 
-    monkeypatch.setattr(waits, "run_fresh", run_fresh)
+    monkeypatch.setattr(first_calls, "run_fresh", run_fresh)
     table = bench.startup(components=2, image_shape=(2, 2), batch_size=2, path="plain", progress=False)
     assert list(table["cache"]) == ["empty", "filled"]
     assert caches[0] == caches[1] and set(caches[0]) == {"NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"}
@@ -219,7 +219,7 @@ def test_references(monkeypatch):
     def shifted(*arguments):
         return [replace(found, lower=found.upper) for found in pcnum.certified_log_likelihood(*arguments)]
 
-    monkeypatch.setattr(waits, "certified_log_likelihood", shifted)
+    monkeypatch.setattr(first_calls, "certified_log_likelihood", shifted)
     with pytest.raises(bench.Disagreement, match="outside"):
         bench.references(**options)
 
@@ -228,3 +228,12 @@ def test_noise_is_labelled_and_costs_eight_bits_a_pixel():
     table = bench.benchmark(**PLAIN | {"memory_components": [], "step_components": []}, noise=True, cirkit=False)
     assert set(table["source"]) == {"uniform noise"}
     assert table["bpd"].between(8 - 1 / np.log(2), 8 + 1 / np.log(2)).all()  # logits start within 1 of each other
+
+
+def test_depth_compares_each_operation_with_itself(monkeypatch):
+    monkeypatch.setattr(bench.depth, "call_fresh", lambda device, job, *arguments: job(*arguments))
+    monkeypatch.setattr(bench.depth, "LEAVES", ("gaussian",))
+    table = bench.depth_scaling([2, 6], progress=False)
+    short, long = (table[table["variables"] == steps].set_index("operation") for steps in (2, 6))
+    pd.testing.assert_series_equal(long["growth"], long["value"] / short["value"], check_names=False)
+    assert set(long["expected"]) == {3} and "peak memory (MB)" in bench.render(table)

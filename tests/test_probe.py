@@ -272,3 +272,15 @@ def test_too_many_inputs_are_refused_with_their_size():
     circuit = pcnum.Circuit.random(pcnum.table_tree(2), 100_000, 1)
     with pytest.raises(ValueError, match=r"probing 1,000,000 inputs needs [\d,.]+ GB"):
         pcnum.probe(circuit, np.zeros((10**6, 2), np.uint8))
+
+
+def test_a_far_input_is_probed_as_far_as_it_can_be():
+    leaves = pcnum.Gaussians([[0], [1]], [[[0.0], [0.0]], [[0.0], [1.0]]], np.ones((2, 2, 1)))
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[0.25, 0.75]]])])
+    schemes, x = [pcnum.LogSumExp(), pcnum.PowerOfTwo()], [[2.0**99, 0.5]]
+    with pytest.warns(UserWarning, match="PowerOfTwo cannot hold"), pytest.warns(UserWarning, match="no true gradient"):
+        found = pcnum.examine(circuit, x, schemes, [torch.float64])
+    assert found.inputs[["scheme", "log_p"]].values.tolist() == [["LogSumExp", -(2.0**197)]]
+    assert found.layers["gradient_error"].isna().all()
+    choice = pcnum.choose_precision(circuit, x, 1e60, schemes=schemes, dtypes=[torch.float64], repeats=1)
+    assert choice.table[["scheme", "meets"]].values.tolist() == [["LogSumExp", True], ["PowerOfTwo", False]]

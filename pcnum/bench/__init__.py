@@ -4,10 +4,10 @@ from pcnum.bench.compare import benchmark
 from pcnum.bench.contestants import Disagreement
 from pcnum.bench.depth import depth_scaling
 from pcnum.bench.dropout import dropout_speed
+from pcnum.bench.first_calls import references, startup
 from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
 from pcnum.bench.report import render
-from pcnum.bench.waits import references, startup
 
 __all__ = [
     "Disagreement",

@@ -8,12 +8,12 @@ import pandas as pd
 import torch
 
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
-from pcnum.bench import rival
+from pcnum.bench import cirkit_model
 from pcnum.bench.contestants import PATHS, SCHEMES, Contestant, Ours, Theirs, check_entries, label
 from pcnum.bench.fresh import run_fresh, training_memory
-from pcnum.bench.heats import Rows, time_evaluations, time_steps
 from pcnum.bench.machine import Rates, measure_rates
 from pcnum.bench.report import stages, stamp
+from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
 from pcnum.limits import whole_number
 from pcnum.model.circuit import resolve_device
@@ -58,6 +58,29 @@ def benchmark(
 
     Evaluation also times PowerOfTwo without its compensation. `noise` takes uniform noise in place of real images,
     which is the CPU kernels' worst case, since no two inputs share a value.
+
+    Args:
+        step_components, evaluation_components, memory_components: The sizes of circuit for each of the three tasks.
+        batch_size: The number of images in a step.
+        images: The number of images to evaluate.
+        image_shape: (height, width). The images are cut or tiled to fit.
+        noise: Whether to take noise for images.
+        schemes, paths: pcnum enters with every scheme on every path.
+        cirkit, compile_cirkit: Whether libcirkit enters, and whether it also does under `torch.compile`.
+        warmup: The number of steps before the clock starts.
+        repeats: The number of timed turns for each contestant.
+        rates: The machine's limits, if they are known.
+        device: "cpu" or "cuda".
+        progress: Whether to show a progress bar.
+    Returns:
+        The table. `render` turns it into text.
+    Example:
+        >>> table = pcnum.bench.benchmark(
+        ...     step_components=[], evaluation_components=[2], memory_components=[], image_shape=(2, 2), images=5,
+        ...     schemes=[pcnum.NoFlo()], paths=["plain"], cirkit=False, rates=pcnum.bench.Rates(1e9, 1e9),
+        ... )
+        >>> table[["task", "status"]].values.tolist()
+        [['evaluate', 'ok']]
     """
     target = resolve_device(device, CPU)
     check_entries(schemes, paths)
@@ -68,7 +91,7 @@ def benchmark(
     if not plan:
         raise ValueError("there is nothing to measure: give a number of components for at least one task")
     if cirkit:
-        rival.absence()
+        cirkit_model.absence()
 
     def enter(task: str, work: Workload) -> list[Contestant]:
         contestants: list[Contestant] = [Ours(work, path, scheme) for path in paths for scheme in schemes]

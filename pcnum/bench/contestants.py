@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
-from pcnum.bench import rival
+from pcnum.bench import cirkit_model
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
 from pcnum.evidence import Evidence
 from pcnum.inference import log_likelihood
@@ -111,10 +111,10 @@ class Theirs(Contestant):
     block: int = 50
 
     def obstacle(self) -> str | None:
-        return rival.absence()
+        return cirkit_model.absence()
 
     def build(self) -> int:
-        self.model = rival.Cirkit(self.work, compiled=self.compiled)
+        self.model = cirkit_model.Cirkit(self.work, compiled=self.compiled)
         return self.model.parameters
 
     def load(self, circuit: Circuit) -> None:

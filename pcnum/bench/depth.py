@@ -96,7 +96,12 @@ def operations(leaves: str, steps: int, states: int, folder: Path) -> dict[str, 
 
 
 def chain(leaves: str, steps: int, states: int) -> Arrays:
-    """A random hidden Markov model, as the arguments of `Circuit.from_arrays`. Step t multiplies by variable t."""
+    """A random hidden Markov model, as the arguments of `Circuit.from_arrays`. Step t multiplies by variable t.
+
+    Example:
+        >>> pcnum.Circuit.from_arrays(*pcnum.bench.depth.chain("gaussian", steps=3, states=2)).scopes()[3:]
+        [[0], [0, 1], [0, 1, 2]]
+    """
     rng = np.random.default_rng(0)
     emissions: Any = rng.dirichlet([5, 5], (steps, states))
     if leaves == "gaussian":

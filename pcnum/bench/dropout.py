@@ -43,6 +43,16 @@ def dropout_speed(
 
     `value` is in ms an image, and `speedup` is Monte Carlo's median over the contestant's. `memory_mb` is how far a
     call takes a fresh process above what it held before.
+
+    Args:
+        sums: The widths of RAT-SPN to time.
+        images: The number of images in a call.
+        repeats: The number of timed turns for each contestant.
+        memory: Whether to measure memory too, which takes a new process for each row.
+        device: "cpu" or "cuda".
+        progress: Whether to show a progress bar.
+    Returns:
+        The table.
     """
     target, train, rows = resolve_device(device, torch.device("cpu")), pcnum.load_dataset(DATASET).train, []
     images, repeats = whole_number("images", images, _FEWER, len(train.x)), whole_number("repeats", repeats)

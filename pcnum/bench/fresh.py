@@ -106,4 +106,5 @@ def _peak(device: torch.device) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
-    return (resource := import_module("resource")).getrusage(resource.RUSAGE_SELF).ru_maxrss
+    resource = import_module("resource")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

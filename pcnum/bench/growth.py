@@ -8,8 +8,8 @@ import torch
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.bench.contestants import PATHS, SCHEMES, Ours, check_entries, label
 from pcnum.bench.fresh import evaluation_memory, run_fresh
-from pcnum.bench.heats import Rows, time_evaluations, time_steps
 from pcnum.bench.report import stages, stamp
+from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
 from pcnum.limits import whole_number
 from pcnum.model.circuit import resolve_device
@@ -39,6 +39,15 @@ def scaling(
     `grown` says which: "nothing", "images" or "variables". `growth` is the value over that at the usual size, and
     `expected` is what linear time and bounded memory would make it. A step keeps its `batch_size`, so it should not
     slow down as the data set grows. The task "working memory" is evaluation's, under no_grad, in a fresh process.
+
+    Args:
+        components, images, image_shape: The usual size.
+        factor: How many times larger the other sizes are.
+        batch_size, schemes, paths, repeats: As in `benchmark`.
+        device: "cpu" or "cuda".
+        progress: Whether to show a progress bar.
+    Returns:
+        A row for each task, size and contestant.
     """
     target, factor = resolve_device(device, CPU), whole_number("factor", factor, least=2)
     check_entries(schemes, paths)

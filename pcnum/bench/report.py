@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any, TypeVar
@@ -39,9 +40,9 @@ def stages(plan: Sequence[Stage], name: Callable[[Stage], str], progress: bool) 
 def stamp(table: pd.DataFrame, device: torch.device, *shapes: tuple[int, int]) -> pd.DataFrame:
     """Add the columns that say where, when and on what data `table` was measured."""
     versions = [f"python {platform.python_version()}"]
-    versions += [
-        f"{name} {found.version}" for name in LIBRARIES for found in list(metadata.distributions(name=name))[:1]
-    ]
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
     others = " and ".join(f"{height}x{width}" for height, width in shapes if (height, width) != (SIDE, SIDE))
     return table.astype({name: "Int64" for name in ("images", "batch", "samples") if name in table}).assign(
         hardware=describe(device),

@@ -72,7 +72,8 @@ class Workload:
         four more, and the check in float64 ten.
         """
         purpose = f"timing {copies} circuits of {self.parameters:,} parameters side by side (fewer schemes need less)"
-        require_memory(4 * self.parameters * max(copies + 10, (4 * copies + 4) * training), purpose, self.device)
+        tables = max(copies + 10, 4 * copies + 4) if training else copies + 10
+        require_memory(4 * self.parameters * tables, purpose, self.device)
 
     def has_room(self, images: int) -> bool:
         """Whether a walk can take this many images at once, holding six times their leaves' values."""

@@ -39,9 +39,16 @@ def bench(
     if suite is Suite.compare:
         sizes = [64, 256] if components is None else [components]
         table = bench.benchmark(
-            step_components=sizes, evaluation_components=sizes[:1], memory_components=sizes[-1:], repeats=repeats,
-            noise=noise, cirkit=cirkit, compile_cirkit=compile_cirkit, device=device, progress=not quiet,
-        )  # fmt: skip
+            step_components=sizes,
+            evaluation_components=sizes[:1],
+            memory_components=sizes[-1:],
+            repeats=repeats,
+            noise=noise,
+            cirkit=cirkit,
+            compile_cirkit=compile_cirkit,
+            device=device,
+            progress=not quiet,
+        )
     elif suite is Suite.scaling:
         table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)
     elif suite is Suite.dropout:

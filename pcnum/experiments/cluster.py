@@ -17,6 +17,12 @@ def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, schedu
     """`sweep`, by the workers of the scheduler at that address. The tables come out as a serial run's, in its order.
 
     A job whose worker dies goes to another, which resumes from its checkpoint if they share `place.work`.
+
+    Args:
+        jobs, results, place: As in `sweep`.
+        scheduler: The address of a Dask scheduler.
+    Returns:
+        The jobs that it performed.
     """
     try:
         from distributed import Client, as_completed

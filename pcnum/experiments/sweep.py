@@ -83,10 +83,24 @@ def unfinished(jobs: Iterable[Job], results: StrPath) -> list[Job]:
 
 
 def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
-    """Perform each unfinished job and add its rows to the tables in `results`. Returns the jobs that it performed.
+    """Perform each unfinished job, and add its rows to the tables.
 
     Several processes can share a sweep if they share `place.work`: each passes over a job that another has in hand.
     A job that fails, for want of memory say, does not stop the others. `JobsFailed` names it at the end.
+
+    Args:
+        jobs: What to do. A job whose rows are already there is left out.
+        results: The folder of the tables.
+        place: The device, and the folder for checkpoints.
+    Returns:
+        The jobs that it performed.
+    Example:
+        >>> from pathlib import Path
+        >>> from pcnum.experiments.noflo.density import Density
+        >>> from pcnum.experiments.sweep import Place, sweep
+        >>> job = Density("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=4)
+        >>> [len(sweep([job], "results", Place(Path("runs"), progress=False))) for _ in range(2)]
+        [1, 0]
     """
     performed, failures = [], []
     Path(results).mkdir(parents=True, exist_ok=True)  # so that a folder that cannot be made costs no run

@@ -30,10 +30,20 @@ _NO_DISTRIBUTION = "the logits hold NaN or +inf, or are all -inf"
 
 
 class Circuit(nn.Module):
-    """Leaves (layer 0) under layers of products and row-normalised sums, which end in one root.
+    """A probabilistic circuit: leaves (layer 0) under layers of products and weighted sums, which end in one root.
 
-    Make one with `random`, `from_arrays`, `load` or `rat_spn`. `notes` holds anything JSON can, and is saved with it.
-    So are the `columns` of the table that it was made for, by which other tables are read.
+    Make one with `random`, `from_arrays`, `load` or `rat_spn`. It is a torch module, so it can be called, moved and
+    trained as any other. `notes` holds anything that JSON can, and is saved with it. So are the `columns` of the table
+    that it was made for, by which other tables are read.
+
+    Args:
+        tree: Which regions are the children of which.
+        tables: The logits and the correction (or None) of the leaves, then of each layer.
+        variance_range: The least and the largest variance of a Gaussian leaf, or None for no limits.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> round(circuit([[1]]).exp().item(), 4)
+        0.75
     """
 
     def __init__(
@@ -43,7 +53,6 @@ class Circuit(nn.Module):
         *,
         variance_range: tuple[float, float] | None = None,
     ) -> None:
-        """`tables` holds the logits and correction of the leaves, then of each layer."""
         super().__init__()
         check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree)
         for number, (logits, factors) in enumerate(tables):
@@ -67,7 +76,20 @@ class Circuit(nn.Module):
 
     @classmethod
     def random(cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0) -> Self:
-        """A float32 circuit on `tree`, with logits drawn uniformly from [0, 1)."""
+        """Make an untrained float32 circuit, with logits drawn uniformly from [0, 1).
+
+        Args:
+            tree: From `image_tree` or `table_tree`.
+            components: The number of distributions in each leaf, and of sums in each region.
+            categories: The number of values that a variable takes.
+            seed: The same seed gives the same logits on every device.
+        Returns:
+            The circuit, on the CPU unless torch's default device is a GPU.
+        Example:
+            >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 3), components=4, categories=2)
+            >>> circuit.variables, circuit.categories
+            (6, 2)
+        """
         if not isinstance(tree, Tree) or tree.scopes is not None or tree.kinds:
             raise ValueError(f"tree must come from image_tree or table_tree, not be a {type(tree).__name__}")
         components, categories = whole_number("components", components), whole_number("categories", categories)
@@ -84,11 +106,23 @@ class Circuit(nn.Module):
     def from_arrays(
         cls, leaves: Any, layers: Sequence[tuple[Any, ...]], *, image_shape: tuple[int, int] | None = None
     ) -> Self:
-        """A float64 circuit from `leaves` [variables, components, categories] and pairs (children, weights).
+        """Make a float64 circuit from given probabilities.
 
-        `children` is [regions, arity], padded with -1, and `weights` is [regions, outputs, inputs]. Regions are
-        numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are renormalised.
-        `leaves` may be `Gaussians` instead, and a layer may name its kind, "outer" or "mixture", as a third item.
+        Regions are numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are
+        renormalised.
+
+        Args:
+            leaves: Probabilities [variables, components, categories], or `Gaussians`.
+            layers: A pair (children, weights) for each layer. `children` is [regions, arity], padded with -1, and
+                `weights` is [regions, outputs, inputs]. A third item may name the kind, "outer" or "mixture".
+            image_shape: (height, width), if the variables are pixels.
+        Returns:
+            The circuit, on the CPU.
+        Example:
+            >>> coins = [[[0.9, 0.1], [0.1, 0.9]]] * 2
+            >>> circuit = pcnum.Circuit.from_arrays(coins, [([[0, 1]], [[[0.5, 0.5]]])])
+            >>> round(circuit([[1, 1]]).exp().item(), 4)
+            0.41
         """
         if not isinstance(layers, Iterable):
             raise ValueError(f"layers must be a list of pairs (children, weights), not {layers!r}")
@@ -136,17 +170,25 @@ class Circuit(nn.Module):
         return log_likelihood(self, x, scheme, dtype, observed, device=device, path=path, tf32=tf32)
 
     def to_arrays(self) -> Arrays:
-        """The arguments of `from_arrays`. These float64 numbers are, by definition, the circuit's weights."""
+        """Give the circuit's weights as float64 arrays. These numbers are its weights by definition.
+
+        Returns:
+            `leaves` and `layers`, as `from_arrays` takes them.
+        Example:
+            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+            >>> circuit.to_arrays()[0].tolist()
+            [[[0.25, 0.75]]]
+        """
         sizes = [table.logits.numel() for table in self.tables]
         require_memory(8 * sum(sizes), "this circuit's arrays")
         require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
         self.check_parameters()
         with torch.no_grad():
             leaves, *weights = (table.weights().mT.contiguous().cpu().numpy() for table in self.tables)
-        layers = [
-            (layer.child_regions.copy(), table, *[layer.kind] * (layer.kind != ElementwiseLayer.kind))
-            for layer, table in zip(self.layers, weights, strict=True)
-        ]
+        layers: list[tuple[Any, ...]] = []
+        for layer, table in zip(self.layers, weights, strict=True):
+            pair = (layer.child_regions.copy(), table)
+            layers.append(pair if isinstance(layer, ElementwiseLayer) else (*pair, layer.kind))
         if isinstance(self.leaves, GaussianLeaves):
             return Gaussians(self.leaves.scopes.cpu().numpy().copy(), *np.split(leaves, 2, 2)), layers
         return leaves, layers
@@ -252,7 +294,14 @@ class Circuit(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
 
     def save(self, path: StrPath) -> None:
-        """Write the circuit as one safetensors file, atomically."""
+        """Write the circuit as one safetensors file. An interrupted write leaves any older file whole.
+
+        Args:
+            path: The file to write.
+        Example:
+            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+            >>> circuit.save("coin.safetensors")
+        """
         self.check_parameters()
         tensors = {}
         for number, layer in enumerate(self.layers, start=1):
@@ -270,7 +319,17 @@ class Circuit(nn.Module):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read what `save` wrote, onto the CPU. Nothing in the file is executed."""
+        """Read what `save` wrote. Nothing in the file is executed.
+
+        Args:
+            path: The file to read.
+        Returns:
+            The circuit, on the CPU.
+        Example:
+            >>> pcnum.Circuit.random(pcnum.table_tree(3), 2, 2).save("three.safetensors")
+            >>> pcnum.Circuit.load("three.safetensors").variables
+            3
+        """
         tensors, header = read_tensors(path, FORMAT, VERSION)
         try:
             kinds = header["kinds"]

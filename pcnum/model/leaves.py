@@ -19,7 +19,14 @@ class CategoricalLeaves(Table):
 class Gaussians(NamedTuple):
     """Gaussian leaves as arrays. Each component of a region is a product of one normal density for each variable.
 
-    `scopes` is [regions, width], padded with -1. `means` and `variances` are [regions, components, width].
+    Args:
+        scopes: Each region's variables, [regions, width], padded with -1.
+        means: [regions, components, width].
+        variances: [regions, components, width].
+    Example:
+        >>> leaf = pcnum.Gaussians([[0]], means=[[[0.0]]], variances=[[[1.0]]])
+        >>> round(pcnum.Circuit.from_arrays(leaf, [([[0]], [[[1.0]]])])([[0.0]]).item(), 4)
+        -0.9189
     """
 
     scopes: np.ndarray

@@ -32,9 +32,12 @@ def region_graph(shape: int | Sequence[int], depth: int, repetitions: int, seed:
         layers.append(first + np.arange(repetitions * 2**level).reshape(-1, 2))
         first += layers[-1].size
     return Tree(
-        variables, (*layers[:-1], layers[-1][None]), (sides[0], sides[1]) if len(sides) == 2 else None,
-        scopes=scopes.reshape(-1, sizes.max()), kinds=("outer",) * (depth - 1) + ("mixture",),
-    )  # fmt: skip
+        variables,
+        (*layers[:-1], layers[-1][None]),
+        (sides[0], sides[1]) if len(sides) == 2 else None,
+        scopes=scopes.reshape(-1, sizes.max()),
+        kinds=("outer",) * (depth - 1) + ("mixture",),
+    )
 
 
 def rat_spn(
@@ -48,10 +51,23 @@ def rat_spn(
     variance_range: tuple[float, float] = (0.1, 1.0),
     seed: int = 0,
 ) -> Circuit:
-    """An untrained float32 RAT-SPN for standardised inputs, with one head for each class.
+    """Make an untrained float32 RAT-SPN for standardised inputs. The defaults are those of the TDI paper's code.
 
-    A region has `sums` sums, or `leaves` Gaussians whose variances stay within `variance_range`. The defaults are
-    those of the TDI paper's code.
+    Args:
+        shape: The number of variables, or the shape of one input.
+        classes: The number of the root's outputs.
+        depth: How many times the variables are halved.
+        repetitions: How many random ways of halving them the root mixes.
+        sums: The number of sums in each inner region.
+        leaves: The number of Gaussians in each leaf region.
+        variance_range: The variances stay between these two numbers.
+        seed: It decides both the structure and the weights.
+    Returns:
+        The circuit, on the CPU unless torch's default device is a GPU.
+    Example:
+        >>> circuit = pcnum.rat_spn(8, classes=3, depth=2, sums=2, leaves=2)
+        >>> circuit(torch.zeros(5, 8)).shape
+        torch.Size([5, 3])
     """
     graph = region_graph(shape, depth, repetitions, seed)
     assert graph.scopes is not None

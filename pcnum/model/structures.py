@@ -12,10 +12,18 @@ TABLE_TREES = ("balanced", "random")
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """One array of children, [regions, arity] padded with -1, for each layer above the leaves.
+    """The structure of a circuit. Regions are numbered leaves first (pixels row by row), then layer by layer.
 
-    Regions are numbered leaves first (pixels row by row), then layer by layer. With `scopes`, [regions, width] padded
-    with -1, the leaves are Gaussian and hold those variables. `kinds` names each layer's, unless all are elementwise.
+    Args:
+        variables: The number of variables.
+        layers: For each layer above the leaves, its regions' children: [regions, arity], padded with -1.
+        image_shape: (height, width), if the variables are pixels.
+        scopes: For Gaussian leaves, the variables that each holds: [regions, width], padded with -1.
+        kinds: The kind of each layer, unless all are elementwise.
+    Example:
+        >>> tree = pcnum.Tree(3, (np.array([[0, 1]]), np.array([[2, 3]])))
+        >>> pcnum.Circuit.random(tree, 2, 2).scopes()[3:]
+        [[0, 1], [0, 1, 2]]
     """
 
     variables: int
@@ -34,6 +42,15 @@ def image_tree(height: int, width: int, kind: str = "neighbor") -> Tree:
     """Merge rows and columns in turn, rows first. An odd one out joins the last pair in a three-way merge.
 
     Of n rows, `neighbor` pairs i with i + 1, `cross` pairs i with i + 2, and `halves` pairs i with i + n // 2.
+
+    Args:
+        height, width: The image's size in pixels.
+        kind: "neighbor", "cross" or "halves".
+    Returns:
+        A tree for `Circuit.random`.
+    Example:
+        >>> [layer.tolist() for layer in pcnum.image_tree(2, 2).layers]
+        [[[0, 2], [1, 3]], [[4, 5]]]
     """
     if kind not in IMAGE_TREES:
         raise ValueError(f"unknown image tree {kind!r}; choose from {', '.join(IMAGE_TREES)}")
@@ -43,7 +60,18 @@ def image_tree(height: int, width: int, kind: str = "neighbor") -> Tree:
 
 
 def table_tree(variables: int, kind: str = "balanced", *, seed: int = 0) -> Tree:
-    """Merge a table's columns in pairs: in their own order (`balanced`), or shuffled by `seed` (`random`)."""
+    """Merge a table's columns in pairs, until one region holds them all.
+
+    Args:
+        variables: The number of columns.
+        kind: "balanced" takes the columns in their own order, and "random" shuffles them.
+        seed: For the shuffle.
+    Returns:
+        A tree for `Circuit.random`.
+    Example:
+        >>> [layer.tolist() for layer in pcnum.table_tree(4).layers]
+        [[[0, 1], [2, 3]], [[4, 5]]]
+    """
     if kind not in TABLE_TREES:
         raise ValueError(f"unknown table tree {kind!r}; choose from {', '.join(TABLE_TREES)}")
     variables = whole_number("variables", variables, most=MAX_VARIABLES)

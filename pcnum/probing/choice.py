@@ -31,7 +31,18 @@ _CONTENDER = 3  # times the best first time; a slower one is not timed again
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Choice:
-    """The fastest `scheme` and `dtype` within the tolerance, or None for both, and the `table` behind that."""
+    """What `choose_precision` found. It is false if nothing met the tolerance.
+
+    Args:
+        scheme, dtype: The fastest pair within the tolerance, or None for both.
+        tolerance: In nats.
+        table: Every pair's errors and time, the best first.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> choice = pcnum.choose_precision(circuit, [[1]], 0.01, schemes=[pcnum.Linear()], dtypes=[torch.float16])
+        >>> bool(choice), choice.scheme
+        (False, None)
+    """
 
     scheme: Scheme | None
     dtype: torch.dtype | None
@@ -72,6 +83,19 @@ def choose_precision(
     """Evaluate all of `x` in each scheme and dtype, and choose the fastest that is always within `tolerance` nats.
 
     The times are this machine's, and the errors are this data's. `error_bound` speaks for other inputs too.
+
+    Args:
+        circuit, x: As in `log_likelihood`.
+        tolerance: The largest error to accept, in nats.
+        schemes, dtypes: Every scheme is tried in every dtype.
+        observed, device: As in `log_likelihood`.
+        repeats: How many times the quickest pairs are timed.
+    Returns:
+        A `Choice`.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> pcnum.choose_precision(circuit, [[1]], 0.01, schemes=[pcnum.Linear()], repeats=1).dtype
+        torch.float64
     """
     evidence, tolerance = Evidence(circuit, x, observed), positive_number("tolerance", tolerance)
     evidence.require_inputs()

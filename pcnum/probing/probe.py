@@ -29,7 +29,15 @@ FEWEST_DIGITS = 25  # fewer would not leave the reference's own error far below 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Examination:
-    """Tidy tables with a row for each scheme and dtype, and for each layer, region, variable or input."""
+    """What `examine` found, as tidy tables. docs/probe.md defines their columns.
+
+    Args:
+        layers, regions, variables, inputs: Each has a row for every scheme and dtype, and every one of these.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> pcnum.examine(circuit, [[1]], [pcnum.Linear()], [torch.float16]).root["failure"].tolist()
+        ['none']
+    """
 
     layers: pd.DataFrame
     regions: pd.DataFrame
@@ -47,10 +55,43 @@ def probe(
     x: Any,
     schemes: Iterable[Scheme] = SCHEMES,
     dtypes: Iterable[torch.dtype] = DTYPES,
-    **options: Any,
+    *,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+    reference: str = "flint",
+    digits: int = 30,
+    gradients: bool = True,
+    source: str = "unspecified",
+    progress: bool = False,
 ) -> pd.DataFrame:
-    """A row for each scheme, dtype and layer: its errors, their bound, what underflowed. Options are `examine`'s."""
-    return examine(circuit, x, schemes, dtypes, **options).layers
+    """Measure each layer's errors, their bound, and what underflowed.
+
+    Args:
+        circuit, x, schemes, dtypes: As in `examine`.
+        observed, device, path, reference, digits, gradients, source, progress: Likewise.
+    Returns:
+        A row for each scheme, dtype and layer: the table `layers` of `examine`.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> table = pcnum.probe(circuit, [[1]], [pcnum.Linear()], [torch.float32, torch.float64])
+        >>> table[table["layer"] == 0]["failure"].tolist()
+        ['underflow', 'none']
+    """
+    return examine(
+        circuit,
+        x,
+        schemes,
+        dtypes,
+        observed=observed,
+        device=device,
+        path=path,
+        reference=reference,
+        digits=digits,
+        gradients=gradients,
+        source=source,
+        progress=progress,
+    ).layers
 
 
 def examine(
@@ -68,10 +109,26 @@ def examine(
     source: str = "unspecified",
     progress: bool = False,
 ) -> Examination:
-    """Compare every value of every layer with the reference, "flint" or "mpmath", which runs once on the CPU.
+    """Compare every value of every layer with the reference, which runs once on the CPU.
 
-    By default it examines the path that `log_likelihood` takes; the column `path` says which that was. `source`
-    labels the data. It holds about 80 bytes for each value of each input, and refuses what does not fit in memory.
+    It holds about 80 bytes for each value of each input, and refuses what does not fit in memory.
+
+    Args:
+        circuit, x: As in `log_likelihood`.
+        schemes, dtypes: Every scheme is examined in every dtype.
+        observed, device: As in `log_likelihood`.
+        path: "plain", "fast", or "auto" for the one that `log_likelihood` takes. The column `path` says which.
+        reference: "flint", or the much slower "mpmath".
+        digits: The reference's decimal digits, at least 25.
+        gradients: Whether to measure the error of the gradient too.
+        source: A label for the data, which is copied into the tables.
+        progress: Whether to show progress bars.
+    Returns:
+        An `Examination`, which holds the tables.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
+        >>> pcnum.examine(circuit, [[0], [1]], [pcnum.Linear()], [torch.float16]).inputs["error"].tolist()
+        [0.0, -inf]
     """
     evidence = Evidence(circuit, x, observed)
     evidence.require_inputs()

@@ -31,7 +31,16 @@ def flint_precision(bits: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Enclosure:
-    """mpmath numbers with lower <= log p <= upper. Both are -inf where p is exactly 0."""
+    """An interval that is proved to hold log p. Both ends are -inf where p is exactly 0.
+
+    Args:
+        lower, upper: Its ends, as mpmath numbers.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> (enclosure,) = pcnum.certified_log_likelihood(circuit, [[0]])
+        >>> round(float(enclosure), 4), enclosure.width < 1e-49, -1.3863 in enclosure
+        (-1.3863, True, False)
+    """
 
     lower: Any
     upper: Any
@@ -104,9 +113,21 @@ def _densities(leaves: Gaussians, region: int, x: np.ndarray) -> list[Any]:
 
 
 def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
-    """An `Enclosure` of log p(x) for each input (a list for each, if the root has several heads).
+    """Prove an interval around log p(x), in python-flint's ball arithmetic.
 
     It is widened by the error that `reference_log_likelihood` may have at the same `digits`, so it holds that too.
+    Threads may call it at once. They take turns, and flint's own precision is left as it is.
+
+    Args:
+        circuit, x: As in `log_likelihood`.
+        digits: The number of decimal digits to get right.
+        observed: A mask; False marginalises a variable.
+    Returns:
+        An `Enclosure` for each input, or a list of them if the root has several heads.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> pcnum.reference_log_likelihood(circuit, [[1]])[0] in pcnum.certified_log_likelihood(circuit, [[1]])[0]
+        True
     """
     evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
     arrays, results = circuit.to_arrays(), []

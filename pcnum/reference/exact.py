@@ -82,9 +82,21 @@ def _densities(leaves: Gaussians, region: int, x: np.ndarray, context: Any) -> l
 
 
 def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
-    """log p(x) as mpmath numbers, one for each input (a list for each, if the root has several heads).
+    """Compute log p(x) to many digits, by plain loops over mpmath numbers.
 
     The error is below 10**-digits times the larger of 1 and |log p|. mpmath's own precision is left as it is.
+
+    Args:
+        circuit, x: As in `log_likelihood`.
+        digits: The number of decimal digits to get right.
+        observed: A mask; False marginalises a variable.
+    Returns:
+        An mpmath number for each input, or a list of them if the root has several heads.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> import mpmath
+        >>> mpmath.nstr(pcnum.reference_log_likelihood(circuit, [[0]])[0], 25)
+        '-1.386294361119890618834464'
     """
     evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
     arrays, results = circuit.to_arrays(), []
@@ -95,7 +107,19 @@ def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, obse
 
 
 def reference_layers(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[np.ndarray]:
-    """Every layer's probabilities, leaves first, as arrays of mpmath numbers [regions, batch, components]."""
+    """Compute the probabilities in every layer to many digits.
+
+    Args:
+        circuit, x: As in `log_likelihood`.
+        digits: The number of decimal digits to get right.
+        observed: A mask; False marginalises a variable.
+    Returns:
+        For each layer, leaves first, an array of mpmath numbers [regions, batch, components].
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> [float(layer[0, 0, 0]) for layer in pcnum.reference_layers(circuit, [[1]])]
+        [0.75, 0.75]
+    """
     evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
     evidence.require_inputs()
     _require(circuit, len(evidence), bits)

@@ -55,7 +55,10 @@ def _schedule(variables: int, wiring: tuple[tuple[bytes, int], ...], threads: in
         free: list[int] = []
         lowest = 0
         for region in task[:-1]:
-            slots[region] = free.pop() if free else (lowest := lowest - 1)
+            if not free:
+                lowest -= 1
+                free.append(lowest)
+            slots[region] = free.pop()
             free += [slots[child] for child in children[region] if slots[child] < 0]
         slots[task[-1]] = shared
     arities = np.array(list(map(len, children)))

@@ -56,7 +56,9 @@ class Workspace:
         shared, own, width = int(slots.max()) + 1, max(0, -int(slots.min())), widest(circuit)
         scratch = self._scratch_sizes(width)
         total = (shared + threads * own) * block * (width + 3) + threads * sum(scratch.values())
-        require_memory(4 * (total + gradients * block * floats_kept(circuit)), f"a block of {block:,} inputs")
+        if gradients:
+            total += block * floats_kept(circuit)
+        require_memory(4 * total, f"a block of {block:,} inputs")
         self.values = _buffer(shared + threads * own, block * width)
         self.scales = _buffer(len(self.values), block, dtype=torch.float64)
         self.rows = _buffer(len(self.values), block, dtype=torch.int32)

@@ -34,7 +34,7 @@ def time_steps(
         for contestant, row in rows.items():
             preparing, steppers[contestant] = timed(work.device, contestant.stepper, x)
             stepping, loss = timed(work.device, steppers[contestant], first)
-            agree(contestant, torch.tensor(-loss, dtype=torch.float64), truth)
+            agree(contestant, torch.tensor(-loss, dtype=torch.float64, device="cpu"), truth)
             row["first_call_s"] = preparing + stepping
         race(work.device, steppers, [batches[:warmup]])
         turns = [batches[start : start + steps] for start in range(warmup, len(batches), steps)]

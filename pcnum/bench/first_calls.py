@@ -1,4 +1,4 @@
-"""Two waits that a user meets: for a new process to start work, and for the references."""
+"""How long a first call takes: in a new process, and of either reference."""
 
 import tempfile
 import time
@@ -33,6 +33,16 @@ def startup(
 
     `import_s`, `evaluation_s` and `step_s` all count from the launch: until pcnum is imported, until a batch is
     evaluated, and until a step on it is done too. The user's own cache is not touched.
+
+    Args:
+        components, image_shape, batch_size: The size of the circuit and of the batch.
+        scheme, path: What to start.
+        device: "cpu" or "cuda".
+        progress: Whether to show a progress bar.
+    Returns:
+        A row for the empty cache, and one for the filled cache.
+    Example:
+        >>> table = pcnum.bench.startup()  # doctest: +SKIP
     """
     check_entries([scheme], [path])
     batch_size = whole_number("batch_size", batch_size)
@@ -59,6 +69,18 @@ def references(
     """Time the mpmath reference and the certified one, once each, for each number of `images`. Both use one core.
 
     `width` is that of the widest enclosure, in nats. Raises `Disagreement` unless each holds the mpmath value.
+
+    Args:
+        components, image_shape: The size of the circuit.
+        images: The numbers of images to time.
+        digits: The references' decimal digits.
+        progress: Whether to show a progress bar.
+    Returns:
+        A row for each number of images.
+    Example:
+        >>> table = pcnum.bench.references(components=2, image_shape=(2, 2), images=[1], progress=False)
+        >>> bool(table["width"].max() < 1e-45)
+        True
     """
     work, counts = Workload(image_shape, components), [whole_number("images", count) for count in images]
     if not counts:
@@ -72,9 +94,16 @@ def references(
         for number, (value, enclosure) in enumerate(zip(values, enclosures, strict=True)):
             if value not in enclosure:
                 raise Disagreement(f"mpmath gives {value} for image {number}, which is outside flint's {enclosure}")
-        rows.append({
-            "components": components, "variables": circuit.variables, "images": count, "digits": digits,
-            "mpmath_s": mpmath_s, "flint_s": flint_s, "speedup": mpmath_s / flint_s,
-            "width": float(max(enclosure.width for enclosure in enclosures)),
-        })  # fmt: skip
+        rows.append(
+            {
+                "components": components,
+                "variables": circuit.variables,
+                "images": count,
+                "digits": digits,
+                "mpmath_s": mpmath_s,
+                "flint_s": flint_s,
+                "speedup": mpmath_s / flint_s,
+                "width": float(max(enclosure.width for enclosure in enclosures)),
+            }
+        )
     return stamp(pd.DataFrame(rows), CPU, image_shape)
