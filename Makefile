@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+-include $(VENV)/torch.mk  # the last install's TORCH and TORCH_INDEX, so that later calls need not repeat them
 TORCH ?= torch==2.13.0
+TORCH_INDEX ?=
+LAB_OPTIONS ?=
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: reproduce test lint lab bench gpu figures notebooks install install-cirkit install-peers
+.PHONY: reproduce test lint lab bench gpu pretend-gpu figures notebooks install install-cirkit install-peers always
 
 reproduce: install  ## Run every notebook, redraw the figures, and write index.html
 	"$(BIN)/pcnum" reproduce
@@ -17,15 +20,20 @@ lint: install
 	"$(BIN)/mypy"
 
 lab: install
-	"$(BIN)/jupyter" lab notebooks
+	"$(BIN)/jupyter" lab --allow-root $(LAB_OPTIONS) notebooks
 
 bench: install-cirkit
 	"$(BIN)/pcnum" bench --out build/bench-cpu.csv
 
-gpu: install-cirkit  ## The CUDA tests, then the benchmark
+gpu: install  ## The CUDA tests, then the benchmark, whatever their outcome. It fails at the end if either did
 	@"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit(f'torch {torch.__version__} finds no CUDA device')"
-	"$(BIN)/python" -m pytest -m cuda
-	"$(BIN)/pcnum" bench --device cuda --out build/bench-cuda.csv
+	@$(MAKE) --no-print-directory install-cirkit || echo "libcirkit could not be installed, so the benchmark runs without it"
+	@"$(BIN)/python" -m pytest -m cuda; tests=$$?; \
+	"$(BIN)/pcnum" bench --device cuda --out build/bench-cuda.csv || exit; \
+	[ $$tests = 0 ] || { echo "The benchmark has finished, but the CUDA tests above failed"; exit $$tests; }
+
+pretend-gpu: install  ## The CUDA tests on a pretend GPU
+	OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= "$(BIN)/python" -m pytest --pretend-cuda -p no:cacheprovider
 
 figures: install  ## Redraw figures/ and rewrite docs/claims.md from data/results
 	"$(BIN)/pcnum" figures
@@ -41,9 +49,18 @@ install-cirkit: $(VENV)/cirkit-installed
 
 install-peers: $(VENV)/peers-installed  ## The other libraries that the audit's tests examine
 
+# pip would take one version's builds from two indexes for the same, so a change forces it.
+INSTALLED_TORCH ?= torch==2.13.0
+ifneq ($(strip $(TORCH) $(TORCH_INDEX)),$(strip $(INSTALLED_TORCH)))
+REINSTALL := --force-reinstall
+$(VENV)/installed: always
+endif
+
 $(VENV)/installed: pyproject.toml
+	rm -f "$@"
 	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/pip" install --quiet "$(TORCH)"
+	"$(BIN)/pip" install --quiet $(REINSTALL) $(if $(TORCH_INDEX),--index-url "$(TORCH_INDEX)") "$(TORCH)"
+	printf '%s\n' "TORCH ?= $(TORCH)" "TORCH_INDEX ?= $(TORCH_INDEX)" "INSTALLED_TORCH := $(TORCH) $(TORCH_INDEX)" > "$(VENV)/torch.mk"
 	"$(BIN)/pip" install --quiet --editable ".[notebooks,dev]"
 	touch "$@"
 

@@ -13,8 +13,18 @@ settings.register_profile(
 settings.load_profile("pcnum")
 
 
-def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
+def pytest_addoption(parser):
+    parser.addoption("--pretend-cuda", action="store_true", help="run only the CUDA tests, on a pretend GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu(reason): a CUDA test that a pretend GPU cannot afford or show")
+    if config.getoption("--pretend-cuda"):
+        config.pluginmanager.import_plugin("pretend_cuda")
+
+
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available() or config.getoption("--pretend-cuda"):
         return
     for item in items:
         if item.get_closest_marker("cuda"):

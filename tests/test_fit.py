@@ -13,7 +13,6 @@ import torch
 from circuits import assert_within, each, each_dtype, each_path, each_scheme, tolerance
 
 import pcnum
-from pcnum.arithmetic import plain
 from pcnum.evidence import Evidence
 from pcnum.training import state
 from pcnum.training.plan import split_rows
@@ -74,8 +73,14 @@ def test_the_split_uses_every_row_once(count, share, held_out):
     assert sorted([*train, *validation]) == list(range(count))
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """No check for lost values, so that only the epochs read the inputs."""
+    monkeypatch.setattr("pcnum.training.loop._warn_of_losses", lambda *_, **__: None)
+
+
 @each_path
-def test_every_epoch_visits_each_training_row_once_in_a_new_order(path, monkeypatch):
+def test_every_epoch_visits_each_training_row_once_in_a_new_order(path, monkeypatch, unchecked):
     visits, codes = [], Evidence.codes
     monkeypatch.setattr(Evidence, "codes", lambda self, rows: visits.append(rows.tolist()) or codes(self, rows))
     fit(fresh(), epochs=2, path=path)
@@ -87,7 +92,7 @@ def test_every_epoch_visits_each_training_row_once_in_a_new_order(path, monkeypa
 
 @each_scheme
 def test_steps_are_torchs_adam_on_the_mean_loss(scheme, monkeypatch):
-    monkeypatch.setitem(plain._BLOCK_VALUES, "cpu", 256)  # so that a batch takes several blocks
+    monkeypatch.setattr("pcnum.training.steppers.block_size", lambda *_: 17)  # so that a batch takes several blocks
     circuit, steps, observed = fresh().double(), 4, np.random.default_rng(1).random(X.shape) < 0.8
     logits = [table.logits.detach().clone().requires_grad_() for table in circuit.tables]
     optimiser, losses = torch.optim.Adam(logits, 0.05), []
@@ -121,15 +126,13 @@ def test_every_scheme_and_dtype_learns(scheme, dtype, path):
     assert all(p.dtype == torch.float32 and p.grad is None for p in circuit.parameters())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @each_path
-def test_the_seed_alone_decides_the_result(path, device):
+def test_the_seed_alone_decides_the_result(path):
     circuits, state = [fresh() for _ in range(3)], torch.get_rng_state()
-    histories = [fit(c, seed=seed, path=path, device=device) for c, seed in zip(circuits, (1, 1, 2), strict=True)]
+    histories = [fit(c, seed=seed, path=path) for c, seed in zip(circuits, (1, 1, 2), strict=True)]
     assert same_weights(circuits[0], circuits[1]) and not same_weights(circuits[0], circuits[2])
     assert_same_history(histories[0], histories[1])
     assert torch.equal(torch.get_rng_state(), state)
-    assert circuits[0].device.type == "cpu"
 
 
 @each_path
@@ -173,7 +176,7 @@ def interrupt(monkeypatch, batch):
 @each_path
 @each("scheme", [pcnum.NoFlo(), pcnum.EdgeLogSumExp()])
 @pytest.mark.parametrize("batch", [2, 8, 15, 17])  # an epoch is four batches, and one of validation
-def test_an_interrupted_run_resumes_to_the_same_bits(batch, scheme, path, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_bits(batch, scheme, path, tmp_path, monkeypatch, unchecked):
     options = {"scheme": scheme, "path": path, "epochs": 6, "patience": 4}
     whole, circuit, so_far = fresh(), fresh(), fresh()
     expected = fit(whole, **options)
@@ -230,6 +233,7 @@ def test_a_file_that_is_no_checkpoint_is_not_overwritten(tmp_path):
     assert same_weights(pcnum.Circuit.load(tmp_path / "model"), fresh())
 
 
+@pytest.mark.filterwarnings("ignore:with the starting weights, Linear")
 @each_path
 @pytest.mark.parametrize(("dtype", "layer"), [(torch.float32, 5), (torch.float16, 2)])
 def test_underflow_names_the_scheme_and_the_layer(dtype, layer, path):

@@ -186,6 +186,7 @@ def test_an_interrupted_classifier_resumes_to_the_same_result(tmp_path, monkeypa
     assert all(map(torch.equal, whole.parameters(), resumed.parameters()))
 
 
+@pytest.mark.filterwarnings("ignore:with the starting weights, Linear")
 def test_training_names_what_is_wrong_and_keeps_the_weights():
     (x, y), circuit = blobs(), classifier()
     for labels, cause in ((y[1:], "one label for each"), (y + 1, "from 0 to 2"), (y / 2, "whole number")):

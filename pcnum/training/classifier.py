@@ -54,7 +54,7 @@ def fit_classifier(
     """Train the circuit in place with Adam, to minimise the cross-entropy of the labels `y`.
 
     The posterior is Bayes' rule on the heads, with equal priors. The circuit keeps the epoch with the fewest errors
-    on the held-out inputs. A call that is refused changes nothing.
+    on the held-out inputs. A call that is refused changes nothing, and the warnings are those of `fit`.
 
     Args:
         circuit: A circuit with one head for each class, such as `rat_spn` makes.
@@ -129,6 +129,7 @@ class _Noise:
 class _CrossEntropy:
     """The `Objective` of a classifier."""
 
+    path = "plain"
     criterion = "validation_error"
 
     def __init__(self, plan: Plan, classes: Tensor, noise: _Noise, lr: float, leaf_lr: float, anneal: bool) -> None:

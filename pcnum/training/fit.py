@@ -50,7 +50,8 @@ def fit(
     """Train the circuit in place to maximise the likelihood of `x`.
 
     The circuit keeps the weights of its best epoch, even if training is interrupted or stops with `NonFiniteLoss`.
-    A call that is refused changes nothing.
+    A call that is refused changes nothing. A warning says if the scheme loses a value that matters, with the starting
+    weights or the kept ones, or if a Gaussian leaf collapses.
 
     Args:
         circuit: A circuit whose root has one output. Tables whose logits do not require a gradient stay as they are.

@@ -1,6 +1,8 @@
 """The loop over epochs that all training shares, and what it leaves behind when it stops."""
 
+import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,12 +12,18 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.precision import dtype_name, strict
+from pcnum.evidence import Evidence
+from pcnum.inference import make_query
 from pcnum.limits import require_memory
+from pcnum.probing.losses import warn_of_losses
 from pcnum.training.collapse import warn_of_collapse
 from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
 from pcnum.training.placement import bytes_to_place, placed
 from pcnum.training.plan import Plan, batches
 from pcnum.training.state import Optimiser, Run, weights_file
+
+_ALWAYS_CHECKED = 2**18  # values of x that the check for lost values takes, however short the run
+_VISITS_PER_CHECK = 32  # beyond those, it takes one input for so many that training visits
 
 
 class Objective(Protocol):
@@ -23,6 +31,7 @@ class Objective(Protocol):
 
     optimiser: Optimiser
     recipe: dict[str, Any]  # its own settings, for the checkpoint
+    path: str  # the one on which it evaluates the circuit
     criterion: str  # the score in which less is better
     labels: dict[str, str]  # further columns of the history
 
@@ -48,6 +57,8 @@ def train(plan: Plan, make_objective: Callable[[], Objective], patience: int, me
         run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
         try:
             run.begin(patience)
+            if not run.finished(patience):
+                _warn_of_losses(plan, objective.path, "the starting weights", epochs=1)
             with strict(plan.device):
                 _run_epochs(plan, objective, run, patience)
         except BaseException as error:
@@ -57,6 +68,7 @@ def train(plan: Plan, make_objective: Callable[[], Objective], patience: int, me
                 raise _failure(error, run) from None
             raise
         run.restore_kept()
+        _warn_of_losses(plan, objective.path, "the kept weights", epochs=len(run.history))
         warn_of_collapse(plan)
     history = pd.DataFrame(run.history)
     history.insert(3, "kept", history["epoch"] == run.kept_epoch)
@@ -86,6 +98,23 @@ def _train_epoch(plan: Plan, objective: Objective, epoch: int, bar: tqdm) -> dic
     scores = objective.scores(total / len(plan.train_rows), rows)
     seconds = time.perf_counter() - began
     return {"epoch": epoch, **scores, "seconds": seconds, **objective.labels, "device": plan.device.type}
+
+
+def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
+    """Compare the scheme with the default, on as many evenly spaced inputs as a small share of `epochs` pays for."""
+    circuit, evidence = plan.circuit, plan.evidence
+    affordable = max(1, _ALWAYS_CHECKED // circuit.variables, len(evidence) * epochs // _VISITS_PER_CHECK)
+    stride = math.ceil(len(evidence) / affordable)
+    when = f"with {weights}, "
+    if stride > 1:
+        observed = None if evidence.observed is None else evidence.observed[::stride]
+        evidence = Evidence(circuit, evidence.x[::stride], observed)
+        when += f"and with the sample x[::{stride}] as x, "
+    try:
+        log_p = make_query(circuit, evidence, plan.scheme, plan.dtype, path).run()
+        warn_of_losses(circuit, evidence, plan.scheme, plan.dtype, log_p=log_p, when=when)
+    except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # it may need more memory than training does
+        warnings.warn(f"{when}the check for lost values could not run: {error}", RuntimeWarning, stacklevel=4)
 
 
 def _failure(error: NotFinite, run: Run) -> NonFiniteLoss:

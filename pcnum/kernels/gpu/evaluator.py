@@ -13,10 +13,10 @@ from pcnum.kernels.gpu.forward import apply_layer, forward
 from pcnum.kernels.gpu.launch import ROWS
 from pcnum.kernels.gpu.update import add_counts
 from pcnum.kernels.gpu.workspace import Wiring, Workspace
-from pcnum.limits import require_memory
+from pcnum.limits import block_rows, require_memory
 from pcnum.model.circuit import Circuit
 
-_BLOCK_BYTES = 2**31
+_BYTES_PER_VALUE = 32  # with which `block_rows` gives the workspace at most an eighth of the free memory
 _BLOCK_INPUTS = 4096  # counts are summed in float32 within a block
 
 
@@ -28,8 +28,10 @@ class GpuEvaluator:
     def __init__(self, circuit: Circuit, scheme: Scheme) -> None:
         self.circuit, self.scheme, self.wiring = circuit, scheme, Wiring(circuit)
         self.sizes = [table.logits.numel() for table in circuit.tables]
-        block = max(1, min(_BLOCK_INPUTS, _BLOCK_BYTES // self.wiring.bytes_per_input(backward=True)))
-        self.block = block - block % ROWS or block
+        values = self.wiring.bytes_per_input(backward=True) // _BYTES_PER_VALUE
+        self.block = min(_BLOCK_INPUTS, block_rows(values, circuit.device))
+        if self.block > ROWS:
+            self.block -= self.block % ROWS  # whole tiles
 
     @cached_property
     def stored(self) -> list[Tensor]:
