@@ -1,4 +1,4 @@
-"""The mean and covariance of every value's logarithm under dropout: an approximation, where `moments` is exact.
+"""The mean and covariance of every value's logarithm under dropout: an approximation, where `treatments` is exact.
 
 A value's own moments are ruled by the rare passes that drop little. A posterior depends on typical passes, and the
 moments of the logarithm describe those. A product adds them exactly. For a sum with shares s at its inputs' means:
@@ -9,59 +9,139 @@ moments of the logarithm describe those. A product adds them exactly. For a sum 
 
 A drop is a rare large loss, which the next sum partly makes up from its other inputs. A linear step misses that, and
 overstates the variance. So the masks' variance is multiplied by `damping`, which was chosen on validation images.
+
+Far from the data, the noise that a region's components share dwarfs the rest, and a softmax sees only the rest. So a
+`spread` holds each variance on its diagonal, and beside it Var[a - b] in place of the covariance of a and b.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import scale_of
+from pcnum.limits import positive_number
+from pcnum.uncertainty.logarithms import outer_sum
 from pcnum.uncertainty.masks import Sums
 from pcnum.uncertainty.scaled import window
-from pcnum.uncertainty.treatments import Moments, Paired
+from pcnum.uncertainty.treatments import Moments, Paired, Partitions
 
 DAMPING = 0.7
 
 
+class Shares(NamedTuple):
+    """Each input's share s of its sum, [regions, batch, outputs, inputs], and the place of the largest.
+
+    `left` is log(1 - s) for that leader, however near s is to 1, or 0 for a sum with no other input above 0.
+    `differences` holds left[a] - left[b] for every pair of sums.
+    """
+
+    shares: Tensor
+    leader: Tensor
+    left: Tensor
+    differences: Tensor
+
+
 @dataclass(frozen=True)
 class LogMoments(Paired):
-    """A value is the mean of the logarithm, and its covariance. A sum's last input above 0 is never dropped."""
+    """A value is the mean of the logarithm, and its noise. A sum's last input above 0 is never dropped."""
 
     damping: float = DAMPING
 
+    sensitivity: ClassVar[float] = 0.25  # the most that a variance adds to Jensen's gap
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "damping", positive_number("damping", self.damping))
+
     def layer_sums(self, stored: Sums, products: Any) -> Moments:
-        partitions, p, q = self.partitions(products), stored.p, 1 - stored.p
-        inputs = self.nodes(partitions).log_mean
+        partitions = self.partitions(products)
+        inputs = torch.cat([outer_sum([factor.log_mean for factor in factors]) for factors in partitions], 2)
         shift = scale_of(inputs, -math.inf, 0)
-        total, shares, dropped = _shares(stored.weights[:, None] + (inputs - shift)[:, :, None])
-        covariance, variances = total.new_zeros(*total.shape, total.shape[2]), torch.zeros_like(total)
-        for piece, factors in zip(shares.chunk(len(partitions), 3), partitions, strict=True):
-            for place, (_, noise) in enumerate(factors):
-                if noise.any():
-                    width = noise.shape[2]
-                    own = piece.unflatten(3, (width**place, width, -1)).sum((3, 5))
-                    covariance += own @ noise @ own.mT
-                    variances += (own * noise.diagonal(0, 2, 3)[:, :, None]).sum(3)
-        mean = total + shift + (variances - covariance.diagonal(0, 2, 3)) / 2
-        if p:
-            effects = shares.mul_(p / q).log1p_().sub_(dropped)
-            mean += math.log(q) + q * effects.sum(3) + dropped.sum(3)
-            own = effects @ effects.mT if self.dropout.masks == "node" else effects.square().sum(3).diag_embed()
-            covariance += self.damping * p * q * own
-        return Moments(mean, covariance)
+        total, shares = _shares(stored.weights[:, None] + (inputs - shift).to(stored.weights.dtype)[:, :, None])
+        lift, spread = self.noise(shares, partitions, stored.p)
+        return Moments(shift + total + stored.p * shares.left + lift, spread)
+
+    def noise(self, shares: Shares, partitions: Partitions, p: float) -> tuple[Tensor, Tensor]:
+        """What noise adds to the sums' log means, besides p × `left`, and their spread. It overwrites the shares."""
+        lift, spread = _inherited(shares.shares, partitions)
+        if not p:
+            return lift, spread
+        q = 1 - p
+        dropped = shares.shares.neg().log1p_().scatter_(3, shares.leader, 0)
+        effects = shares.shares.mul_(p / q).log1p_().sub_(dropped)
+        lift += math.log1p(-p) + q * effects.sum(3) + dropped.sum(3)
+        return lift, spread.add_(self._of_masks(effects, shares), alpha=self.damping * p * q)
+
+    def _of_masks(self, effects: Tensor, shares: Shares) -> Tensor:
+        """The spread that masks of variance 1 give. The leader's effect is its entry in `effects`, less `left`."""
+        _, leader, left, differences = shares
+        own = effects.gather(3, leader)
+        of_leader = left * (left - 2 * own[..., 0])
+        if self.dropout.masks == "edge":
+            variances = effects.square_().sum(3) + of_leader
+            return _with_diagonal(_pair_sums(variances), variances)
+        products = effects @ effects.mT
+        squares = products.diagonal(0, 2, 3)
+        excess = own - effects.gather(3, leader.mT.expand_as(products)).mT  # a's effect less b's, at a's leader
+        apart = left[..., None] * (left[..., None] - 2 * excess)
+        leaders = torch.where(leader == leader.mT, differences * (differences - 2 * excess), apart + apart.mT)
+        return _with_diagonal(_pair_sums(squares) - 2 * products + leaders, squares + of_leader)
 
 
-def _shares(terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """From a sum's log terms: its logarithm, each share s, and log(1 - s), which is right however near s is to 1."""
+def variances_of_differences(spread: Tensor) -> Tensor:
+    """Var[a - b] for every pair of components."""
+    return _with_diagonal(spread.clone(), spread.new_zeros(()))
+
+
+def covariances(spread: Tensor) -> Tensor:
+    return (_pair_sums(spread.diagonal(0, -2, -1)) - variances_of_differences(spread)) / 2
+
+
+def _pair_sums(values: Tensor) -> Tensor:
+    return values[..., :, None] + values[..., None, :]
+
+
+def _with_diagonal(matrices: Tensor, diagonal: Tensor) -> Tensor:
+    matrices.diagonal(0, -2, -1).copy_(diagonal)
+    return matrices
+
+
+def _inherited(shares: Tensor, partitions: Partitions) -> tuple[Tensor, Tensor]:
+    """Jensen's gap and the spread that the sums get from their inputs. Partitions and factors are independent."""
+    gap = shares.new_zeros(shares.shape[:3])
+    if not any(factor.spread.any() for factors in partitions for factor in factors):
+        return gap, gap.new_zeros(*gap.shape, gap.shape[2])
+    between, linear, masses = gap.new_zeros(*gap.shape, gap.shape[2]), [], []
+    for piece, factors in zip(shares.chunk(len(partitions), 3), partitions, strict=True):
+        average = torch.zeros_like(gap)
+        for place, (_, noise) in enumerate(factors):
+            width = noise.shape[2]
+            own = piece.unflatten(3, (width**place, width, -1)).sum((3, 5))
+            between += own @ variances_of_differences(noise) @ own.mT
+            average += (own * noise.diagonal(0, 2, 3)[:, :, None]).sum(3)
+        linear.append(average)
+        masses.append(own.sum(3))
+    variance, mass = torch.stack(linear, 3), torch.stack(masses, 3)  # a partition's part of each, for every sum
+    mass = (mass / mass.sum(3, keepdim=True)).nan_to_num_(0)
+    elsewhere = mass @ (1 - torch.eye(len(partitions), dtype=mass.dtype, device=mass.device))
+    within = between.diagonal(0, 2, 3) / 2
+    spread = between - _pair_sums(within)
+    for part, weight in zip(variance.unbind(3), mass.unbind(3), strict=True):
+        spread.addcmul_(part[..., :, None] - part[..., None, :], weight[..., :, None] - weight[..., None, :])
+    return ((variance * elsewhere).sum(3) + within) / 2, _with_diagonal(spread, (variance * mass).sum(3) - within)
+
+
+def _shares(terms: Tensor) -> tuple[Tensor, Shares]:
+    """From a sum's log terms, which it overwrites: its logarithm, and its shares."""
     unit = window(terms.dtype, 0)._replace(top=1.0)
-    first, top = terms.max(3, keepdim=True)
-    second = scale_of(terms.scatter_(3, top, -math.inf), -math.inf, 0)
+    first, leader = terms.max(3, keepdim=True)
+    second = scale_of(terms.scatter_(3, leader, -math.inf), -math.inf, 0)
     others = unit.exp(terms.sub_(second))
     rest = others.sum(3, keepdim=True).log() + second
     total, alone = torch.logaddexp(first, rest), rest == -math.inf
     shares = unit.flush(others.mul_(unit.exp((second - total).masked_fill_(alone, 0))))
-    dropped = shares.neg().log1p_().scatter_(3, top, (rest - total).masked_fill_(alone, 0))
-    return total[..., 0], shares.scatter_(3, top, (first - total).exp().nan_to_num_(0)), dropped
+    shares.scatter_(3, leader, (first - total).exp().nan_to_num_(0))
+    left = (rest - total).masked_fill_(alone, 0)
+    return total[..., 0], Shares(shares, leader, left[..., 0], left - left.mT)

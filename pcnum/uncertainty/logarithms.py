@@ -26,9 +26,12 @@ def outer_sum(factors: Sequence[Tensor]) -> Tensor:
 
 
 def log_shares(log_weights: Tensor, log_inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sum [regions, batch, outputs], and each input's share of it. A sum of 0 has shares of 0."""
+    """Each sum [regions, batch, outputs], and each input's share of it. A sum of 0 has shares of 0.
+
+    The shares have the dtype of the weights, and the sums that of the inputs, which may be wider.
+    """
     shift = scale_of(log_inputs, -math.inf, 0)
-    terms = log_weights[:, None] + (log_inputs - shift)[:, :, None]
+    terms = log_weights[:, None] + (log_inputs - shift).to(log_weights.dtype)[:, :, None]
     total = terms.logsumexp(3)
     return total + shift, terms.sub_(total.masked_fill(total == -math.inf, 0)[..., None])
 

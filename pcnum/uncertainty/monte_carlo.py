@@ -1,38 +1,70 @@
 """Monte Carlo dropout: the baseline that the moments stand in for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.evidence import Evidence
 from pcnum.kernels import check_path
-from pcnum.limits import MAX_PASSES, MAX_SEED, require_memory, whole_number
+from pcnum.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
 from pcnum.model.circuit import Circuit
-from pcnum.uncertainty.masks import Dropout
+from pcnum.uncertainty.doubt import Rounding
+from pcnum.uncertainty.far import FarSampler
+from pcnum.uncertainty.masks import Dropout, draw_mask, streams
 from pcnum.uncertainty.moments import working_dtype
 from pcnum.uncertainty.posteriors import Posterior, log_priors
 from pcnum.uncertainty.quick import has_dropout_kernel
-from pcnum.uncertainty.sampled import sampled_heads
+from pcnum.uncertainty.sampled import KernelSampler, PlainSampler
 
 
 @torch.no_grad()
 def dropout_samples(
-    circuit: Circuit, x: Any, p: float = 0.2, masks: str = "edge", passes: int = 100, **options: Any
+    circuit: Circuit,
+    x: Any,
+    p: float = 0.2,
+    masks: str = "edge",
+    passes: int = 100,
+    *,
+    root: bool = True,
+    seed: int = 0,
+    shared: bool = True,
+    dtype: torch.dtype = torch.float64,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
 ) -> Tensor:
-    """The log heads in each pass, as float64 [passes, batch, heads]. A head that loses every path is -inf.
+    """The log heads in each pass of Monte Carlo dropout, to within 1e-4 nats or 1e-6 of their size.
 
-    The options are `root`, `observed`, `device` and `path` as in `dropout_moments`, `seed=0`,
-    `dtype=torch.float64`, and `shared=True`, which gives all inputs the same masks. Masks of its own for each input
-    take far longer.
+    Args:
+        circuit, x, p, masks: As in `dropout_moments`.
+        passes: How many sets of masks to draw.
+        root: With False, the last layer drops nothing.
+        seed: It alone decides the masks, whatever the dtype, device and path.
+        shared: Whether all inputs get the same masks. Masks of its own for each input take far longer.
+        dtype, observed, device: As in `dropout_moments`.
+        path: "plain", "fast" or "auto". The fast path is for a RAT-SPN in float32 on the CPU, with shared masks.
+
+    Returns:
+        Float64 [passes, batch, heads]. A head that loses every path is -inf.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> pcnum.dropout_samples(circuit, [[1]], p=0.5, passes=20).exp().round(decimals=4).unique().tolist()
+        [0.0, 0.75]
     """
-    count, device, blocks = _blocks(circuit, x, p, masks, passes, **options)
-    require_memory(8 * passes * count * circuit.heads, f"keeping {passes:,} passes of {count:,} inputs", device)
-    heads = torch.empty(passes, count, circuit.heads, dtype=torch.float64, device=device)
+    evidence = Evidence(circuit, x, observed)
+    run = _MonteCarlo(circuit.on(device), evidence, Dropout(p, masks, root), passes, seed, shared, dtype, path)
+    count, device = len(evidence), run.circuit.device
+    require_memory(8 * run.passes * count * circuit.heads, f"keeping {passes:,} passes of {count:,} inputs", device)
+    heads = torch.empty(run.passes, count, circuit.heads, dtype=torch.float64, device=device)
     with strict(device):
-        for some, rows, values in blocks:
+        for some, rows, values in run.blocks():
             heads[some, rows] = values
     return heads
 
@@ -46,35 +78,6 @@ def monte_carlo_posterior(
     passes: int = 100,
     *,
     priors: Any = None,
-    **options: Any,
-) -> Posterior:
-    """The mean and variance of the posterior over the passes of `dropout_samples`, which are not kept."""
-    count, device, blocks = _blocks(circuit, x, p, masks, passes, **options)
-    prior = log_priors(priors, circuit.heads).to(device)
-    mean, squares = (prior.new_zeros(count, circuit.heads) for _ in range(2))
-    defined = prior.new_zeros(count, 1)
-    with strict(device):
-        for _, rows, heads in blocks:
-            values = (heads + prior).softmax(2)
-            offsets = (values - mean[rows]).nan_to_num_(0)  # Welford's update, a block at a time
-            defined[rows] += (~values[..., :1].isnan()).sum(0)
-            mean[rows] += (offsets.sum(0) / defined[rows]).nan_to_num_(0)
-            squares[rows] += (offsets * (values - mean[rows])).nansum(0)
-    for row in (defined == 0).nonzero()[:1, 0].tolist():
-        raise ValueError(
-            f"x[{row}] has probability 0 in every class in all {passes:,} passes, so it has no posterior; "
-            "try more passes, a smaller p or root=False"
-        )
-    return Posterior(mean / mean.sum(1, keepdim=True), squares / defined, passes - defined[:, 0].long())
-
-
-def _blocks(
-    circuit: Circuit,
-    x: Any,
-    p: float,
-    masks: str,
-    passes: int,
-    *,
     root: bool = True,
     seed: int = 0,
     shared: bool = True,
@@ -82,16 +85,118 @@ def _blocks(
     observed: Any = None,
     device: str | torch.device | None = None,
     path: str = "auto",
-) -> tuple[int, torch.device, Iterator[tuple[slice, slice, Tensor]]]:
-    evidence, dropout, dtype = Evidence(circuit, x, observed), Dropout(p, masks, root), working_dtype(dtype)
-    passes, seed = whole_number("passes", passes, most=MAX_PASSES), whole_number("seed", seed, 0, MAX_SEED)
-    circuit = circuit.on(device)
-    circuit.check_parameters()
-    require_memory(40 * sum(t.logits.numel() for t in circuit.tables), "masking this circuit's weights", circuit.device)
-    if check_path(path) != "plain" and shared and has_dropout_kernel(circuit, dtype):
-        from pcnum.kernels.cpu.dropout import OuterKernel
+) -> Posterior:
+    """The mean and variance of the posterior over the passes of `dropout_samples`, which are not kept.
 
-        return len(evidence), circuit.device, OuterKernel(circuit, dropout).samples(evidence, passes, seed)
-    if path == "fast":
-        raise ValueError("the fast path is for a RAT-SPN in float32 on the CPU, with shared masks")
-    return len(evidence), circuit.device, sampled_heads(circuit, evidence, dropout, passes, seed, shared, dtype)
+    Args:
+        circuit, x, p, masks, passes: As in `dropout_samples`.
+        priors: A weight for each class, by default equal.
+        root, seed, shared, dtype, observed, device, path: As in `dropout_samples`.
+
+    Returns:
+        A `Posterior`, whose `undefined` counts the passes that dropped every head.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
+        >>> pcnum.monte_carlo_posterior(circuit, [[0]], p=0.2, passes=5000).mean.round(decimals=1).tolist()
+        [[0.7, 0.3]]
+    """
+    evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
+    prior = log_priors(priors, circuit.heads).to(circuit.device)
+    run = _MonteCarlo(circuit, evidence, Dropout(p, masks, root), passes, seed, shared, dtype, path, prior)
+    mean, squares = (prior.new_zeros(len(evidence), circuit.heads) for _ in range(2))
+    defined = prior.new_zeros(len(evidence), 1)
+    with strict(circuit.device):
+        for _, rows, heads in run.blocks():
+            values = heads.softmax(2)
+            offsets = (values - mean[rows]).nan_to_num_(0)  # Welford's update, a block at a time
+            defined[rows] += (~values[..., :1].isnan()).sum(0)
+            mean[rows] += (offsets.sum(0) / defined[rows]).nan_to_num_(0)
+            squares[rows] += (offsets * (values - mean[rows])).nansum(0)
+    never = (defined == 0).nonzero()
+    if len(never):
+        raise ValueError(
+            f"x[{int(never[0, 0])}] has probability 0 in every class in all {passes:,} passes, so it has no posterior; "
+            "try more passes, a smaller p or root=False"
+        )
+    return Posterior(mean / mean.sum(1, keepdim=True), squares / defined, passes - defined[:, 0].long())
+
+
+class _MonteCarlo:
+    """One call's passes. What the first sampler leaves in doubt is done again, more safely, under the same masks.
+
+    With `log_weights` [heads], it gives weighted heads, less a constant for each pass and row.
+    """
+
+    def __init__(
+        self,
+        circuit: Circuit,
+        evidence: Evidence,
+        dropout: Dropout,
+        passes: int,
+        seed: int,
+        shared: bool,
+        dtype: torch.dtype,
+        path: str,
+        log_weights: Tensor | None = None,
+    ) -> None:
+        self.circuit, self.evidence, self.dropout, self.shared = circuit, evidence, dropout, shared
+        self.passes, self.seed = (
+            whole_number("passes", passes, most=MAX_PASSES),
+            whole_number("seed", seed, 0, MAX_SEED),
+        )
+        dtype, self.log_weights = working_dtype(dtype), log_weights
+        circuit.check_parameters()
+        size = 40 * sum(table.logits.numel() for table in circuit.tables)
+        require_memory(size, "masking this circuit's weights", circuit.device)
+        fast = check_path(path) != "plain" and shared and has_dropout_kernel(circuit, dtype)
+        if path == "fast" and not fast:
+            raise ValueError("the fast path is for a RAT-SPN in float32 on the CPU, with shared masks")
+        self.rounding = Rounding(circuit)
+        self.dtype = self.rounding.dtypes(dtype)[0]
+        self.kernels = fast and self.dtype == dtype
+
+    @cached_property
+    def wide(self) -> PlainSampler:
+        return PlainSampler(self.circuit, self.dropout, torch.float64)
+
+    @cached_property
+    def far(self) -> FarSampler:
+        return FarSampler(self.circuit, self.log_weights)
+
+    def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
+        circuit, dropout = self.circuit, self.dropout
+        sampler = KernelSampler(circuit, dropout) if self.kernels else PlainSampler(circuit, dropout, self.dtype)
+        shapes, rates = [layer.logits.mT.shape for layer in circuit.layers], dropout.rates(circuit)
+        size = sum(shape.numel() // (1 if dropout.masks == "edge" else shape[1]) for shape in shapes)
+        for rows in self.evidence.slices(sampler.block if self.shared else 1):
+            heads = sampler.start(self.evidence, rows)
+            rngs = streams(circuit, self.seed, 0 if self.shared else rows.start + 1)
+            outputs = (rows.stop - rows.start) * circuit.heads
+            step = min(block_rows(size, room=2 * LARGE), block_rows(outputs, room=2 * MEDIUM))
+            for first in range(0, self.passes, step):
+                count, layers = min(step, self.passes - first), zip(rngs, rates, shapes, strict=True)
+                masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
+                yield slice(first, first + count), rows, self._settle(heads(masks), rows.start, masks)
+
+    def _settle(self, logs: Tensor, start: int, masks: Sequence[Tensor]) -> Tensor:
+        doubt = self.rounding.in_doubt(logs, self.rounding.error(self.dtype))
+        if self.dtype == torch.float32 and doubt.any():
+            self._redo(self.wide, logs, doubt, start, masks)
+            doubt &= self.rounding.in_doubt(logs, self.rounding.error(torch.float64))
+        if self.log_weights is not None:
+            logs += self.log_weights
+        if doubt.any():
+            self._redo(self.far, logs, doubt, start, masks)
+        return logs
+
+    def _redo(
+        self, sampler: PlainSampler | FarSampler, logs: Tensor, doubt: Tensor, start: int, masks: Sequence[Tensor]
+    ) -> None:
+        """Replace the `logs` [passes, rows, heads] that are in `doubt`. The first of them is row `start` of x."""
+        for rows in row_blocks(np.flatnonzero(doubt.any(0).tolist()), sampler.block):
+            passes = doubt[:, rows].any(1).nonzero()
+            found = sampler.start(self.evidence, start + rows)([mask[passes[:, 0].cpu()] for mask in masks])
+            places = passes, torch.as_tensor(rows, device=logs.device)
+            logs[places] = torch.where(doubt[places][..., None], found, logs[places])

@@ -1,6 +1,7 @@
 """Posteriors over classes, by Bayes' rule on the heads: plain, and under dropout in one pass."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,25 +10,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.schemes import Scheme, scale_of
 from pcnum.evidence import Evidence
 from pcnum.inference import weighted_heads
-from pcnum.limits import positive_number
+from pcnum.limits import MEDIUM, block_rows
 from pcnum.model.arrays import as_numpy
 from pcnum.model.circuit import Circuit
-from pcnum.uncertainty.log_moments import DAMPING, LogMoments
+from pcnum.uncertainty.log_moments import DAMPING, LogMoments, covariances, variances_of_differences
+from pcnum.uncertainty.logarithms import log_others
 from pcnum.uncertainty.masks import Dropout
-from pcnum.uncertainty.moments import DropoutMoments, LeafPrior, head_moments, working_dtype
+from pcnum.uncertainty.moments import DropoutMoments, HeadMoments, working_dtype
 
-_POINTS, _BLOCK_VALUES = 128, 2**19
+_POINTS = 128
+_RESOLVED = 1e11  # the largest variance beside which float64 still resolves one of size 1 to the tolerance
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
     """The `mean` and `variance` of each class's probability, as float64 [batch, classes].
 
-    For Monte Carlo, `undefined` counts each input's passes that dropped every head, and so were left out.
+    Args:
+        mean, variance: Over the masks of dropout. Without dropout the variance is 0.
+        undefined: For Monte Carlo, each input's count of passes that dropped every head, and so were left out.
+
+    Example:
+        >>> found = pcnum.Posterior(torch.tensor([[1.5, -0.5]]), torch.zeros(1, 2))
+        >>> found.outside.tolist(), found.clipped().tolist()
+        ([True], [[1.0, 0.0]])
     """
 
     mean: Tensor
@@ -57,43 +66,128 @@ def posterior(
     path: str = "auto",
     tf32: bool = False,
 ) -> Posterior:
-    """Without dropout. `priors` has a weight for each class, by default equal."""
+    """Each class's probability by Bayes' rule on the heads, without dropout.
+
+    Args:
+        circuit: A circuit with a head for each class.
+        x: Its inputs, as in `log_likelihood`.
+        priors: A weight for each class, by default equal.
+        scheme, dtype, observed, device, path, tf32: As in `log_likelihood`.
+
+    Returns:
+        A `Posterior` whose variance is 0.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
+        >>> pcnum.posterior(circuit, [[0]]).mean.round(decimals=4).tolist()
+        [[0.75, 0.25]]
+    """
     evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
     log_weights = log_priors(priors, circuit.heads).to(circuit.device)
-    mean = _joint(weighted_heads(circuit, evidence, log_weights, scheme, dtype, path, tf32), None).softmax(1)
+    mean = _possible(weighted_heads(circuit, evidence, log_weights, scheme, dtype, path, tf32)).softmax(1)
     return Posterior(mean, torch.zeros_like(mean))
 
 
 def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterior:
-    """The slides' second-order expansion of a ratio, as published. Its mean sums to 1, and may leave [0, 1]."""
-    plain, relative = _joint(moments.log_mean, priors).softmax(1), moments.relative_covariance
-    with_total = (relative * plain[:, None]).sum(2)  # Cov[A, B] / E[A] E[B]
-    of_total = (plain * with_total).sum(1, keepdim=True)  # Var[B] / E[B]²
-    return Posterior(
-        plain * (1 + (of_total - with_total)), plain**2 * (relative.diagonal(0, 1, 2) - 2 * with_total + of_total)
-    )
+    """The TDI slides' second-order expansion of a ratio, as published.
+
+    Args:
+        moments: From `dropout_moments`.
+        priors: A weight for each class, by default equal.
+
+    Returns:
+        A `Posterior` whose mean sums to 1, and may leave [0, 1].
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
+        >>> pcnum.taylor_posterior(pcnum.dropout_moments(circuit, [[0]], p=0.2)).mean.round(decimals=3).tolist()
+        [[0.727, 0.273]]
+    """
+    # With the plain posterior π, class a has the mean π[a] - gᵀ R π and the variance gᵀ R g, where g = π[a] (1[a] - π).
+    # R may overflow where π underflows, so each side takes its part of R's size while it is still a logarithm.
+    log_plain = _joint(moments.log_mean, moments.log_ratios, priors).log_softmax(1)
+    spread = moments.log1p_relative_covariance
+    half = spread.diagonal(0, 1, 2) / 2
+    log_size = half[:, :, None] + half[:, None]
+    relative = torch.where(spread > 1, (spread - log_size).exp() * -(-spread).expm1(), spread.expm1() / log_size.exp())
+    own = torch.eye(half.shape[1], dtype=torch.bool, device=half.device)
+    log_slopes = log_plain[:, :, None] + torch.where(own, log_others(log_plain)[:, :, None], log_plain[:, None])
+    slopes, log_slope_size = _scaled(log_slopes + half[:, None])
+    slopes = torch.where(own, slopes, -slopes)
+    plain, log_plain_size = _scaled((log_plain + half)[:, None])
+    through = slopes @ relative
+    correction = _times_exp((through * plain).sum(2), log_slope_size + log_plain_size)
+    return Posterior(log_plain.exp() - correction, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
+
+
+def _scaled(logs: Tensor) -> tuple[Tensor, Tensor]:
+    """Numbers in units of the largest along the last axis, and the logarithm of that unit."""
+    shift = scale_of(logs, -math.inf, 0)
+    return (logs - shift).exp(), shift[..., 0]
+
+
+def _times_exp(values: Tensor, logs: Tensor) -> Tensor:
+    return values.sign() * (values.abs().log() + logs).exp()
 
 
 def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterior:
-    """The average posterior of log-normal heads that have these moments."""
+    """The average posterior of log-normal heads that have these moments.
+
+    Args:
+        moments: From `dropout_moments`.
+        priors: A weight for each class, by default equal.
+
+    Returns:
+        A `Posterior`, whose mean is always a distribution.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
+        >>> pcnum.lognormal_posterior(pcnum.dropout_moments(circuit, [[0]], p=0.2)).mean.round(decimals=2).tolist()
+        [[0.73, 0.27]]
+    """
     covariance = moments.log1p_relative_covariance
     if not covariance.isfinite().all():
         raise ValueError("no log-normal has a relative covariance of -1 or NaN; take covariance='exact'")
-    return _average(_joint(moments.log_mean - covariance.diagonal(0, 1, 2) / 2, priors), covariance)
+    return _average(_joint(moments.log_mean, moments.log_ratios, priors) - covariance.diagonal(0, 1, 2) / 2, covariance)
 
 
 def dropout_posterior(
-    circuit: Circuit, x: Any, p: float = 0.2, masks: str = "edge", *, priors: Any = None, **options: Any
+    circuit: Circuit,
+    x: Any,
+    p: float = 0.2,
+    masks: str = "edge",
+    *,
+    priors: Any = None,
+    root: bool = True,
+    damping: float = DAMPING,
+    dtype: torch.dtype = torch.float32,
+    observed: Any = None,
+    device: str | torch.device | None = None,
 ) -> Posterior:
-    """An estimate of Monte Carlo dropout's posterior in one pass, which is always a distribution.
+    """An estimate of Monte Carlo dropout's posterior in one pass, which takes the log heads to be normal.
 
-    It takes the log heads to be normal, with the moments that `log_moments` gives for these `options`.
+    Args:
+        circuit, x, p, masks: As in `dropout_moments`. The circuit's regions must form a tree.
+        priors: A weight for each class, by default equal.
+        root: With False, the last layer drops nothing.
+        damping: A factor on the variance that the masks add. See `pcnum.uncertainty.log_moments`.
+        dtype, observed, device: As in `dropout_moments`.
+
+    Returns:
+        A `Posterior`, whose mean is always a distribution.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [[[0.9, 0.1], [0.1, 0.9]]])])
+        >>> pcnum.dropout_posterior(circuit, [[0]], p=0.2).mean.round(decimals=1).tolist()
+        [[0.6, 0.4]]
     """
-    mean, covariance = log_moments(circuit, x, p, masks, **options)
-    return _average(_joint(mean, priors), covariance)
+    heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
+    differences = variances_of_differences(heads.spread)
+    found = _average(_joint(heads.log_mean, heads.log_ratios, priors), -differences / 2)  # once centred, the covariance
+    _warn_if_unresolved(found.mean, differences)
+    return found
 
 
-@torch.no_grad()
 def log_moments(
     circuit: Circuit,
     x: Any,
@@ -106,14 +200,38 @@ def log_moments(
     observed: Any = None,
     device: str | torch.device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Estimates of the log heads' mean [batch, heads] and covariance under dropout. See `pcnum.uncertainty.log_moments`."""
-    evidence, dtype = Evidence(circuit, x, observed), working_dtype(dtype)
-    carrier = LogMoments(Dropout(p, masks, root), positive_number("damping", damping))
-    circuit = circuit.on(device)
+    """The mean [batch, heads] and covariance of the log heads, as `dropout_posterior` estimates them."""
+    heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
+    return heads.log_mean, covariances(heads.spread)
+
+
+@torch.no_grad()
+def _log_heads(
+    circuit: Circuit, x: Any, carrier: LogMoments, dtype: torch.dtype, observed: Any, device: str | torch.device | None
+) -> HeadMoments:
+    evidence, dtype, circuit = Evidence(circuit, x, observed), working_dtype(dtype), circuit.on(device)
     circuit.check_parameters()
-    with strict(circuit.device):
-        return head_moments(
-            circuit, evidence, np.arange(len(evidence)), carrier, dtype, LeafPrior(circuit, evidence, 0)
+    heads = HeadMoments(circuit, evidence, carrier, 0)
+    heads.compute(dtype)
+    overflowed = (~heads.spread.isfinite()).nonzero()
+    if len(overflowed):
+        raise ValueError(
+            f"the variance of a log head overflows float64 at x[{int(overflowed[0, 0])}]; take monte_carlo_posterior"
+        )
+    return heads
+
+
+def _warn_if_unresolved(mean: Tensor, differences: Tensor) -> None:
+    """Two classes that move together cannot be told apart beside a third whose noise is far larger."""
+    largest, likely = differences.amax((1, 2), keepdim=True), mean > 0
+    close = (differences * _RESOLVED < largest) & likely[:, :, None] & likely[:, None]
+    rows = (close.triu(1) & (largest > _RESOLVED)).any((1, 2)).nonzero()
+    if len(rows):
+        warnings.warn(
+            f"at {len(rows):,} of {len(mean):,} inputs, first x[{int(rows[0])}], the log heads' variances span more "
+            "than float64 resolves, so the split between some classes is unreliable; take monte_carlo_posterior",
+            RuntimeWarning,
+            stacklevel=3,
         )
 
 
@@ -126,17 +244,31 @@ def log_priors(priors: Any, classes: int) -> Tensor:
     return torch.from_numpy(weights).log()
 
 
-def _joint(log_heads: Tensor, priors: Any) -> Tensor:
-    joint = log_heads + log_priors(priors, log_heads.shape[1]).to(log_heads.device)
-    for row in (~joint.amax(1).isfinite()).nonzero()[:1, 0].tolist():
-        raise ValueError(f"x[{row}] has probability 0 in every class, or underflows to it, so it has no posterior")
+def _joint(log_heads: Tensor, log_ratios: Tensor | None, priors: Any) -> Tensor:
+    """The log heads plus the log priors. With `log_ratios`, they are relative to the best head that has a prior."""
+    prior = log_priors(priors, log_heads.shape[1]).to(log_heads.device)
+    joint = _possible(log_heads + prior)
+    if log_ratios is None:
+        return joint
+    out = joint == -math.inf
+    behind = log_ratios.masked_fill(out[:, :, None], -math.inf).amax(1).masked_fill(out, math.inf)
+    return log_ratios.take_along_dim(behind.argmin(1)[:, None, None], 2)[..., 0] + prior
+
+
+def _possible(joint: Tensor) -> Tensor:
+    impossible = (~joint.amax(1).isfinite()).nonzero()
+    if len(impossible):
+        raise ValueError(
+            f"x[{int(impossible[0])}] has probability 0 in every class, or underflows to it, so it has no posterior"
+        )
     return joint
 
 
 def _average(mean: Tensor, covariance: Tensor) -> Posterior:
     """The softmax of a normal vector, over fixed points. A matrix that is no covariance gives way to the nearest."""
     points = _normal_points(mean.shape[1]).to(mean.device)
-    first, second, size = torch.empty_like(mean), torch.empty_like(mean), 1 + _BLOCK_VALUES // points.numel()
+    first, second = torch.empty_like(mean), torch.empty_like(mean)
+    size = block_rows(points.numel(), mean.device, MEDIUM // 2)
     for rows in torch.arange(len(mean), device=mean.device).split(size):
         centred = covariance[rows] - covariance[rows].mean(1, keepdim=True)  # a softmax ignores what all heads share
         values, vectors = torch.linalg.eigh(centred - centred.mean(2, keepdim=True))
@@ -150,6 +282,8 @@ def _average(mean: Tensor, covariance: Tensor) -> Posterior:
 def _normal_points(dimensions: int) -> Tensor:
     """[dimensions, points]: a Sobol sequence and its mirror image, with mean 0 and covariance 1 exactly."""
     count = max(_POINTS, 1 << (4 * dimensions).bit_length())
-    half = torch.special.ndtri(torch.quasirandom.SobolEngine(dimensions, True, 0).draw(count, dtype=torch.float64)).T
+    with torch.device("cpu"):
+        uniform = torch.quasirandom.SobolEngine(dimensions, True, 0).draw(count, dtype=torch.float64)
+    half = torch.special.ndtri(uniform).T
     half = torch.linalg.solve_triangular(torch.linalg.cholesky(half @ half.T / count), half, upper=False)
     return torch.cat([half, -half], 1)

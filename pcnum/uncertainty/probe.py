@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.plain import log_leaves
-from pcnum.arithmetic.precision import dtype_name, strict
+from pcnum.arithmetic.precision import dtype_name, round_to, strict
 from pcnum.arithmetic.walk import products
 from pcnum.evidence import Evidence
 from pcnum.hardware import describe
@@ -96,9 +96,14 @@ def probe_moments(
                 keys = {"formula": name, "dtype": dtype_name(dtype), "layer": number}
                 rows.append(keys | _errors("sum", sums, true_sums) | _errors("product", nodes, true_nodes))
     return pd.DataFrame(rows).assign(
-        p=dropout.p, masks=masks, covariance=covariance, inputs=len(evidence), reference="mpmath", source=source,
+        p=dropout.p,
+        masks=masks,
+        covariance=covariance,
+        inputs=len(evidence),
+        reference="mpmath",
+        source=source,
         hardware=describe(circuit.device),
-    )  # fmt: skip
+    )
 
 
 def _check_size(circuit: Circuit, inputs: int, covariance: str) -> None:
@@ -115,7 +120,7 @@ def _check_size(circuit: Circuit, inputs: int, covariance: str) -> None:
 def _layers(circuit: Circuit, treatment: Treatment, codes: Tensor, dtype: torch.dtype) -> list[tuple[Moments, Moments]]:
     """Each layer's products and sums."""
     leaves = log_leaves(circuit, circuit.leaves.weights(), codes, dtype)
-    values = list(treatment.walk(circuit, treatment.store(circuit, dtype), leaves, None))
+    values = list(treatment.walk(circuit, treatment.store(circuit, dtype), round_to(leaves, dtype), None))
     nodes = (treatment.nodes(treatment.partitions(products(treatment, layer, values))) for layer in circuit.layers)
     return list(zip(nodes, values[1:], strict=True))
 

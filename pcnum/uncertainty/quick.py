@@ -5,7 +5,7 @@ the caller takes `Ignored` for that input.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
+from pcnum.evidence import Evidence
 from pcnum.model.circuit import Circuit
 from pcnum.model.layers import ElementwiseLayer
 from pcnum.uncertainty.masks import Dropout, Factored
@@ -25,7 +26,10 @@ HEADROOM = 12  # bits, for variances that exceed the largest squared mean
 
 
 class Scaled(NamedTuple):
-    """[regions, 1, components, batch], in units that make the largest mean and the largest square `Window.top`."""
+    """[regions, 1, components, batch], in units that make the largest mean and the largest square `Window.top`.
+
+    The `log_scale` is float64, and shared by a region's components.
+    """
 
     mean: Tensor
     square: Tensor
@@ -48,6 +52,7 @@ def serves(circuit: Circuit) -> bool:
 
 
 def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
+    """True for a RAT-SPN with Gaussian leaves, in float32 on the CPU."""
     return circuit.device.type == "cpu" and dtype == torch.float32 and not circuit.categories and serves(circuit)
 
 
@@ -65,9 +70,21 @@ def heads(circuit: Circuit, stored: Sequence[Stored], log_leaves: Tensor, spread
     return read(root, arithmetic.window)
 
 
+def kernel_heads(circuit: Circuit, evidence: Evidence, dropout: Dropout) -> Iterator[tuple[slice, Moments]]:
+    """As `heads`, by the kernels, for some rows at a time."""
+    from pcnum.kernels.cpu.dropout import OuterKernel
+
+    limits = window(torch.float32, HEADROOM)
+    kernel = OuterKernel(circuit, dropout.rates(circuit), dropout.masks, limits)
+    for rows in evidence.slices(kernel.block):
+        log_scale, values = kernel.moments(evidence, rows)
+        mean, square, variance = values[:, None].chunk(3, 2)
+        yield rows, read(Scaled(mean, square, variance, log_scale[:, None]), limits)
+
+
 def read(root: Scaled, limits: Window) -> Moments:
-    log_mean = (root.mean / limits.top).log() + root.log_scale
-    relative = root.variance / root.square
+    log_mean = (root.mean.double() / limits.top).log() + root.log_scale
+    relative = root.variance.double() / root.square
     log_mean.masked_fill_(~(relative.log() + log_mean).isfinite(), math.nan)
     return Moments(log_mean[:, 0].mT, relative[:, 0].mT.log1p()[..., None])
 
@@ -81,10 +98,11 @@ class Quick(Factored):
     def from_log(self, logs: Tensor, relative: Tensor | None, dtype: torch.dtype) -> Scaled:
         """Without a `relative` variance, the value has no variances at all."""
         shift = scale_of(logs.mT, -math.inf, 0).mT
-        logs = (logs - shift).to(dtype)
-        square = self.window.exp(2 * logs)
-        variance = square[:, :, :0] if relative is None else self.window.exp(2 * logs + relative.log().to(dtype))
-        return Scaled(self.window.exp(logs), square, variance, shift.to(dtype))
+        logs = logs - shift
+        variance = logs[:, :, :0] if relative is None else self.window.exp(2 * logs + relative.log())
+        mean = self.window.exp(logs).to(dtype)
+        square = self.window.flush(mean * (1 / self.window.top) * mean)
+        return Scaled(mean, square, variance.to(dtype), shift)
 
     def product(self, children: Sequence[Scaled]) -> Scaled:
         raise ValueError("there is no fast path for elementwise products")
@@ -101,13 +119,13 @@ class Quick(Factored):
         factor, ratio = top / largest, largest / top**2
         square = means.mul_(factor) * (1 / top) * means
         variance = variances.mul_(factor / q).div_(ratio)
-        log_scale = torch.where(sure, log_scale + (ratio * q).log(), math.nan)
+        log_scale = torch.where(sure, log_scale + (ratio.double() * q).log(), math.nan)
         flush = self.window.flush
         return Scaled(flush(means), flush(square), flush(variance), log_scale)
 
     def _partition(self, stored: Stored, left: Scaled, right: Scaled) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The sums of means and of variances, the least at which they are sure, and their scale."""
-        terms, ceiling = [(left.square, right.square * stored.p)], torch.full_like(left.log_scale, self.window.top)
+        terms, ceiling = [(left.square, right.square * stored.p)], torch.full_like(left.mean[:, :, :1], self.window.top)
         if left.variance.numel():
             terms = [(left.square, terms[0][1].add_(right.variance)), (left.variance, right.variance + right.square)]
             ceiling += torch.maximum(left.variance.amax(2, keepdim=True), right.variance.amax(2, keepdim=True))

@@ -12,10 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pcnum.limits import CACHED, MEDIUM, block_rows
 from pcnum.model.circuit import Circuit
-
-AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # values in a layer
-_CACHED = {"cpu": 2**17, "cuda": 2**27}  # values of an outer product at a time
 
 
 class Window(NamedTuple):
@@ -46,7 +44,7 @@ def widest(circuit: Circuit) -> int:
 
 def scaled_block(circuit: Circuit) -> int:
     """How many inputs to take at once: a whole number of vector registers, if memory allows."""
-    size = max(1, AT_ONCE[circuit.device.type] // widest(circuit))
+    size = block_rows(widest(circuit), circuit.device, MEDIUM // 2)
     return size // 16 * 16 or size
 
 
@@ -58,7 +56,7 @@ def outer_sums(weights: Tensor, terms: Sequence[tuple[Tensor, Tensor]]) -> Tenso
     (left, right), (regions, passes, outputs, inputs) = terms[0], weights.shape
     own, batch = max(left.shape[1], right.shape[1]), left.shape[3]
     weights = weights.reshape(regions * own, -1, inputs)
-    step = min(regions, max(1, _CACHED[left.device.type] // (own * inputs * batch)))
+    step = min(regions, block_rows(own * inputs * batch, left.device, CACHED))
     sums = left.new_empty(regions * own, weights.shape[1], batch)
     room = left.new_empty(step, own, left.shape[2], right.shape[2], batch)
     pieces = (zip(a[:, :, :, None].split(step), b[:, :, None].split(step), strict=True) for a, b in terms)

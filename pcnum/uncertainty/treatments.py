@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +21,10 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
+from pcnum.limits import LARGE, block_rows
 from pcnum.model.circuit import Circuit
 from pcnum.uncertainty.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
 from pcnum.uncertainty.masks import Dropout, Factored, Sums
-
-_PIECE = 2**22  # values
 
 
 class Moments(NamedTuple):
@@ -44,18 +43,27 @@ class Carrier(Factored, ABC):
 
     dropout: Dropout
 
+    sensitivity: ClassVar[float] = 2.0
+    """What a layer's rounding can cost, in unit roundoffs of its largest spread."""
+
+    def check(self, circuit: Circuit) -> None:
+        """Refuse a circuit that it cannot serve."""
+
     def store(self, circuit: Circuit, dtype: torch.dtype) -> list[Sums]:
+        self.check(circuit)
         layers = zip(circuit.layers, self.dropout.rates(circuit), strict=True)
         return [Sums(round_to(layer.weights().log(), dtype).mT.contiguous(), p) for layer, p in layers]
 
     def walk(
         self, circuit: Circuit, stored: Sequence[Sums], log_leaves: Tensor, spread: Tensor | None
     ) -> Iterator[Moments]:
-        """Every layer's moments, from the leaves' float64 logarithms and log(1 + R). Leaves are independent."""
+        """Every layer's moments, from the leaves' logarithms and log(1 + R). Leaves are independent.
+
+        The means keep the dtype of `log_leaves`. Shares and spreads have that of the stored weights.
+        """
         dtype = stored[0].weights.dtype
-        log_mean = round_to(log_leaves, dtype)
-        spread = torch.zeros_like(log_mean) if spread is None else round_to(spread, dtype)
-        return walk(circuit, self, Moments(log_mean, self.independent(spread)), stored)
+        spread = torch.zeros_like(log_leaves, dtype=dtype) if spread is None else round_to(spread, dtype)
+        return walk(circuit, self, Moments(log_leaves, self.independent(spread)), stored)
 
     def independent(self, spread: Tensor) -> Tensor:
         return spread[..., None]
@@ -83,13 +91,12 @@ class Carrier(Factored, ABC):
 class Paired(Carrier):
     """It carries covariances. The regions form a tree, so only a region's own components have any."""
 
-    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[Sums]:
+    def check(self, circuit: Circuit) -> None:
         if not circuit.is_tree:
             raise ValueError(
                 "covariances can be carried only if the regions form a tree, and this circuit's partitions share some; "
                 "take covariance='ignored', a bound, or Monte Carlo"
             )
-        return super().store(circuit, dtype)
 
     def independent(self, spread: Tensor) -> Tensor:
         return spread.diag_embed()
@@ -108,8 +115,11 @@ class Treatment(Carrier):
         partitions = self.partitions(products)
         nodes = self.nodes(partitions)
         log_total, shares = log_shares(stored.weights, nodes.log_mean)
-        log_odds = math.log(stored.p) - math.log1p(-stored.p) if stored.p else -math.inf
-        return Moments(log_total + math.log1p(-stored.p), self.spread(shares, nodes.spread, log_odds, partitions))
+        spread = self.spread_of_sums(shares, nodes.spread, partitions, stored.p)
+        return Moments(log_total + math.log1p(-stored.p), spread)
+
+    def spread_of_sums(self, shares: Tensor, nodes: Tensor, partitions: Partitions, p: float) -> Tensor:
+        return self.spread(shares, nodes, math.log(p) - math.log1p(-p) if p else -math.inf, partitions)
 
     @abstractmethod
     def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
@@ -191,8 +201,9 @@ class Exact(Paired, Treatment):
         # Terms have underflowed unseen where two sums vary hugely, and hardly together.
         lost = math.log(terms.shape[3] ** 2 * (1 + math.exp(log_odds)) * torch.finfo(terms.dtype).tiny)
         doubtful = (log_scale + lost > spread + math.log(unit_roundoff(terms.dtype))).nonzero()
-        for entries in doubtful.split(1 + _PIECE // terms.shape[3] ** 2) if len(doubtful) else ():
-            spread[entries.unbind(1)] = self._by_terms(entries, shares, nodes, log_odds, partitions)
+        if len(doubtful):
+            for entries in doubtful.split(block_rows(terms.shape[3] ** 2, terms.device, LARGE // 2)):
+                spread[entries.unbind(1)] = self._by_terms(entries, shares, nodes, log_odds, partitions)
         return spread
 
     def _by_terms(self, entries: Tensor, shares: Tensor, nodes: Tensor, log_odds: float, groups: Partitions) -> Tensor:

@@ -1,7 +1,8 @@
 """A RAT-SPN under dropout in float32, a tile of inputs at a time: the twins are `Quick` and `Sampled`.
 
-A region's slot has rows of TILE floats: its log scale, then each component's mean, its square, and its variance. Passes
-with masks use no squares or variances. `limits` holds the window's top and bottom, and 1 / u.
+A region's slot has rows of TILE floats: what underflow may have cost its values, then each component's mean, its
+square, and its variance. Moments use no first row, and passes with masks no squares or variances. The region's log
+scale is at the same place in `scales`, in float64. `limits` holds the window's top and bottom, and 1 / u.
 """
 
 import math
@@ -34,7 +35,7 @@ from pcnum.kernels.cpu.simd import (
 TILE = 4 * LANES
 REGION = np.dtype(
     [(name, np.int64) for name in ("slot", "outputs", "width", "partitions", "children", "weights", "mask", "mask_row")]
-    + [("p", np.float32)],
+    + [("log_q", np.float64), ("p", np.float32), ("q", np.float32)],
     align=True,
 )
 """Offsets into the other arrays. `width` is each child's, and `mask_row` the mask's stride from output to output."""
@@ -50,8 +51,18 @@ def _flush(values: Lanes, limits: Any) -> Lanes:
     return where(values < limits[1], 0.0, values)
 
 
+@inlined
+def _exp_of_double(logs: Lanes) -> Lanes:
+    """In float32, corrected for the rounding of its argument."""
+    rounded = single(logs)
+    found = exp(rounded)
+    return where(found > 0.0, fma(found, single(logs - double(rounded)), found), found)
+
+
 @kernel
-def _leaf(x: Pointer, scope: Any, terms: Any, missing: bool, logs: Pointer, slot: Pointer, limits: Any) -> None:
+def _leaf(
+    x: Pointer, scope: Any, terms: Any, missing: bool, logs: Pointer, slot: Pointer, scale: Pointer, limits: Any
+) -> None:
     """`terms` is [components, width, 3]: the mean, minus half the precision, and the normaliser's logarithm."""
     components = terms.shape[0]
     for lane in range(0, TILE, 2 * LANES):
@@ -75,22 +86,35 @@ def _leaf(x: Pointer, scope: Any, terms: Any, missing: bool, logs: Pointer, slot
         shift = load(logs, lane)
         for component in range(1, components):
             shift = _larger(load(logs, component * TILE + lane), shift)
-        store(slot, lane, single(shift))
+        store(scale, lane, shift)
+        store(slot, lane, single(0.0))
         for component in range(components):
-            ratio = exp(single(load(logs, component * TILE + lane) - shift))
+            ratio = _exp_of_double(load(logs, component * TILE + lane) - shift)
             mean = _flush(ratio * limits[0], limits)
             store(slot, (1 + component) * TILE + lane, mean)
             store(slot, (1 + components + component) * TILE + lane, _flush(mean * ratio, limits))
 
 
 @inlined
-def _common_scale(values: Pointer, children: Any, partitions: int, lane: int) -> Lanes:
-    scale = single(-3e38)
+def _of_pair(rows: Pointer, children: Any, partition: int, lane: int) -> Lanes:
+    """The sum of the first rows of a partition's two children."""
+    return load(rows + children[2 * partition], lane) + load(rows + children[2 * partition + 1], lane)
+
+
+@inlined
+def _common_scale(scales: Pointer, children: Any, partitions: int, lane: int) -> Lanes:
+    scale = double(-math.inf)
     for partition in range(partitions):
-        own = load(values + children[2 * partition], lane) + load(values + children[2 * partition + 1], lane)
+        own = _of_pair(scales, children, partition, lane)
         scale = _larger(scale, own)  # a NaN stays
         scale = where(own < math.inf, scale, own)
     return scale
+
+
+@inlined
+def _log_factor(scales: Pointer, region: Any, children: Any, partition: int, lane: int) -> Lanes:
+    """What brings a partition's products to the region's common scale."""
+    return _of_pair(scales, children, partition, lane) - load(scales + region.slot, lane)
 
 
 @inlined
@@ -109,16 +133,16 @@ def _sums(weights: Pointer, region: Any, partition: int, products: Pointer, out:
 
 
 @kernel
-def _means(region: Any, children: Any, weights: Pointer, values: Pointer, products: Pointer) -> None:
+def _means(region: Any, children: Any, weights: Pointer, values: Pointer, scales: Pointer, products: Pointer) -> None:
     """The region's scale, and its sums of the children's means before they are rescaled."""
     slot, width = values + region.slot, region.width
     for lane in range(0, TILE, LANES):
-        store(slot, lane, _common_scale(values, children, region.partitions, lane))
+        store(scales + region.slot, lane, _common_scale(scales, children, region.partitions, lane))
     for partition in range(region.partitions):
         left, right = values + children[2 * partition], values + children[2 * partition + 1]
         if region.partitions > 1:
             for lane in range(0, TILE, LANES):
-                factor = exp(load(left, lane) + load(right, lane) - load(slot, lane))
+                factor = _exp_of_double(_log_factor(scales, region, children, partition, lane))
                 for i in range(width):
                     store(products, (width * width + i) * TILE + lane, load(left, (1 + i) * TILE + lane) * factor)
             left = products + (width * width - 1) * TILE
@@ -135,29 +159,43 @@ def _means(region: Any, children: Any, weights: Pointer, values: Pointer, produc
 
 
 @kernel
-def _sampled(region: Any, children: Any, weights: Any, mask: Any, values: Pointer, room: Pointer, limits: Any) -> None:
+def _sampled(
+    region: Any, children: Any, weights: Any, mask: Any, values: Pointer, scales: Pointer, room: Pointer, limits: Any
+) -> None:
     inputs, slot = region.partitions * region.width**2, values + region.slot
     masked = room + (region.width**2 + 2 * region.width) * TILE
     for output in range(region.outputs):
         row, kept = weights[region.weights + output * inputs :], mask[region.mask + output * region.mask_row :]
         for place in range(inputs):
             masked[output * inputs + place] = row[place] * kept[place]
-    _means(region, children, masked, values, room)
+    _means(region, children, masked, values, scales, room)
+    top, bottom = limits[0], limits[1]
     for lane in range(0, TILE, LANES):
-        largest = _largest(slot + TILE, region.outputs, lane)
-        factor = single(limits[0]) / _larger(largest, single(limits[1]))
-        store(slot, lane, where(largest > 0.0, load(slot, lane) - log(factor * limits[0]), -math.inf))
+        lost = single(0.0)
+        for partition in range(region.partitions):
+            own = (_of_pair(values, children, partition, lane) + 2 * bottom) * (2 * top)
+            if region.partitions > 1:
+                own = own * _exp_of_double(_log_factor(scales, region, children, partition, lane))
+            lost = _larger(own, lost)
+        lost = lost + inputs  # each weight may have underflowed too
+        shift = log(_larger(_largest(slot + TILE, region.outputs, lane), lost) * (1 / (top * top)))
+        factor = single(1 / top) / exp(shift)  # so that the logarithm's rounding costs nothing
+        store(scales + region.slot, lane, load(scales + region.slot, lane) + double(shift))
+        floor, remaining = lost * limits[2], single(0.0)
         for output in range(1, region.outputs + 1):
-            store(slot, output * TILE + lane, _flush(load(slot, output * TILE + lane) * factor, limits))
+            value = load(slot, output * TILE + lane)
+            remaining = where(value > floor, remaining, lost * factor)
+            store(slot, output * TILE + lane, _flush(value * factor, limits))
+        store(slot, lane, remaining)
 
 
 @kernel
 def _moments(
-    region: Any, children: Any, weights: Any, values: Pointer, room: Pointer, limits: Any, exact: bool
+    region: Any, children: Any, weights: Any, values: Pointer, scales: Pointer, room: Pointer, limits: Any, exact: bool
 ) -> None:
     """`weights` holds the weights, then their squares. `exact` children have no variance."""
     slot, width, outputs, top = values + region.slot, region.width, region.outputs, limits[0]
-    _means(region, children, floats(weights[0].ctypes.data) + region.weights, values, room)
+    _means(region, children, floats(weights[0].ctypes.data) + region.weights, values, scales, room)
     variances, ceilings = slot + (1 + 2 * outputs) * TILE, slot + (1 + outputs) * TILE
     squares, extra = floats(weights[1].ctypes.data) + region.weights, room + width * width * TILE
     for partition in range(region.partitions):
@@ -165,7 +203,7 @@ def _moments(
         for lane in range(0, TILE, LANES):
             factor, ceiling = single(1.0), load(ceilings, lane) if partition else single(0.0)
             if region.partitions > 1:
-                factor = exp((load(left, lane) + load(right, lane) - load(slot, lane)) * 2.0)
+                factor = _exp_of_double(_log_factor(scales, region, children, partition, lane) * 2.0)
             for j in range(width):
                 square = load(right, (1 + width + j) * TILE + lane)
                 variance = single(0.0) if exact else load(right, (1 + 2 * width + j) * TILE + lane)
@@ -187,13 +225,13 @@ def _moments(
                     store(room, (i * width + j) * TILE + lane, first)
                     store(room, (i * width + j) * TILE + lane + LANES, second)
         _sums(squares, region, partition, room, variances)
-    q = np.float32(1) - region.p
     for lane in range(0, TILE, LANES):
         lost = (load(ceilings, lane) + top) * limits[1]
         floor = lost * fma(lost, region.partitions * width * width, 8.0) * limits[2]
-        largest = _largest(slot + TILE, outputs, lane)
-        factor, ratio = single(top) / largest, largest * (1 / (top * top))
-        scale, inverse = load(slot, lane) + log(ratio * q), single(1.0) / (ratio * q)
+        shift = log(_largest(slot + TILE, outputs, lane) * (1 / (top * top)))
+        ratio = exp(shift)  # so that the logarithm's rounding costs nothing
+        factor, inverse = single(1 / top) / ratio, single(1.0) / (ratio * region.q)
+        scale = load(scales + region.slot, lane) + double(shift) + region.log_q
         for output in range(1, outputs + 1):
             mean, variance = load(slot, output * TILE + lane), load(variances, (output - 1) * TILE + lane)
             scale = where(mean > floor, where(variance > floor, scale, math.nan), math.nan)
@@ -201,7 +239,7 @@ def _moments(
             store(slot, output * TILE + lane, _flush(mean, limits))
             store(slot, (outputs + output) * TILE + lane, _flush(mean * (1 / top) * mean, limits))
             store(variances, (output - 1) * TILE + lane, _flush(variance * factor * inverse, limits))
-        store(slot, lane, scale)
+        store(scales + region.slot, lane, scale)
 
 
 def _compile(sources: int) -> Any:
@@ -209,7 +247,8 @@ def _compile(sources: int) -> Any:
     def run_tiles(circuit: Any, x: Any, missing: bool, masks: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
         """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if `masks` has no passes."""
         scopes, terms, slots, regions, children, weights = circuit
-        columns, logs, slot_memory, room = memory
+        columns, logs, scale_memory, slot_memory, room_memory = memory
+        scales, room = doubles(scale_memory.ctypes.data), floats(room_memory.ctypes.data)
         values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)
         for start in range(0, len(x), TILE):
             count = min(TILE, len(x) - start)
@@ -218,18 +257,22 @@ def _compile(sources: int) -> Any:
                     for lane in range(first, min(first + 8, count)):
                         columns[variable, lane] = x[start + lane, variable]
             for leaf in range(len(scopes)):
-                pointers = doubles(logs.ctypes.data), values + slots[leaf]
+                pointers = doubles(logs.ctypes.data), values + slots[leaf], scales + slots[leaf]
                 _leaf(doubles(columns.ctypes.data), scopes[leaf], terms[leaf], missing, *pointers, limits)
             for number in range(len(out)):
                 for region in regions:
                     own = children[region.children :]
                     if len(masks):
-                        _sampled(region, own, weights[0], masks[number], values, floats(room.ctypes.data), limits)
+                        _sampled(region, own, weights[0], masks[number], values, scales, room, limits)
                     else:
-                        _moments(region, own, weights, values, floats(room.ctypes.data), limits, own[0] <= slots[-1])
-                for row in range(out.shape[1]):
+                        _moments(region, own, weights, values, scales, room, limits, own[0] <= slots[-1])
+                root = regions[-1].slot
+                for lane in range(count):
+                    lost = len(masks) > 0 and values[root + lane] > 0
+                    out[number, 0, at + start + lane] = math.nan if lost else scales[root + lane]
+                for row in range(1, out.shape[1]):
                     for lane in range(count):
-                        out[number, row, at + start + lane] = values[regions[-1].slot + row * TILE + lane]
+                        out[number, row, at + start + lane] = values[root + row * TILE + lane]
         swap_underflow(callers_mode)
         return sources
 

@@ -1,0 +1,97 @@
+"""Which rows of a quick computation could be off by more than the tolerance, and so need a safer one."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.trusted import Tolerance
+from pcnum.arithmetic.walk import walk
+from pcnum.model.circuit import Circuit
+from pcnum.uncertainty.treatments import Carrier, Moments
+
+FOR_POSTERIORS = 2 * Tolerance.nats
+"""If every log head is off by at most this much, every probability is off by at most half of it."""
+_FOR_FLOAT64 = Tolerance.nats / 10  # the part of the tolerance that large float64 logarithms may take
+_HUGE = 1e20  # no sum of smaller logarithms overflows float32
+
+
+class Rounding:
+    """What rounding can cost a circuit's heads, counted as for `log_likelihood`.
+
+    The errors of a product's factors add up. Those of a sum's partitions are averaged, so the largest is counted.
+    """
+
+    def __init__(self, circuit: Circuit) -> None:
+        self.circuit = circuit
+        counts = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
+        counts[: circuit.starts[1]] = 3
+        for start, layer in zip(circuit.starts[1:], circuit.layers, strict=False):
+            regions, terms, _ = layer.logits.shape
+            inherited = counts[layer.child_regions].sum(-1).reshape(regions, -1).max(1)
+            counts[start : start + regions] = inherited + 6 + math.sqrt(terms) / 4 + terms * min(1, terms / 2**13)
+        self.count = float(counts.max())
+
+    def error(self, dtype: torch.dtype) -> float:
+        """In nats, where mantissas have this dtype, their scales are float64, and nothing underflows."""
+        return self.count * unit_roundoff(dtype)
+
+    def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        """Those that are worth trying, from `dtype` up."""
+        if dtype == torch.float32 and self.error(dtype) <= FOR_POSTERIORS:
+            return [dtype, torch.float64]
+        return [torch.float64]
+
+    def in_doubt(self, log_heads: Tensor, error: float | Tensor) -> Tensor:
+        """For log heads [..., heads] that rounding has cost at most `error` nats. A NaN is in doubt."""
+        sizes = log_heads.abs()
+        of_logarithms = sizes.masked_fill(log_heads == -math.inf, 0).amax(-1)
+        of_logarithms *= (self.count + self.circuit.variables) * unit_roundoff(torch.float64)
+        allowed = (Tolerance.share * sizes.amin(-1)).clamp(Tolerance.nats, FOR_POSTERIORS)
+        return ~((of_logarithms <= _FOR_FLOAT64) & (of_logarithms + error <= allowed))
+
+    def of_logarithms(self, carrier: Carrier, values: Sequence[Moments]) -> Tensor:
+        """[batch]: the error of a walk that held shares and spreads as logarithms, from its values in every layer."""
+        dtype, leaves = values[0].spread.dtype, values[0].log_mean
+        errors = _Errors(carrier, unit_roundoff(dtype))
+        huge = (leaves.isfinite() & (leaves.abs() > _HUGE)).any(2, keepdim=True)
+        first = _Error(errors.of_spread(values[0]).masked_fill(huge, math.inf), leaves.amax(2, keepdim=True))
+        *_, root = walk(self.circuit, errors, first, values[1:])
+        return root.nats[0, :, 0].clamp_min(self.error(dtype))
+
+
+class _Error(NamedTuple):
+    """Of a region's logarithms, and the largest of its log means. Both are [regions, batch, 1]."""
+
+    nats: Tensor
+    largest: Tensor
+
+
+class _Errors:
+    """An arithmetic of errors. A rounded logarithm is off by the unit roundoff times its own size."""
+
+    def __init__(self, carrier: Carrier, unit: float) -> None:
+        self.carrier, self.unit = carrier, unit
+
+    def product(self, children: Sequence[_Error]) -> _Error:
+        return _Error(*(reduce(torch.add, part) for part in zip(*children, strict=True)))
+
+    outer = product
+
+    def concatenate(self, partitions: Sequence[_Error]) -> _Error:
+        return _Error(*(reduce(torch.maximum, part) for part in zip(*partitions, strict=True)))
+
+    def layer_sums(self, stored: Moments, products: _Error) -> _Error:
+        """A sum's terms were rounded as their distance from the largest product."""
+        least = stored.log_mean.masked_fill(stored.log_mean == -math.inf, math.inf).amin(2, keepdim=True)
+        distance = (products.largest - least).clamp_min(0)
+        nats = products.nats + self.unit * (2 * distance + 8) + self.of_spread(stored)
+        return _Error(nats, stored.log_mean.amax(2, keepdim=True))
+
+    def of_spread(self, value: Moments) -> Tensor:
+        return self.unit * self.carrier.sensitivity * value.spread.amax((2, 3)).double()[..., None]
