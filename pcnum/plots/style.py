@@ -1,13 +1,13 @@
 """What all figures share: a colour for each scheme and method, titles, and saving."""
 
 import io
+import math
 import textwrap
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
@@ -121,7 +121,7 @@ def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any
     """
     names = list(table[by].unique())
     table = table.sort_values(x, kind="stable", ignore_index=True)
-    finite = np.isfinite(table[[x, y]].astype(float)).all(axis=1)
+    finite = table[[x, y]].abs().lt(math.inf).all(axis=1)
     if not finite.any():
         return
     sns.lineplot(
