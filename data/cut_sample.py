@@ -10,7 +10,7 @@ import torch
 
 from pcnum.datasets import load_dataset
 from pcnum.datasets.catalog import IDX_FILES
-from pcnum.files import atomic
+from pcnum.io.files import atomic
 
 
 def choose(labels: torch.Tensor, per_class: int) -> list[int]:

@@ -6,26 +6,26 @@ from types import ModuleType
 from pcnum import moved as moved
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.precision import DTYPES
+from pcnum.arithmetic.queries import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
+from pcnum.arithmetic.sampling import impute, sample
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
-from pcnum.auditing.audit import audit
-from pcnum.auditing.report import Finding, Report
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.columns import Columns
+from pcnum.circuit.hardware import describe
+from pcnum.circuit.leaves import Gaussians
+from pcnum.circuit.ratspn import rat_spn
+from pcnum.circuit.structures import Tree, image_tree, table_tree
 from pcnum.datasets import load_dataset, load_photos
-from pcnum.hardware import describe
-from pcnum.inference import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
-from pcnum.model.circuit import Circuit
-from pcnum.model.cirkit import from_cirkit
-from pcnum.model.columns import Columns
-from pcnum.model.leaves import Gaussians
-from pcnum.model.ratspn import rat_spn
-from pcnum.model.structures import Tree, image_tree, table_tree
-from pcnum.probing.bounds import error_bound
-from pcnum.probing.choice import Choice, choose_precision
-from pcnum.probing.probe import Examination, examine, probe
+from pcnum.io.cirkit import from_cirkit
+from pcnum.io.results import read_results, write_results
+from pcnum.io.tables import Data, circuit_for, read_data
+from pcnum.referee.audit.audit import audit
+from pcnum.referee.audit.report import Finding, Report
+from pcnum.referee.bounds import error_bound
+from pcnum.referee.choice import Choice, choose_precision
+from pcnum.referee.probe import Examination, examine, probe
 from pcnum.reference.certified import Enclosure, certified_log_likelihood
 from pcnum.reference.exact import reference_layers, reference_log_likelihood
-from pcnum.results import read_results, write_results
-from pcnum.sampling import impute, sample
-from pcnum.tables import Data, circuit_for, read_data
 from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
@@ -101,6 +101,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("bench", "experiments", "plots", "testing"):
+    if name in ("bench", "experiments", "plots") or name in moved.MOVED:
         return import_module(f"pcnum.{name}")
     raise AttributeError(f"module 'pcnum' has no attribute {name!r}")

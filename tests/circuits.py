@@ -175,3 +175,12 @@ SCHEMES = (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRa
 each_scheme = each("scheme", SCHEMES)
 each_dtype = each("dtype", pcnum.DTYPES)
 each_path = each("path", ["plain", "auto"])
+
+
+MASKED = {
+    "array": lambda values, present: np.ma.array(values, mask=~present),
+    "rows": lambda values, present: list(np.ma.array(values, mask=~present)),
+    "constants": lambda values, present: [tuple(row) for row in np.ma.array(values, mask=~present)],
+    "tensor": lambda values, present: torch.masked.masked_tensor(torch.tensor(values), torch.tensor(present)),
+    "tensor rows": lambda values, present: list(map(MASKED["tensor"], values, present)),
+}

@@ -1,1 +1,1 @@
-"""One walk through the layers, and the floating-point schemes that run on it."""
+"""One walk through the layers, the floating-point schemes that run on it, and the queries that it answers."""

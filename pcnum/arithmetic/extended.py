@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.schemes import Exact, Scheme, log
 from pcnum.arithmetic.values import join
-from pcnum.limits import MEDIUM, block_rows
+from pcnum.circuit.limits import MEDIUM, block_rows
 
 DIGIT_BITS = 30  # so that a million digits add up exactly in float64
 

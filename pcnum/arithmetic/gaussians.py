@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
-from pcnum.limits import CACHED, block_rows
+from pcnum.circuit.limits import CACHED, block_rows
 
 _U64 = unit_roundoff(torch.float64)
 

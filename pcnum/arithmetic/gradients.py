@@ -14,8 +14,8 @@ from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.precision import strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
 from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
-from pcnum.evidence import Evidence
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
 
 Chooser = Callable[[Circuit, Scheme, torch.dtype], Evaluator]
 

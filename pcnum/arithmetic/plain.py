@@ -11,9 +11,9 @@ from pcnum.arithmetic.gaussians import log_densities
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.values import Value, assemble, parts
 from pcnum.arithmetic.walk import apply_layer, gather_leaves, walk
-from pcnum.limits import block_rows, require_memory
-from pcnum.model.circuit import Circuit
-from pcnum.model.leaves import GaussianLeaves
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import block_rows, require_memory
 
 _FLOAT16_BLOCK = 2**10  # inputs; a sum weight's gradient grows with their number, and float16 ends below 2**16
 

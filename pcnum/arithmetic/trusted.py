@@ -19,10 +19,10 @@ from pcnum.arithmetic.plain import Evaluator, PlainEvaluator, leaf_values
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.schemes import BinaryScaled, ExponentOverflow, PowerOfTwo
 from pcnum.arithmetic.walk import walk
-from pcnum.evidence import Evidence
-from pcnum.limits import block_rows, require_memory
-from pcnum.model.circuit import Circuit
-from pcnum.model.leaves import GaussianLeaves
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import block_rows, require_memory
 
 FAR = 2.0**30
 """The size of a logarithm past which float64 leaves too few decimals for a difference, or for a gradient."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.values import Value, assemble, join, map_parts, parts
-from pcnum.model.circuit import Circuit
-from pcnum.model.layers import ElementwiseLayer, Layer
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.layers import ElementwiseLayer, Layer
 
 
 class Arithmetic(Protocol):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 
 VERSION = "0.2.1"
 

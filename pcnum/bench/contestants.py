@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.bench import cirkit_model
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
-from pcnum.evidence import Evidence
-from pcnum.inference import log_likelihood
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
 from pcnum.kernels import FAST_SCHEMES, choose_evaluator
-from pcnum.model.circuit import Circuit
-from pcnum.timing import timed
+from pcnum.referee.timing import timed
 from pcnum.training.adam import Adam
 from pcnum.training.fit import fit
 from pcnum.training.steppers import choose_stepper

@@ -14,8 +14,8 @@ import pcnum
 from pcnum.bench.fresh import call_fresh, rise_in_memory
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.workload import CPU
-from pcnum.limits import whole_number
-from pcnum.model.circuit import Arrays
+from pcnum.circuit.circuit import Arrays
+from pcnum.circuit.limits import whole_number
 
 LEAVES = ("categorical", "gaussian")
 INPUTS = 4

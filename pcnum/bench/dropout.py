@@ -12,9 +12,9 @@ import pcnum
 from pcnum.bench.fresh import call_fresh, rise_in_memory
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.workload import DATASET
-from pcnum.limits import whole_number
-from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.timing import quartiles, race, timed
+from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.limits import whole_number
+from pcnum.referee.timing import quartiles, race, timed
 
 BASELINE, PASSES = "Monte Carlo", 100
 _SETTINGS: dict[str, Any] = {"p": 0.2, "masks": "node", "root": False, "dtype": torch.float32}

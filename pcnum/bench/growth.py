@@ -11,8 +11,8 @@ from pcnum.bench.fresh import evaluation_memory, run_fresh
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
-from pcnum.limits import whole_number
-from pcnum.model.circuit import resolve_device
+from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.limits import whole_number
 
 COLUMNS = [
     "task", "grown", "components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status",

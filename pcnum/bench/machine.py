@@ -9,9 +9,9 @@ import torch
 
 from pcnum.arithmetic.precision import strict
 from pcnum.bench.workload import Workload
-from pcnum.limits import require_memory, whole_number
-from pcnum.model.circuit import resolve_device
-from pcnum.timing import timed
+from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.limits import require_memory, whole_number
+from pcnum.referee.timing import timed
 
 
 @dataclass(frozen=True)

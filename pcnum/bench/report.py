@@ -12,8 +12,8 @@ import torch
 from tqdm import tqdm
 
 from pcnum.bench.workload import DATASET, SIDE
+from pcnum.circuit.hardware import describe
 from pcnum.datasets import load_dataset
-from pcnum.hardware import describe
 
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.bench.contestants import Contestant, Disagreement, Theirs, admit, agree, exact_log_p, label
-from pcnum.inference import bits_per_dimension
-from pcnum.timing import quartiles, race, timed
+from pcnum.referee.timing import quartiles, race, timed
 
 Rows = list[dict[str, Any]]
 CHECKED_IMAGES = 50

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory, whole_number
+from pcnum.circuit.structures import Tree, image_tree
 from pcnum.datasets import load_dataset
-from pcnum.limits import require_memory, whole_number
-from pcnum.model.circuit import Circuit
-from pcnum.model.structures import Tree, image_tree
 
 DATASET, SIDE, CATEGORIES, LEARNING_RATE = "fashion-mnist-sample", 28, 256, 0.05
 CPU = torch.device("cpu")

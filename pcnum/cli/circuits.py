@@ -10,14 +10,14 @@ from typer import Argument, Exit, Option
 
 import pcnum
 from pcnum.arithmetic.precision import as_dtype
+from pcnum.arithmetic.queries import make_query
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import whole_number
+from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
 from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load_file, load_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
-from pcnum.evidence import Evidence
-from pcnum.inference import make_query
 from pcnum.kernels import FAST_SCHEMES
-from pcnum.limits import whole_number
-from pcnum.model.structures import IMAGE_TREES, TABLE_TREES
-from pcnum.probing.losses import warn_of_losses
+from pcnum.referee.losses import warn_of_losses
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 Saved = Annotated[Path, Argument(help="A saved circuit.")]

@@ -9,8 +9,8 @@ from typer import Argument, Option
 import pcnum
 from pcnum.datasets import DATASETS
 from pcnum.datasets.catalog import canonical_name
-from pcnum.files import StrPath
-from pcnum.tables.labels import GREY_LEVELS
+from pcnum.io.files import StrPath
+from pcnum.io.tables.labels import GREY_LEVELS
 
 Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
 Header = Annotated[int | None, Option(help="The line of a CSV file's header, or 0 for none. By default it is found.")]

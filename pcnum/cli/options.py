@@ -9,7 +9,7 @@ from typer import Option
 
 import pcnum
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
 
 SCHEMES = {
     scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRange())

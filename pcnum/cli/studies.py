@@ -9,7 +9,7 @@ from typer import Argument, Option
 import pcnum
 from pcnum.cli.options import Device, Quiet
 from pcnum.experiments.recorded import RESULTS, results_in
-from pcnum.files import atomic
+from pcnum.io.files import atomic
 from pcnum.publishing.shipping import copy_out
 
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]

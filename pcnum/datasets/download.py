@@ -4,7 +4,7 @@ import hashlib
 import sys
 from pathlib import Path
 
-from pcnum.files import atomic
+from pcnum.io.files import atomic
 
 TIMEOUT = (5, 30)  # seconds to connect, and seconds of silence after that
 

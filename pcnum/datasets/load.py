@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 
 from pcnum.datasets.catalog import CATALOG, SAMPLE, Entry, canonical_name
-from pcnum.datasets.idx import IMAGE, LABEL, File, read_idx
 from pcnum.datasets.locate import locate
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
+from pcnum.io.idx import IMAGE, LABEL, File, read_idx
 
 Source = Literal["full", "sample", "unverified"]
 SOURCE_TEXT = {"full": "full set", "sample": "bundled sample", "unverified": "unverified files"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pcnum.datasets.catalog import ARCHIVE, Entry
 from pcnum.datasets.download import download_file, md5
-from pcnum.datasets.idx import File
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
+from pcnum.io.idx import File
 
 
 def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[File], bool]:

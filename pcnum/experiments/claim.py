@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pcnum.experiments.sweep import read_table
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
 
 NOT_RUN = "not run"
 Tables = Callable[[str], pd.DataFrame]

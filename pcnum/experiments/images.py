@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pcnum.limits import require_memory
+from pcnum.circuit.limits import require_memory
 
 
 def centre(images: Tensor, height: int, width: int | None = None) -> Tensor:

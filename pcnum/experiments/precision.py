@@ -7,14 +7,14 @@ from typing import Any
 import pandas as pd
 import torch
 
+from pcnum.arithmetic.queries import layer_values
 from pcnum.arithmetic.schemes import EdgeLogSumExp, LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.limits import whole_number
+from pcnum.circuit.structures import image_tree
 from pcnum.datasets import Dataset
 from pcnum.experiments.images import centre
-from pcnum.inference import layer_values
-from pcnum.limits import whole_number
-from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.model.structures import image_tree
-from pcnum.probing.probe import examine
+from pcnum.referee.probe import examine
 from pcnum.training.fit import fit
 
 STABLE = (LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import canonical_name
 from pcnum.datasets.photos import PHOTOS
 from pcnum.experiments.noflo import profiles as noflo
 from pcnum.experiments.sweep import Job
 from pcnum.experiments.tdi import profiles as tdi
-from pcnum.limits import one_of
 
 PROFILES = ("quick", "full", "paper")
 STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs}

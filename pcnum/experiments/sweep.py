@@ -16,11 +16,11 @@ import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.hardware import describe
 from pcnum.experiments.recorded import RESULTS, SHIPPED
-from pcnum.files import StrPath
-from pcnum.hardware import describe
-from pcnum.model.circuit import Circuit
-from pcnum.results import read_results, write_results
+from pcnum.io.files import StrPath
+from pcnum.io.results import read_results, write_results
 
 RECORDED = SHIPPED / RESULTS
 Tables = dict[str, pd.DataFrame]

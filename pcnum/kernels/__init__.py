@@ -6,8 +6,8 @@ import torch
 
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
-from pcnum.limits import one_of
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of
 
 PATHS = ("auto", "plain", "fast")
 FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)

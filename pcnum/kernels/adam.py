@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # Adam's usual constants. They are no part of any scheme.
 

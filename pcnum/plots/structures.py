@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 from pcnum.plots.style import literal, panels
 
 _MOST_VARIABLES, _MOST_UNITS = 16, 6

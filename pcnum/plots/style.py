@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from pcnum.files import StrPath, atomic
+from pcnum.io.files import StrPath, atomic
 
 _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "Linear": ("#999999", "v"),

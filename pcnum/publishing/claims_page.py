@@ -8,7 +8,7 @@ from pcnum.experiments.profiles import jobs
 from pcnum.experiments.sweep import read_table, unfinished
 from pcnum.experiments.tdi import claims as tdi
 from pcnum.experiments.tdi.tables import pair_scores, slides_table
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
 
 _RUN_COLUMNS = {
     "dataset": "Data set",

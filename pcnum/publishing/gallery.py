@@ -8,11 +8,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pcnum import plots
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.structures import IMAGE_TREES, image_tree, table_tree
 from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.sweep import read_table
-from pcnum.files import StrPath
-from pcnum.model.circuit import Circuit
-from pcnum.model.structures import IMAGE_TREES, image_tree, table_tree
+from pcnum.io.files import StrPath
 from pcnum.plots import moments, outliers
 from pcnum.plots.style import NothingToDraw
 

@@ -12,8 +12,8 @@ from nbconvert import HTMLExporter
 from nbconvert.filters import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
-from pcnum.files import atomic
-from pcnum.hardware import describe
+from pcnum.circuit.hardware import describe
+from pcnum.io.files import atomic
 
 _MARK = '<meta name="generator" content="pcnum">'
 

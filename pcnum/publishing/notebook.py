@@ -8,11 +8,11 @@ import torch
 from matplotlib.figure import Figure
 
 from pcnum import plots
+from pcnum.circuit.hardware import describe
 from pcnum.experiments.profiles import select
 from pcnum.experiments.recorded import results_in
 from pcnum.experiments.sweep import Place, read_table, sweep
-from pcnum.files import StrPath
-from pcnum.hardware import describe
+from pcnum.io.files import StrPath
 from pcnum.publishing import gallery
 
 

@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 from pcnum.experiments.recorded import results_in
-from pcnum.files import StrPath, atomic
+from pcnum.io.files import StrPath, atomic
 from pcnum.publishing.claims_page import page
 from pcnum.publishing.gallery import redraw
 from pcnum.publishing.index import Chapter, check_replaceable, write_index

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from pcnum.experiments.recorded import SHIPPED
-from pcnum.files import StrPath, atomic
+from pcnum.io.files import StrPath, atomic
 
 _FILES = ("notebooks/*.ipynb", "data/results/*.csv", "data/README.md", "docs/*.md")
 

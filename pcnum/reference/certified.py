@@ -11,9 +11,9 @@ from typing import Any
 import mpmath
 import numpy as np
 
-from pcnum.evidence import Evidence
-from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.leaves import Gaussians
+from pcnum.circuit.circuit import Arrays, Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import Gaussians
 from pcnum.reference.exact import FAR, code_blocks, leaf_probabilities, working_bits
 from pcnum.reference.wiring import factors, observed_gaussians, partitions
 

@@ -7,10 +7,10 @@ from typing import Any
 import mpmath
 import numpy as np
 
-from pcnum.evidence import Evidence
-from pcnum.limits import MAX_DIGITS, require_memory, whole_number
-from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.leaves import Gaussians
+from pcnum.circuit.circuit import Arrays, Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import Gaussians
+from pcnum.circuit.limits import MAX_DIGITS, require_memory, whole_number
 from pcnum.reference.wiring import factors, observed_gaussians, partitions
 
 _BLOCK_VALUES = 2**21

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcnum.model.circuit import Arrays
+from pcnum.circuit.circuit import Arrays
 from pcnum.reference.exact import mpmath_layers
 from pcnum.reference.wiring import factors, partitions
 

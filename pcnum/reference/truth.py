@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.evidence import Evidence
-from pcnum.model.circuit import Arrays, Circuit
-from pcnum.model.leaves import Gaussians
+from pcnum.circuit.circuit import Arrays, Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import Gaussians
 from pcnum.reference.certified import ball_layers, flint_precision
 from pcnum.reference.exact import code_blocks, mpmath_layers, working_bits
 from pcnum.reference.wiring import factors, partitions

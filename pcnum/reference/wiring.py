@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.model.leaves import Gaussians
+from pcnum.circuit.leaves import Gaussians
 
 
 def partitions(children: np.ndarray) -> list[list[int]]:

@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 
 from pcnum.arithmetic.plain import PlainEvaluator, block_size, gradient_walk, read_root
 from pcnum.arithmetic.schemes import NoFlo, Scheme
-from pcnum.evidence import check_labels
-from pcnum.files import StrPath
-from pcnum.limits import one_of, positive_number, share
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import check_labels
+from pcnum.circuit.limits import one_of, positive_number, share
+from pcnum.io.files import StrPath
 from pcnum.training.adam import Adam
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.loop import train

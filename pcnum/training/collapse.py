@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from pcnum.model.leaves import GaussianLeaves
+from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.training.plan import Plan
 
 _FAR = 10  # standard deviations, beyond which a value has no pull on a leaf

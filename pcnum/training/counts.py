@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import Evaluator
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.circuit.circuit import Circuit
 from pcnum.kernels import choose_evaluator, use_kernels, why_not_fusable
-from pcnum.model.circuit import Circuit
 
 
 class Counter(Protocol):

@@ -8,7 +8,7 @@ import torch
 from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_walk
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.arithmetic.schemes import EdgeLogSumExp
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 from pcnum.training.plan import Plan, batches
 from pcnum.training.steppers import training_weights
 

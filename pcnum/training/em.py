@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pcnum.limits import positive_number
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import positive_number
 from pcnum.training.adam import Adam
 from pcnum.training.counts import Counter
 

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import NoFlo, Scheme
-from pcnum.files import StrPath
-from pcnum.inference import bits_per_dimension
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import positive_number, whole_number
+from pcnum.io.files import StrPath
 from pcnum.kernels import check_path, choose_evaluator
-from pcnum.limits import positive_number, whole_number
-from pcnum.model.circuit import Circuit
 from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NotFinite, find_cause

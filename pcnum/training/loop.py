@@ -12,10 +12,10 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.precision import dtype_name, strict
-from pcnum.evidence import Evidence
-from pcnum.inference import make_query
-from pcnum.limits import require_memory
-from pcnum.probing.losses import warn_of_losses
+from pcnum.arithmetic.queries import make_query
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import require_memory
+from pcnum.referee.losses import warn_of_losses
 from pcnum.training.collapse import warn_of_collapse
 from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
 from pcnum.training.placement import bytes_to_place, placed

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 
 
 def bytes_to_place(circuit: Circuit, device: torch.device) -> int:

@@ -12,11 +12,11 @@ import torch
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import Scheme, check_scheme
-from pcnum.evidence import Evidence
-from pcnum.files import StrPath
-from pcnum.limits import MAX_SEED, whole_number
-from pcnum.model.circuit import Circuit, resolve_device
-from pcnum.tables import training_data
+from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MAX_SEED, whole_number
+from pcnum.io.files import StrPath
+from pcnum.io.tables import training_data
 
 
 class Plan:

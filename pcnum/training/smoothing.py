@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.evidence import Evidence
-from pcnum.limits import positive_number, require_memory
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import positive_number, require_memory
 
 _REACH = 4  # widths, past which a category gives nothing
 _BALANCING_ROUNDS = 200

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.files import checksum, read_tensors, write_tensors
-from pcnum.model.leaves import GaussianLeaves
-from pcnum.tables import set_columns
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.io.files import checksum, read_tensors, write_tensors
+from pcnum.io.tables import set_columns
 from pcnum.training.plan import Plan
 
 FORMAT, VERSION = "pcnum checkpoint", 1

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, gradient_walk, read_root
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels import use_kernels, why_not_fusable
-from pcnum.limits import require_memory
-from pcnum.model.circuit import Circuit
 from pcnum.training.adam import Adam
 
 Block = TypeVar("Block")

@@ -12,7 +12,7 @@ from torch import Tensor
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.arithmetic.walk import walk
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 from pcnum.uncertainty.treatments import Carrier, Moments
 
 FOR_POSTERIORS = 2 * Tolerance.nats

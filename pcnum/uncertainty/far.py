@@ -18,9 +18,9 @@ from pcnum.arithmetic.extended import DIGIT_BITS, Extended, ExtendedRange, log_r
 from pcnum.arithmetic.trusted import ExtendedEvaluator
 from pcnum.arithmetic.values import map_parts
 from pcnum.arithmetic.walk import walk
-from pcnum.evidence import Evidence
-from pcnum.limits import MEDIUM, block_rows
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.uncertainty.log_moments import LogMoments, Shares
 from pcnum.uncertainty.masks import Factored
 from pcnum.uncertainty.scaled import widest

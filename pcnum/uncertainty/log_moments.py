@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import scale_of
-from pcnum.limits import positive_number
+from pcnum.circuit.limits import positive_number
 from pcnum.uncertainty.logarithms import outer_sum
 from pcnum.uncertainty.masks import Sums
 from pcnum.uncertainty.scaled import window

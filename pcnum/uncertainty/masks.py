@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.values import Value
-from pcnum.limits import one_of, share
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of, share
 
 MASKS = ("edge", "node")
 

@@ -13,12 +13,12 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.arithmetic.values import join
-from pcnum.evidence import Evidence
+from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import MEDIUM, block_rows, one_of, require_memory
 from pcnum.kernels import check_path
-from pcnum.limits import MEDIUM, block_rows, one_of, require_memory
-from pcnum.model.arrays import as_numpy
-from pcnum.model.circuit import Circuit
-from pcnum.model.leaves import GaussianLeaves
 from pcnum.uncertainty import quick
 from pcnum.uncertainty.doubt import Rounding
 from pcnum.uncertainty.far import far_carrier, log_ratios

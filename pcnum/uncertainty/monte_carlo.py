@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import strict
 from pcnum.arithmetic.trusted import row_blocks
-from pcnum.evidence import Evidence
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
 from pcnum.kernels import check_path
-from pcnum.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
-from pcnum.model.circuit import Circuit
 from pcnum.uncertainty.doubt import Rounding
 from pcnum.uncertainty.far import FarSampler
 from pcnum.uncertainty.masks import Dropout, draw_mask, streams

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.queries import weighted_heads
 from pcnum.arithmetic.schemes import Scheme, scale_of
-from pcnum.evidence import Evidence
-from pcnum.inference import weighted_heads
-from pcnum.limits import MEDIUM, block_rows
-from pcnum.model.arrays import as_numpy
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.uncertainty.log_moments import DAMPING, LogMoments, covariances, variances_of_differences
 from pcnum.uncertainty.logarithms import log_others
 from pcnum.uncertainty.masks import Dropout

@@ -12,11 +12,11 @@ from torch import Tensor
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import dtype_name, round_to, strict
 from pcnum.arithmetic.walk import products
-from pcnum.evidence import Evidence
-from pcnum.hardware import describe
-from pcnum.limits import MAX_DIGITS, one_of, whole_number
-from pcnum.model.circuit import Circuit
-from pcnum.probing.probe import FEWEST_DIGITS, listed
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.hardware import describe
+from pcnum.circuit.limits import MAX_DIGITS, one_of, whole_number
+from pcnum.referee.probe import FEWEST_DIGITS, listed
 from pcnum.reference.exact import working_bits
 from pcnum.reference.moments import Region, mpmath_moments
 from pcnum.uncertainty.masks import Dropout

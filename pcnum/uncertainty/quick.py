@@ -15,9 +15,9 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.evidence import Evidence
-from pcnum.model.circuit import Circuit
-from pcnum.model.layers import ElementwiseLayer
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.layers import ElementwiseLayer
 from pcnum.uncertainty.masks import Dropout, Factored
 from pcnum.uncertainty.scaled import Window, outer_sums, window
 from pcnum.uncertainty.treatments import Moments

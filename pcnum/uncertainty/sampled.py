@@ -14,9 +14,9 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.evidence import Evidence
-from pcnum.limits import MEDIUM, block_rows
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.uncertainty.masks import Dropout, Factored
 from pcnum.uncertainty.scaled import Window, outer_sums, scaled_block, widest, window
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pcnum.limits import CACHED, MEDIUM, block_rows
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import CACHED, MEDIUM, block_rows
 
 
 class Window(NamedTuple):

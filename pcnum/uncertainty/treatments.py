@@ -21,8 +21,8 @@ from torch import Tensor
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
-from pcnum.limits import LARGE, block_rows
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import LARGE, block_rows
 from pcnum.uncertainty.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
 from pcnum.uncertainty.masks import Dropout, Factored, Sums
 

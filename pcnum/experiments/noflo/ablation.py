@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import Linear, LogSumExp, NoFlo
 from pcnum.experiments.noflo.density import CERTIFIED_IMAGES, DIGITS, certified
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
 from pcnum.experiments.sweep import Place
-from pcnum.inference import bits_per_dimension
 from pcnum.reference.exact import reference_log_likelihood
 
 CORRECT = (NoFlo(), LogSumExp(), Linear())

@@ -13,7 +13,7 @@ from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.noflo.operations import cycles, executed_operations, paper_operations
 from pcnum.experiments.noflo.paper import CELL, SCHEMES, beside_the_paper, comparable, our_gaps, paper_gaps
 from pcnum.experiments.noflo.profiles import jobs
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
 
 ROUNDING = 0.005  # bpd; the paper prints two decimals
 TITLES = {"mnist": "MNIST", "fashion-mnist": "Fashion-MNIST"}

@@ -15,13 +15,13 @@ from pcnum.bench.contestants import Ours
 from pcnum.bench.fresh import run_fresh, training_memory
 from pcnum.bench.heats import time_steps
 from pcnum.bench.workload import DATASET, Workload
+from pcnum.circuit.circuit import resolve_device
 from pcnum.datasets import load_dataset
 from pcnum.experiments.noflo.operations import cycles, paper_operations
 from pcnum.experiments.noflo.recipes import BATCH_SIZES
 from pcnum.experiments.noflo.run import BY_NAME
 from pcnum.experiments.sweep import Job, Place
-from pcnum.model.circuit import resolve_device
-from pcnum.timing import race
+from pcnum.referee.timing import race
 
 BATCH = BATCH_SIZES["paper"]
 STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from pcnum.arithmetic.queries import bits_per_dimension
+from pcnum.arithmetic.sampling import sample
+from pcnum.circuit.circuit import Circuit
 from pcnum.experiments.noflo.recipes import PATIENCE
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.sweep import Place
-from pcnum.inference import bits_per_dimension
-from pcnum.model.circuit import Circuit
 from pcnum.reference.certified import certified_log_likelihood
-from pcnum.sampling import sample
 
 CERTIFIED_IMAGES, DIGITS, SAMPLES = 32, 20, 12
 

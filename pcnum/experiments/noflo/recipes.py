@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.evidence import Evidence
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
 from pcnum.training.em import EM
 from pcnum.training.plan import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import as_dtype
+from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import SCHEMES, Scheme
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.structures import image_tree
 from pcnum.datasets import load_dataset
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo.recipes import prepare
 from pcnum.experiments.noflo.slips import SLIPS
 from pcnum.experiments.sweep import Job, Place, train_once
-from pcnum.inference import log_likelihood
-from pcnum.model.circuit import Circuit
-from pcnum.model.structures import image_tree
 from pcnum.training.fit import fit
 
 BY_NAME = {scheme.name: scheme for scheme in (*SCHEMES, *SLIPS)}

@@ -9,7 +9,7 @@ import pandas as pd
 from pcnum.experiments.claim import Claim, Tables, judge, select
 from pcnum.experiments.tdi.run import MONTE_CARLO, PLAIN, TDI
 from pcnum.experiments.tdi.tables import SLIDES, svhn_areas, usual
-from pcnum.files import StrPath
+from pcnum.io.files import StrPath
 
 WORKINGS, OUTLIERS, SHIFT = "07-tdi-how-it-works", "08-tdi-out-of-distribution", "09-tdi-shift"
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import pcnum
+from pcnum.circuit.circuit import Circuit
 from pcnum.experiments.sweep import Place, train_once
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import MASKS, MONTE_CARLO, OURS, PASSES, PLAIN, TDI, TDI_EXACT
-from pcnum.model.circuit import Circuit
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import log_moments
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import pcnum
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import SAMPLE
 from pcnum.datasets.photos import PHOTOS, load_photos
 from pcnum.experiments.sweep import Job, Place, train_once
-from pcnum.limits import one_of
-from pcnum.model.circuit import Circuit
 from pcnum.uncertainty.posteriors import Posterior
 
 HELD_OUT, MASKS, PASSES, VALIDATION = "held-out classes", "node", 100, 0.05

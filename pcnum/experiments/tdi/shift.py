@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from scipy import ndimage
 
+from pcnum.circuit.limits import one_of
 from pcnum.experiments.sweep import Place
 from pcnum.experiments.tdi.run import METHODS, Classifier
-from pcnum.limits import one_of
 from pcnum.uncertainty import scores
 
 ROTATION = "rotation"

@@ -11,11 +11,11 @@ import torch
 import pcnum
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.bench.dropout import dropout_speed
-from pcnum.evidence import Evidence
+from pcnum.circuit.evidence import Evidence
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PLAIN, TDI, Classifier
-from pcnum.timing import race
+from pcnum.referee.timing import race
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.masks import MASKS as BOTH_MASKS
 from pcnum.uncertainty.masks import Dropout

@@ -12,12 +12,12 @@ from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
 from pcnum.arithmetic.walk import gather_leaves, walk
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels.adam import AdamState
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
 from pcnum.kernels.cpu.schedule import schedule, wave
 from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
-from pcnum.limits import require_memory
-from pcnum.model.circuit import Circuit
 
 _LARGEST_BLOCK = 2048  # enough to pay for normalising the weights, which every block does afresh
 _BLOCK_FLOATS = 2**26

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from pcnum.arithmetic.gaussians import gaussian_terms
 from pcnum.arithmetic.precision import unit_roundoff
-from pcnum.evidence import Evidence
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.kernels.cpu.entry import together
 from pcnum.kernels.cpu.outer import REGION, TILE, run_tiles
-from pcnum.limits import MEDIUM, block_rows
-from pcnum.model.circuit import Circuit
-from pcnum.model.leaves import GaussianLeaves
 
 
 class OuterKernel:

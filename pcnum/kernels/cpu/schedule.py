@@ -6,7 +6,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from pcnum.model.circuit import Circuit
+from pcnum.circuit.circuit import Circuit
 
 _TASKS_PER_THREAD, _SMALLEST_TASK = 16, 8
 

@@ -10,13 +10,13 @@ from torch.nn.functional import pad
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.values import Value, parts
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels.cpu import layout
 from pcnum.kernels.cpu.entry import run, together
 from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride
 from pcnum.kernels.cpu.schedule import Wave, schedule
 from pcnum.kernels.cpu.simd import LANES
-from pcnum.limits import require_memory
-from pcnum.model.circuit import Circuit
 
 _SCHEMES = {LogSumExp: layout.LOG_SUM_EXP, NoFlo: layout.NOFLO, PowerOfTwo: layout.POWER_OF_TWO}
 _WORK_PER_THREAD = 2**21  # floats to touch, below which waking another thread costs more than it saves

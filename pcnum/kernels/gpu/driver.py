@@ -5,10 +5,10 @@ import warnings
 
 import torch
 
+from pcnum.circuit.circuit import resolve_device
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
 from pcnum.kernels.gpu.selfcheck import Mismatch, self_check
 from pcnum.kernels.gpu.stepper import GpuStepper
-from pcnum.model.circuit import resolve_device
 
 __all__ = ["GpuEvaluator", "GpuStepper", "obstacle"]
 

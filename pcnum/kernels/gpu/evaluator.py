@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.values import Value, map_parts, parts
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import block_rows, require_memory
 from pcnum.kernels.gpu.backward import backward
 from pcnum.kernels.gpu.forward import apply_layer, forward
 from pcnum.kernels.gpu.launch import ROWS
 from pcnum.kernels.gpu.update import add_counts
 from pcnum.kernels.gpu.workspace import Wiring, Workspace
-from pcnum.limits import block_rows, require_memory
-from pcnum.model.circuit import Circuit
 
 _BYTES_PER_VALUE = 32  # with which `block_rows` gives the workspace at most an eighth of the free memory
 _BLOCK_INPUTS = 4096  # counts are summed in float32 within a block

@@ -12,11 +12,11 @@ from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import strict, unit_roundoff
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.values import Value, parts
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.structures import Tree
 from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON, AdamState
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
 from pcnum.kernels.gpu.stepper import GpuStepper
-from pcnum.model.circuit import Circuit
-from pcnum.model.structures import Tree
 
 SCHEMES = (LogSumExp(), NoFlo(), PowerOfTwo(), PowerOfTwo(compensated=False))
 U = unit_roundoff(torch.float32)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels.adam import AdamState
 from pcnum.kernels.gpu.backward import backward
 from pcnum.kernels.gpu.forward import forward
 from pcnum.kernels.gpu.launch import capture
 from pcnum.kernels.gpu.update import adam_update, normalise
 from pcnum.kernels.gpu.workspace import Wiring, Workspace
-from pcnum.limits import require_memory
-from pcnum.model.circuit import Circuit
 
 _GRAPHS = 2  # an epoch has two batch sizes: the usual one, and the last
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.values import Value
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels.gpu.ieee import KINDS
-from pcnum.limits import require_memory
-from pcnum.model.circuit import Circuit
 
 
 @dataclass(frozen=True)

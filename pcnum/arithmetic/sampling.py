@@ -1,0 +1,125 @@
+"""Drawing from a circuit, with or without evidence."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.extended import Extended, relative_logs
+from pcnum.arithmetic.trusted import ExtendedEvaluator
+from pcnum.arithmetic.values import map_parts
+from pcnum.arithmetic.walk import products
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.layers import ElementwiseLayer
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import MAX_SEED, require_memory, whole_number
+
+_BLOCK_VALUES = 2**22  # the same on every device, since the draws of a seed depend on it
+
+
+def sample(circuit: Circuit, count: int, *, seed: int = 0, head: int = 0) -> Tensor:
+    """Independent draws from a circuit.
+
+    Args:
+        circuit: The circuit.
+        count: How many to draw.
+        seed: The same seed gives the same draws on the same device.
+        head: Which output of the root to draw from, such as a classifier's class.
+
+    Returns:
+        [count, height, width] from an image circuit, and else [count, variables].
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.0, 1.0]], [[1.0, 0.0]]], [([[0, 1]], [[[1.0]]])])
+        >>> pcnum.sample(circuit, 2).tolist()
+        [[1, 0], [1, 0]]
+    """
+    shape = (whole_number("count", count, 0), *(circuit.image_shape or (circuit.variables,)))
+    require_memory(8 * math.prod(shape), f"drawing {count:,} samples")
+    return impute(circuit, np.broadcast_to(0, shape), np.zeros(shape[1:], bool), seed=seed, head=head)
+
+
+@torch.no_grad()
+def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, head: int = 0) -> Tensor:
+    """Complete the inputs, by drawing the variables that are not observed given those that are.
+
+    Args:
+        circuit: The circuit.
+        x: Its inputs, as `log_likelihood` takes them. The missing cells of a table are drawn too.
+        observed: A boolean mask. The variables that are False are drawn.
+        seed, head: As in `sample`.
+
+    Returns:
+        A tensor shaped like `x`: int64 for categories, and float64 for real numbers.
+
+    Example:
+        >>> twins = [[[1.0, 0.0], [0.0, 1.0]]] * 2
+        >>> circuit = pcnum.Circuit.from_arrays(twins, [([[0, 1]], [[[0.5, 0.5]]])])
+        >>> pcnum.impute(circuit, [[1, 0], [0, 0]], observed=[True, False]).tolist()
+        [[1, 1], [0, 0]]
+    """
+    evidence = Evidence(circuit, x, observed)
+    head = whole_number("head", head, 0, circuit.heads - 1)
+    generator = torch.Generator(circuit.device).manual_seed(whole_number("seed", seed, 0, MAX_SEED))
+    require_memory(8 * evidence.x.size, f"completing {len(evidence):,} inputs", circuit.device)
+    evaluator = ExtendedEvaluator(circuit)
+    kind = torch.int64 if circuit.categories else torch.float64
+    drawn = torch.empty(len(evidence), circuit.variables, dtype=kind, device=circuit.device)
+    widest = max(table.logits[..., 0].numel() for table in circuit.tables)
+    for rows in evidence.slices(max(1, _BLOCK_VALUES // widest)):
+        codes = evidence.codes(rows).to(circuit.device)
+        missing = evidence.missing(codes)
+        # Without evidence every value is log 1, whatever the input.
+        values = list(evaluator.values(codes[:1] if missing.all() else codes))
+        impossible = (values[-1].mantissa[0, :, head] == 0).nonzero()
+        if len(impossible):
+            raise ValueError(f"the observed values of x[{rows.start + int(impossible[0])}] have probability 0")
+        drawn[rows] = torch.where(missing, _descend(evaluator, values, len(codes), head, generator).T, codes)
+    return drawn.view(evidence.x.shape)
+
+
+def _descend(
+    evaluator: ExtendedEvaluator, values: list[Extended], count: int, head: int, rng: torch.Generator
+) -> Tensor:
+    """From the root down, let each region's chosen output pick a product, which names an output of its children."""
+    circuit = evaluator.circuit
+    chosen = torch.full((circuit.starts[-1], count), head, device=circuit.device)
+    chosen[:-1] = 0
+    reached = torch.zeros_like(chosen)  # a mixture picks one partition, so at most one parent reaches a region
+    reached[-1] = 1
+
+    def rows(number: int) -> Any:
+        """The weights of each region's chosen output, as [regions, count, inputs]."""
+        outputs = chosen[circuit.starts[number] : circuit.starts[number + 1]]
+        regions = torch.arange(len(outputs), device=circuit.device)[:, None]
+        return map_parts(lambda part: part[regions, :, outputs], evaluator.stored[number])
+
+    for number, layer in reversed(list(enumerate(circuit.layers, start=1))):
+        terms = evaluator.scheme.product([rows(number), products(evaluator.scheme, layer, values)])
+        picked = _draw(relative_logs(terms), rng)
+        children = layer.child_regions.reshape(len(picked), -1, layer.child_regions.shape[-1])
+        region, partition, place = (torch.from_numpy(i).to(circuit.device) for i in np.nonzero(children >= 0))
+        output, through = picked[region], reached[circuit.starts[number] + region]
+        if not isinstance(layer, ElementwiseLayer):
+            arity, width = children.shape[2], values[layer.sources[0][0]].mantissa.shape[2]
+            through &= output // width**arity == partition[:, None]
+            output = output // width ** (arity - 1 - place[:, None]) % width
+        below = torch.from_numpy(children[children >= 0]).to(circuit.device)
+        chosen.index_add_(0, below, output * through)
+        reached.index_add_(0, below, through)
+    if not isinstance(circuit.leaves, GaussianLeaves):
+        return _draw(rows(0).log(), rng)
+    means, variances = rows(0).chunk(2, 2)
+    draws = torch.normal(means, variances.sqrt(), generator=rng) * reached[: len(means), :, None]
+    scopes = circuit.leaves.scopes
+    return draws.new_zeros(circuit.variables, count).index_add_(0, scopes[scopes >= 0], draws.mT[scopes >= 0])
+
+
+def _draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:
+    cumulative = log_weights.softmax(-1).cumsum(-1)
+    total = cumulative[..., -1:]
+    uniform = torch.rand(total.shape, generator=rng, dtype=total.dtype, device=total.device)
+    return (cumulative < (1 - uniform) * total).sum(-1)

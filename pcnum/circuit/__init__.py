@@ -1,0 +1,1 @@
+"""What is computed: structures, leaves, layers, and evidence as arrays."""

@@ -1,0 +1,390 @@
+"""The layered probabilistic circuit."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.columns import Columns
+from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList, Table, is_correction, to_logits
+from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
+from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, require_memory, whole_number
+from pcnum.circuit.state import MARK, StateMismatch, prepare_loading, structure_mark
+from pcnum.circuit.structures import Tree
+from pcnum.circuit.validation import check_distributions, check_gaussians, check_structure
+from pcnum.io.files import StrPath, read_tensors, write_tensors
+
+if TYPE_CHECKING:
+    from pcnum.arithmetic.schemes import Scheme
+
+Arrays = tuple[Any, list[tuple[Any, ...]]]
+FORMAT, VERSION = "pcnum circuit", 1
+_NO_DISTRIBUTION = "the logits hold NaN or +inf, or are all -inf"
+
+
+class Circuit(nn.Module):
+    """A probabilistic circuit: leaves (layer 0) under layers of products and weighted sums, which end in one root.
+
+    Make one with `random`, `from_arrays`, `load` or `rat_spn`. It is a torch module, so it can be called, moved and
+    trained as any other. `notes` holds anything that JSON can, and is saved with it. So are the `columns` of the table
+    that it was made for, by which other tables are read.
+
+    Args:
+        tree: Which regions are the children of which.
+        tables: The logits and the correction (or None) of the leaves, then of each layer.
+        variance_range: The least and the largest variance of a Gaussian leaf, or None for no limits.
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> round(circuit([[1]]).exp().item(), 4)
+        0.75
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        tables: Sequence[tuple[Tensor, Tensor | None]],
+        *,
+        variance_range: tuple[float, float] | None = None,
+    ) -> None:
+        super().__init__()
+        check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree)
+        for number, (logits, factors) in enumerate(tables):
+            if factors is not None and not (factors.shape == logits.shape and is_correction(factors)):
+                raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
+        self.variables = len(tables[0][0]) if tree.scopes is None else int(tree.scopes.max()) + 1
+        self.image_shape = _image_shape(tree.image_shape, self.variables)
+        self.notes: dict[str, Any] = {}
+        self.columns: Columns | None = None
+        self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
+        self.leaves = (
+            CategoricalLeaves(*tables[0])
+            if tree.scopes is None
+            else GaussianLeaves(tables[0][0], tree.scopes, _variance_range(variance_range))
+        )
+        starts = np.array(self.starts)
+        self.inner = LayerList(
+            LAYERS[kind](children, starts, *table)
+            for children, kind, table in zip(tree.layers, tree.layer_kinds, tables[1:], strict=True)
+        )
+
+    @classmethod
+    def random(cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0) -> Self:
+        """Make an untrained float32 circuit, with logits drawn uniformly from [0, 1).
+
+        Args:
+            tree: From `image_tree` or `table_tree`.
+            components: The number of distributions in each leaf, and of sums in each region.
+            categories: The number of values that a variable takes.
+            seed: The same seed gives the same logits on every device.
+        Returns:
+            The circuit, on the CPU unless torch's default device is a GPU.
+        Example:
+            >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 3), components=4, categories=2)
+            >>> circuit.variables, circuit.categories
+            (6, 2)
+        """
+        if not isinstance(tree, Tree) or tree.scopes is not None or tree.kinds:
+            raise ValueError(f"tree must come from image_tree or table_tree, not be a {type(tree).__name__}")
+        components, categories = whole_number("components", components), whole_number("categories", categories)
+        generator = torch.Generator("cpu").manual_seed(whole_number("seed", seed, 0, MAX_SEED))
+        shapes = [(tree.variables, categories, components)]
+        shapes += [(len(children), components, components) for children in tree.layers[:-1]] + [(1, components, 1)]
+        parameters = sum(map(math.prod, shapes))
+        require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
+        whole_number("components", components, most=MAX_COMPONENTS)
+        tables = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+        return cls(tree, [(table.to(default_device()), None) for table in tables])
+
+    @classmethod
+    def from_arrays(
+        cls, leaves: Any, layers: Sequence[tuple[Any, ...]], *, image_shape: tuple[int, int] | None = None
+    ) -> Self:
+        """Make a float64 circuit from given probabilities.
+
+        Regions are numbered leaves first, then layer by layer. Rows that sum to 1 only to float32's accuracy are
+        renormalised.
+
+        Args:
+            leaves: Probabilities [variables, components, categories], or `Gaussians`.
+            layers: A pair (children, weights) for each layer. `children` is [regions, arity], padded with -1, and
+                `weights` is [regions, outputs, inputs]. A third item may name the kind, "outer" or "mixture".
+            image_shape: (height, width), if the variables are pixels.
+        Returns:
+            The circuit, on the CPU.
+        Example:
+            >>> coins = [[[0.9, 0.1], [0.1, 0.9]]] * 2
+            >>> circuit = pcnum.Circuit.from_arrays(coins, [([[0, 1]], [[[0.5, 0.5]]])])
+            >>> round(circuit([[1, 1]]).exp().item(), 4)
+            0.41
+        """
+        if not isinstance(layers, Iterable):
+            raise ValueError(f"layers must be a list of pairs (children, weights), not {layers!r}")
+        scopes = None
+        if isinstance(leaves, Gaussians):
+            scopes, means, variances = check_gaussians(leaves)
+            leaves = np.concatenate([means, np.log(variances)], 2)
+        weights, children, kinds = [as_numpy(leaves, "leaves")], [], []
+        for number, layer in enumerate(layers, start=1):
+            if not isinstance(layer, tuple | list) or len(layer) not in (2, 3):
+                raise ValueError(f"layer {number} must be a pair (children, weights), or those and a kind")
+            children.append(as_numpy(layer[0], f"the array of children of layer {number}"))
+            weights.append(as_numpy(layer[1], f"the array of weights of layer {number}"))
+            kinds.append(layer[2] if len(layer) == 3 else ElementwiseLayer.kind)
+        tree = Tree(0, tuple(children), image_shape, scopes=scopes, kinds=tuple(kinds))
+        check_structure([table.shape for table in weights], tree)
+        parameters = sum(table.size for table in weights)
+        require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
+        tables: list[tuple[Tensor, Tensor | None]] = []
+        first_region = 0
+        for number, given in enumerate(weights):
+            table = given.astype(np.float64)
+            if number == 0 and scopes is not None:
+                tables.append((torch.from_numpy(table).mT.contiguous(), None))
+            else:
+                check_distributions(table, first_region, number)
+                tables.append(to_logits(table))
+            first_region += len(table)
+        return cls(tree, tables)
+
+    def forward(
+        self,
+        x: Any,
+        scheme: "Scheme | None" = None,
+        dtype: torch.dtype = torch.float32,
+        observed: Any = None,
+        *,
+        device: str | torch.device | None = None,
+        path: str = "auto",
+        tf32: bool = False,
+    ) -> Tensor:
+        """`circuit(x)` is `log_likelihood(circuit, x)`, with the same arguments."""
+        from pcnum.arithmetic.queries import log_likelihood  # which imports this module
+
+        return log_likelihood(self, x, scheme, dtype, observed, device=device, path=path, tf32=tf32)
+
+    def to_arrays(self) -> Arrays:
+        """Give the circuit's weights as float64 arrays. These numbers are its weights by definition.
+
+        Returns:
+            `leaves` and `layers`, as `from_arrays` takes them.
+        Example:
+            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+            >>> circuit.to_arrays()[0].tolist()
+            [[[0.25, 0.75]]]
+        """
+        sizes = [table.logits.numel() for table in self.tables]
+        require_memory(8 * sum(sizes), "this circuit's arrays")
+        require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
+        self.check_parameters()
+        with torch.no_grad():
+            leaves, *weights = (table.weights().mT.contiguous().cpu().numpy() for table in self.tables)
+        layers: list[tuple[Any, ...]] = []
+        for layer, table in zip(self.layers, weights, strict=True):
+            pair = (layer.child_regions.copy(), table)
+            layers.append(pair if isinstance(layer, ElementwiseLayer) else (*pair, layer.kind))
+        if isinstance(self.leaves, GaussianLeaves):
+            return Gaussians(self.leaves.scopes.cpu().numpy().copy(), *np.split(leaves, 2, 2)), layers
+        return leaves, layers
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Layers 1 and up."""
+        return cast(list[Layer], list(self.inner))
+
+    def layer(self, number: int) -> Layer:
+        """Layer `number`, from 1 up. In a loop, use this: `layers` and `tables` make a new list each time."""
+        return cast(Layer, self.inner[number - 1])
+
+    @property
+    def tables(self) -> list[Table]:
+        """The leaves, then the layers: `tables[n]` holds the parameters of layer n."""
+        return [self.leaves, *self.layers]
+
+    @property
+    def categories(self) -> int:
+        """0 if the variables are real numbers."""
+        return self.leaves.logits.shape[1] if isinstance(self.leaves, CategoricalLeaves) else 0
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kind of the leaves, then of each layer."""
+        return [table.kind for table in self.tables]
+
+    @property
+    def short_form(self) -> bool:
+        """True for the NoFlo paper's kinds: categorical leaves under elementwise products."""
+        return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind}
+
+    @property
+    def is_tree(self) -> bool:
+        """False if the partitions of a mixture share a region."""
+        return sum(len(layer.taken) for layer in self.layers) == self.starts[-1] - 1
+
+    @property
+    def heads(self) -> int:
+        """The number of the root's outputs."""
+        return self.layer(len(self.inner)).logits.shape[2]
+
+    @property
+    def device(self) -> torch.device:
+        return self.leaves.logits.device
+
+    def leaf_scopes(self) -> list[list[int]]:
+        """The variables of each leaf region."""
+        if isinstance(self.leaves, GaussianLeaves):
+            return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
+        return [[variable] for variable in range(self.variables)]
+
+    def scopes(self) -> list[list[int]]:
+        """The variables under each region. On a chain, this answer itself grows with the square of the depth."""
+        scopes = self.leaf_scopes()
+        for layer in self.layers:
+            scopes += [sorted({v for child in row[row >= 0] for v in scopes[child]}) for row in layer.child_regions]
+        return scopes
+
+    def on(self, device: str | torch.device | None) -> Self:
+        """This circuit if it is on `device`, else a copy there whose gradients flow back to this one."""
+        target = resolve_device(device, self.device)
+        if target == self.device:
+            return self
+        return copy.deepcopy(self, {id(part): part.to(target) for part in (*self.parameters(), *self.buffers())})
+
+    def check_parameters(self) -> None:
+        """Refuse logits that define no distribution: NaN, +inf, or -inf throughout."""
+        for number, table in enumerate(self.tables):
+            bad = table.spoiled()
+            if bad.any():
+                region, row = bad.nonzero()[0].tolist()
+                raise ValueError(
+                    f"region {self.starts[number] + region} (layer {number}), row {row}: "
+                    + ("a mean or variance is not finite" if table.kind == GaussianLeaves.kind else _NO_DISTRIBUTION)
+                )
+
+    def get_extra_state(self) -> Tensor:
+        """What a state dict holds besides the weights: a mark of the structure that they belong to."""
+        return structure_mark(self.leaves, self.layers)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """The mark has been compared by now, and there is nothing to set."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As for any torch module, except that a state which is refused changes nothing."""
+        if strict and isinstance(state_dict, Mapping):  # torch would look at the keys after it has copied the rest
+            given, own = (
+                {key for key in keys if not key.endswith((MARK, ".correction"))}
+                for keys in (state_dict, self.state_dict())
+            )
+            if given != own:
+                raise StateMismatch(
+                    f"the state dict is not this circuit's, so nothing was loaded. Missing keys: "
+                    f"{sorted(own - given)[:5]}. Unexpected keys: {sorted(given - own)[:5]}"
+                )
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **keywords: Any) -> None:
+        """torch calls this before it loads any layer, also when the circuit is part of a larger module."""
+        prepare_loading(state_dict, prefix, self.leaves, self.layers)
+        super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
+
+    def save(self, path: StrPath) -> None:
+        """Write the circuit as one safetensors file. An interrupted write leaves any older file whole.
+
+        Args:
+            path: The file to write.
+        Example:
+            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+            >>> circuit.save("coin.safetensors")
+        """
+        self.check_parameters()
+        tensors = {}
+        for number, layer in enumerate(self.layers, start=1):
+            tensors[f"{number}.children"] = torch.tensor(layer.child_regions, device="cpu")
+        for number, table in enumerate(self.tables):
+            tensors[f"{number}.logits"] = table.logits
+            if table.correction is not None:
+                tensors[f"{number}.correction"] = table.correction
+        header: dict[str, Any] = {"kinds": self.kinds, "image_shape": self.image_shape, "notes": self.notes}
+        if isinstance(self.leaves, GaussianLeaves):
+            tensors["0.scopes"], header["variance_range"] = self.leaves.scopes, self.leaves.variance_range
+        if self.columns:
+            header["columns"] = asdict(self.columns)
+        write_tensors(path, FORMAT, VERSION, tensors, header)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read what `save` wrote. Nothing in the file is executed.
+
+        Args:
+            path: The file to read.
+        Returns:
+            The circuit, on the CPU.
+        Example:
+            >>> pcnum.Circuit.random(pcnum.table_tree(3), 2, 2).save("three.safetensors")
+            >>> pcnum.Circuit.load("three.safetensors").variables
+            3
+        """
+        tensors, header = read_tensors(path, FORMAT, VERSION)
+        try:
+            kinds = header["kinds"]
+            if kinds[0] not in (CategoricalLeaves.kind, GaussianLeaves.kind) or set(kinds[1:]) - set(LAYERS):
+                raise ValueError(f"this release does not know the kinds of layer {kinds}")
+            tables = [(tensors[f"{n}.logits"], tensors.get(f"{n}.correction")) for n in range(len(kinds))]
+            children = tuple(tensors[f"{n}.children"].numpy() for n in range(1, len(kinds)))
+            scopes = tensors["0.scopes"].numpy() if kinds[0] == GaussianLeaves.kind else None
+            tree = Tree(0, children, header["image_shape"], scopes=scopes, kinds=tuple(kinds[1:]))
+            circuit = cls(tree, tables, variance_range=header.get("variance_range"))
+            circuit.notes = dict(header["notes"])
+            if "columns" in header:
+                circuit.columns = Columns(**header["columns"]).fitting(circuit.variables, circuit.categories)
+            circuit.check_parameters()
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
+        return circuit
+
+
+def default_device() -> torch.device:
+    """Where a new random circuit goes: to torch's default device if that is a GPU. Its draws are always the CPU's."""
+    device = torch.get_default_device()
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:
+    """The CPU or CUDA device that `device` names, which must exist."""
+    if device is None:
+        return default
+    try:
+        target = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"unknown device {device!r}; use 'cpu' or 'cuda'") from error
+    if target.type == "cpu":
+        return torch.device("cpu")
+    if target.type != "cuda":
+        raise ValueError(f"the device {target} is not supported; use 'cpu' or 'cuda'")
+    if (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
+
+
+def _variance_range(ends: Sequence[float] | None) -> tuple[float, float] | None:
+    if ends is None:
+        return None
+    if np.shape(ends) != (2,) or not 0 < as_numpy(ends, "variance_range")[0] <= ends[1] < math.inf:
+        raise ValueError(f"variance_range must be two finite numbers with 0 < low <= high, not {ends!r}")
+    return float(ends[0]), float(ends[1])
+
+
+def _image_shape(shape: Sequence[int] | None, variables: int) -> tuple[int, int] | None:
+    if shape is None:
+        return None
+    if np.shape(shape) == (2,):
+        height, width = whole_number("height", shape[0]), whole_number("width", shape[1])
+        if height * width == variables:
+            return height, width
+    raise ValueError(f"image_shape must be (height, width) with {variables} pixels, not {shape}")

@@ -1,0 +1,86 @@
+"""State dicts: a mark of the structure that they came from, and the checks that precede loading one."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcnum.circuit.layers import Layer, Table, is_correction
+from pcnum.circuit.leaves import GaussianLeaves
+
+MARK = "_extra_state"  # torch's name for what `get_extra_state` returns
+_ASPECTS = ("tree", "kinds of layer", "scopes", "variance range")
+
+
+class StateMismatch(ValueError, RuntimeError):
+    """A state dict does not fit this circuit. It is a RuntimeError too, since that is what torch raises."""
+
+
+def structure_mark(leaves: Table, layers: Sequence[Layer]) -> Tensor:
+    """A row of fixed digits, then 16 hexadecimal digits of a hash for each of `_ASPECTS`.
+
+    They are small whole numbers in the logits' dtype, so they survive when a state is cast, or averaged with another.
+    """
+    aspects = [
+        [layer.child_regions.tolist() for layer in layers],
+        [table.kind for table in (leaves, *layers)],
+        leaves.scopes.tolist() if isinstance(leaves, GaussianLeaves) else None,
+        list(map(float, leaves.variance_range or ())) if isinstance(leaves, GaussianLeaves) else None,
+    ]
+    rows = ["0123456789abcdef", *(hashlib.sha256(repr(aspect).encode()).hexdigest()[:16] for aspect in aspects)]
+    digits = [[int(digit, 16) for digit in row] for row in rows]
+    return torch.tensor(digits, dtype=leaves.logits.dtype, device=leaves.logits.device)
+
+
+def prepare_loading(state: dict[str, Any], prefix: str, leaves: Table, layers: Sequence[Layer]) -> None:
+    """Refuse a state of another structure. Otherwise, make `state` and the corrections fit, for torch to copy.
+
+    A state without a mark is from the first release, and holds logits alone. Only its shapes can be checked.
+    """
+    tables = {f"{prefix}leaves.": leaves} | {f"{prefix}inner.{n}.": layer for n, layer in enumerate(layers)}
+    mark, marked = structure_mark(leaves, layers), prefix + MARK in state
+    if marked:
+        _check_mark(state[prefix + MARK], mark)
+    _check_tables(state, prefix, tables)
+    state.setdefault(prefix + MARK, mark)
+    for name, table in tables.items():
+        if name + "correction" in state:
+            table.correction = torch.ones_like(table.logits)
+        elif marked and name + "logits" in state:
+            table.correction = None
+        elif table.correction is not None:
+            state[name + "correction"] = table.correction
+
+
+def _check_mark(given: Any, own: Tensor) -> None:
+    if not isinstance(given, Tensor) or given.shape != own.shape:
+        raise StateMismatch(f"the state dict's {MARK} is not the mark of a circuit's structure; nothing was loaded")
+    intact, *same = (given.cpu().double().round() == own.cpu()).all(1).tolist()
+    if not intact:  # a program has scaled every tensor, say
+        warnings.warn(f"the state dict's {MARK} has been altered, so its structure cannot be checked", stacklevel=2)
+    elif not all(same):
+        differing = " and ".join(aspect for aspect, equal in zip(_ASPECTS, same, strict=True) if not equal)
+        raise StateMismatch(
+            f"the state dict is from a circuit that differs in its {differing}, so nothing was loaded. "
+            "Build this circuit with the same arguments and seed, or use Circuit.save and Circuit.load"
+        )
+
+
+def _check_tables(state: Mapping[str, Any], prefix: str, tables: Mapping[str, Table]) -> None:
+    for key, given in state.items():
+        name, _, field = key.rpartition(".")
+        if field not in ("logits", "correction") or not key.startswith((f"{prefix}leaves.", f"{prefix}inner.")):
+            continue
+        if name + "." not in tables:
+            raise StateMismatch(f"the state dict holds {key}, and this circuit has no such layer; nothing was loaded")
+        shape = list(tables[name + "."].logits.shape)
+        found = list(given.shape) if isinstance(given, Tensor) else type(given).__name__
+        if found != shape:
+            raise StateMismatch(
+                f"size mismatch for {key}: it is {found} in the state dict, and {shape} here; nothing was loaded"
+            )
+        if field == "correction" and not is_correction(given):
+            raise StateMismatch(f"{key} must hold a factor near 1 for each logit; nothing was loaded")

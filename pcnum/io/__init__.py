@@ -1,0 +1,1 @@
+"""Files and frames in, and result tables out."""

@@ -1,0 +1,133 @@
+"""Where the table in a CSV file begins, and whether its first row names the columns."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import NamedTuple
+
+from pcnum.circuit.columns import Columns, key
+from pcnum.io.tables.cells import Cell, Marks, parse
+from pcnum.io.tables.changes import HEADER_ADVICE
+
+_MOST_TITLES, _FEW = 20, 10  # lines
+_LONG_RUN, _UNLIKELY = 8, 0.01  # of a first row that counts, as 0, 1, 2 does: its length, and its chance as data
+_MANY_NAMES, _NO_CHANCE = 5, 1e-6  # of a first row of new text above text: its length, and its chance as data
+
+
+class Row(Enum):
+    """What the first row of a table is."""
+
+    DATA = auto()
+    UNCLEAR = auto()
+    LIKELY_HEADER = auto()
+    HEADER = auto()
+
+    @property
+    def names_columns(self) -> bool:
+        return self in (Row.LIKELY_HEADER, Row.HEADER)
+
+
+class Record(NamedTuple):
+    """The cells of one row of a CSV file, and the line on which it begins."""
+
+    line: int
+    fields: list[str]
+
+    @property
+    def used(self) -> int:
+        """The number of its fields, less the empty ones at its end."""
+        return next((count for count in range(len(self.fields), 0, -1) if self.fields[count - 1].strip()), 0)
+
+    def fits(self, width: int) -> bool:
+        return self.used <= width <= len(self.fields)
+
+
+def find_header(head: Sequence[Record], width: int, columns: Columns) -> tuple[Record, Row]:
+    """The table's first record, and what it is. `head` holds the file's first records that are not empty."""
+    marks = Marks(columns)
+
+    @cache
+    def read(text: str) -> Cell:
+        cell = parse(text)
+        if cell in marks:
+            return None
+        return key(cell) if isinstance(cell, str) else cell
+
+    records = [record for record in head if record.fits(width)]
+    rows = [[read(text) for text in record.fields[:width]] for record in records]
+    names = set(map(key, columns.names or ()))
+    labels = {read(label) for column in columns.labels or () for label in column} | {None}
+    for record, row in zip(records[:_MOST_TITLES], rows, strict=False):
+        if 2 * len(names & set(map(key, record.fields))) > len(names) > 0:
+            return record, Row.LIKELY_HEADER if labels.issuperset(row) else Row.HEADER
+
+    titles = next((n for n, row in enumerate(rows[:_MOST_TITLES]) if not _is_title(row, rows[n + 1 :])), _MOST_TITLES)
+    # A spreadsheet pads a title with empty cells. A header may lack a name or two, and lacks one above an index.
+    filled = [1 + sum(bool(text.strip()) for text in record.fields[1:]) for record in records[: titles + 1]]
+    for least in (max(filled), width // 2 + 1):
+        place = next((place for place, count in enumerate(filled) if count >= least), 0)
+        has_text = any(isinstance(cell, str) for cell in rows[place])
+        if filled[place] <= width // 2 or (labels.issuperset(rows[place]) and (names or has_text)):
+            continue
+        verdict = _judge(rows[place:])
+        if verdict is Row.UNCLEAR:
+            raise ValueError(f"line {records[place].line} could be a header or data; {HEADER_ADVICE}")
+        if verdict.names_columns:
+            below = rows[place + 1 :]
+            lone = len(below) > _MOST_TITLES and width > 1 and below[0] not in below[1:]
+            if lone and _judge(below).names_columns and not _judge(below[1:]).names_columns:
+                lines = f"{records[place].line} and {records[place + 1].line}"
+                raise ValueError(f"lines {lines} both look like a header; remove one, or {HEADER_ADVICE}")
+            return records[place], verdict
+
+    for record in head[:_MOST_TITLES]:  # there is no header, and a title is one cell of text that no other row holds
+        first, *others = (read(text) for text in record.fields if text.strip())
+        recurs = sum(first in row for row in rows) > int(record.fits(width))
+        if others or not isinstance(first, str) or first in labels or recurs or width == 1:
+            return record, Row.DATA
+    raise ValueError(f"no table begins in its first {_MOST_TITLES} lines; {HEADER_ADVICE}")
+
+
+def _is_title(row: list[Cell], below: list[list[Cell]]) -> bool:
+    """True if it begins with text that its column does not hold again."""
+    place = next((place for place, cell in enumerate(row) if cell is not None), 0)
+    return isinstance(row[place], str) and all(other[place] != row[place] for other in below)
+
+
+def _judge(rows: list[list[Cell]]) -> Row:
+    """Judge the first of the rows. A header's cells do not recur in their columns, or else they count."""
+    first, body = rows[0], [row for row in rows[1:] if row != rows[0]]
+    # Each cell of the first row that is not missing, with the counts of the values below it.
+    cells = [
+        (cell, Counter(row[place] for row in body if row[place] is not None))
+        for place, cell in enumerate(first)
+        if cell is not None
+    ]
+    new = [(cell, below) for cell, below in cells if cell not in below]
+    texts = [(cell, below) for cell, below in cells if isinstance(cell, str)]
+    numbers = [(cell, below) for cell, below in cells if not isinstance(cell, str)]
+
+    run = [cell for cell, _ in numbers]
+    if len(run) > 1 and len(texts) < 2 and isinstance(run[0], int) and run == list(range(run[0], run[0] + len(run))):
+        strange = any(pair in new for pair in texts) or (len(body) > _MOST_TITLES and numbers[-1] in new)
+        if len(run) >= _LONG_RUN or (len(run) > 2 and run[0] in (0, 1) and strange):
+            return Row.HEADER if len(body) > _MOST_TITLES and len(new) >= max(4, len(cells) / 2) else Row.LIKELY_HEADER
+        if len(body) >= _FEW and math.prod(below[cell] / len(body) for cell, below in numbers) < _UNLIKELY:
+            return Row.UNCLEAR
+    if not texts:
+        all_new = len({cell for cell, _ in new}) == len(cells) > 2
+        return Row.UNCLEAR if all_new and max(len(below) for _, below in cells) < len(body) / _FEW else Row.DATA
+    if 3 * len(new) <= len(cells):
+        return Row.DATA
+
+    all_names = len(new) == len(texts) == len(cells)
+    for cell, below in new:
+        if isinstance(cell, str) and below and not any(isinstance(value, str) for value in below):
+            return Row.HEADER if all_names else Row.LIKELY_HEADER  # text above numbers
+    if 3 * len(new) < 2 * len(cells) or len(body) < len(rows) - 1:
+        return Row.UNCLEAR
+    # Good and Turing's estimate: a new value is as likely as the values that have occurred once.
+    chance = math.prod((list(below.values()).count(1) + 1) / (below.total() + 1) for _, below in new)
+    return Row.HEADER if all_names and len(cells) >= _MANY_NAMES and chance < _NO_CHANCE else Row.LIKELY_HEADER

@@ -1,1 +1,0 @@
-"""What is computed: structures, circuits, their files and their inputs."""

@@ -1,0 +1,129 @@
+"""`audit`: hold anyone's implementation against the reference."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import as_dtype, unit_roundoff
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MAX_SEED, whole_number
+from pcnum.referee.audit.grades import Case, Grade
+from pcnum.referee.audit.gradient import check_gradient, check_parameters
+from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE
+from pcnum.referee.audit.report import Report, Worst
+from pcnum.referee.audit.results import Results
+from pcnum.referee.probe import listed
+
+
+def audit(
+    candidate: Callable[..., Any],
+    circuit: Circuit,
+    x: Any,
+    *,
+    dtypes: Iterable[torch.dtype] = (torch.float32, torch.float64),
+    observed: Any = None,
+    seed: int = 0,
+    parameters: Tensor | Iterable[Tensor] | None = None,
+) -> Report:
+    """Tell rounding from a bug in another implementation of a circuit.
+
+    The candidate is run on `x`, on draws from the circuit and on hard inputs. docs/audit.md describes the checks.
+
+    Args:
+        candidate: A function `(x, dtype)` that returns log-likelihoods in nats, as [batch] or [batch, heads]. It gets
+            NumPy arrays if `x` is one, and otherwise CPU tensors.
+        circuit: The circuit that the candidate should compute.
+        x: Inputs that the candidate has to cope with: an array, a tensor, a data frame or a file.
+        dtypes: The dtypes to ask the candidate for. One of them must be float32 or float64.
+        observed: A mask that is False for marginalised variables. With it, or with missing cells in `x`, the call is
+            `candidate(x, dtype, observed)`.
+        seed: The seed of the inputs that the audit adds.
+        parameters: float64 tensors that the candidate reads, in which its gradient is checked too. They are moved a
+            little and restored exactly, and their `grad` is not touched.
+    Returns:
+        A `Report`, whose `outcome` is "passed", "failed" or "inconclusive".
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> def mine(x, dtype):
+        ...     return torch.log(torch.tensor([0.25, 0.75], dtype=dtype)[x] + 1e-6)
+        >>> pcnum.audit(mine, circuit, [[0], [1]]).outcome
+        'failed'
+    """
+    from pcnum.referee.audit.checks import run_checks  # which imports SciPy
+
+    if not callable(candidate):
+        raise ValueError(f"the candidate must be a function (x, dtype) -> log-likelihoods, not {candidate!r}")
+    evidence, seed = Evidence(circuit, x, observed), whole_number("seed", seed, 0, MAX_SEED)
+    evidence.require_inputs()
+    formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
+    if formats[0].itemsize < 4:
+        raise ValueError(
+            "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
+        )
+    tensors = None if parameters is None else check_parameters(parameters)
+    circuit.check_parameters()
+    with torch.no_grad():
+        results = Results(candidate, circuit, evidence, formats, seed, tensors=not isinstance(x, np.ndarray))
+        cases = [Case(results, dtype) for dtype in formats]
+        checks = [*run_checks(results, cases), check_gradient(results, tensors, seed)]
+    errors = pd.concat(map(_errors, cases), ignore_index=True)
+    unjudged = {
+        "probability 0 on both sides": int(results.impossible().sum()),
+        "a probability too small for the dtype": int(results.out_of_range().sum()),
+    }
+    return Report(checks, _worst(cases), errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
+
+
+def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
+    results = cases[0].results
+    phrases = {
+        GIVEN: "{:,} inputs of yours",
+        DRAW: "{:,} draws from the circuit",
+        STATE: "all {:,} states",
+        HARD: "{:,} hard inputs",
+        MASKED: "{:,} masked inputs",
+    }
+    counts = {kind: len(results.inputs.rows_of(kind)) for kind in phrases}
+    tried = ", ".join(phrases[kind].format(count) for kind, count in counts.items() if count)
+    reasons = " and ".join(f"{count:,} with {reason}" for reason, count in unjudged.items() if count)
+    return (
+        f"{tried}, in {' and '.join(case.name for case in cases)}. "
+        f"The certified reference judged the first and the most doubtful, {len(results.rows):,} in all. "
+        f"Inputs that could not be judged: {reasons or 'none'}."
+    )
+
+
+def _worst(cases: list[Case]) -> Worst:
+    """The worst input of the gravest kind, in the widest dtype that has one. After a pass, in the narrowest."""
+    choices = [(case, case.graded(Grade.WRONG)) for case in cases]
+    choices += [(case, case.failed) for case in cases]
+    choices += [(case, case.doubtful) for case in cases]
+    choices.append((cases[-1], cases[-1].graded(Grade.ROUNDING)))
+    case, among = next((choice for choice in choices if choice[1].any()), choices[-1])
+    row, head = place = case.worst(among)
+    judged = case.results.judged
+    return Worst(
+        row=int(case.results.rows[row]) if judged.kind[row] == GIVEN else None,
+        x=judged.x[row].copy(),
+        observed=judged.observed[row].copy(),
+        dtype=case.name,
+        head=head,
+        value=float(case.value[place]),
+        truth=float(case.truth[place]),
+        description=case.describe(place),
+    )
+
+
+def _errors(case: Case) -> pd.DataFrame:
+    rows, heads = np.indices(case.value.shape).reshape(2, -1)
+    numbers = {name: getattr(case, name).ravel() for name in ("value", "truth", "error", "tolerance")}
+    names = [case.input_name(row) for row in range(len(case.value))]
+    grades = [Grade(grade).name.lower() for grade in case.grade.ravel()]
+    return pd.DataFrame(
+        {"input": [names[row] for row in rows], "head": heads, "dtype": case.name, **numbers, "grade": grades}
+    )

@@ -1,0 +1,154 @@
+"""The inputs of an audit: the user's, draws from the circuit, and every state or some that are hard."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pcnum.arithmetic.sampling import sample
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MAX_REAL
+
+MAX_STATES = 2**16
+_MOST_WORK = 2**35  # states × weights
+_DRAWS, _MOST_NOISE, _MOST_RARE = 128, 256, 2048  # inputs
+
+GIVEN, DRAW, STATE, HARD, MASKED = "given", "draw", "state", "hard input", "masked input"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`x` and `observed` are shaped like the user's inputs, which come first. Each row has a `kind`.
+
+    `head` is the head that a row was drawn from, or -1 if it is no draw.
+    """
+
+    x: np.ndarray
+    observed: np.ndarray
+    kind: np.ndarray
+    head: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.x[rows], self.observed[rows], self.kind[rows], self.head[rows])
+
+    def rows_of(self, kind: str) -> np.ndarray:
+        return np.flatnonzero(self.kind == kind)
+
+    def name(self, row: int) -> str:
+        kind = self.kind[row]
+        if kind == GIVEN:
+            return f"x[{row}]"
+        if kind == STATE:
+            return "the state " + " ".join(map(str, self.x[row].astype(int).ravel()))
+        return f"the audit's {kind} {row - self.rows_of(kind)[0]}"
+
+
+def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
+    """The user's inputs, then the audit's own. Those have masks only if the user's have."""
+    rng, shape = np.random.default_rng(seed), evidence.x.shape[1:]
+    draws, heads = _draws(circuit, _DRAWS, rng)
+    own = {DRAW: draws}
+    if circuit.categories:
+        own |= _categorical(circuit, rng)
+    else:
+        own[HARD] = _noisy(circuit, evidence, rng)
+    masks = {kind: np.ones(x.shape, bool) for kind, x in own.items()}
+    if evidence.observed is not None:
+        masks[MASKED] = _masks(circuit.variables, rng)
+        own[MASKED] = draws[rng.integers(len(draws), size=len(masks[MASKED]))]
+    x = _like(np.concatenate(list(own.values())), evidence).reshape(-1, *shape)
+    observed = np.concatenate(list(masks.values())).reshape(-1, *shape)
+    given_mask = np.ones(evidence.x.shape, bool) if evidence.observed is None else evidence.observed
+    # If one value, such as NaN, stands for every missing cell of the user's, it stands for the audit's too.
+    fillers = np.unique(evidence.x[~given_mask])
+    if len(fillers) == 1:
+        x[~observed] = fillers[0]
+    kind = np.repeat([GIVEN, *own], [len(evidence), *map(len, own.values())])
+    head = np.full(len(kind), -1)
+    head[kind == DRAW] = heads
+    return Inputs(np.concatenate([evidence.x, x]), np.concatenate([given_mask, observed]), kind, head)
+
+
+def _like(x: np.ndarray, evidence: Evidence) -> np.ndarray:
+    """`x` in the type of the user's inputs, if that holds it."""
+    kind = evidence.x.dtype
+    if evidence.categories:
+        return x.astype(kind if (x.astype(kind) == x).all() else np.int64)
+    if kind.kind != "f":
+        kind = np.dtype(np.float64)
+    limit = min(MAX_REAL / 2, float(np.finfo(kind).max))
+    return x.clip(-limit, limit).astype(kind)
+
+
+def _draws(circuit: Circuit, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """At least `count` draws [rows, variables], from the heads in turn, and the head of each."""
+    each = math.ceil(count / circuit.heads)
+    seeds = rng.integers(2**31, size=circuit.heads).tolist()
+    draws = [sample(circuit, each, seed=seed, head=head).cpu().numpy() for head, seed in enumerate(seeds)]
+    return np.stack(draws, 1).reshape(-1, circuit.variables), np.tile(np.arange(circuit.heads), each)
+
+
+def _masks(variables: int, rng: np.random.Generator) -> np.ndarray:
+    """Nothing observed, one variable observed, one missing, and random shares."""
+    one = rng.integers(variables, size=(4, 1)) == np.arange(variables)
+    shares = np.linspace(0.1, 0.9, 23)[:, None]
+    return np.concatenate([np.zeros((1, variables), bool), one, ~one, rng.random((len(shares), variables)) < shares])
+
+
+def _noisy(circuit: Circuit, evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
+    """Copies of the user's first inputs, with noise of 1, 4 and 16 standard deviations of a typical leaf."""
+    rows = np.nan_to_num(evidence.codes(slice(0, 4)).cpu().numpy())
+    _, variances = np.split(circuit.leaves.weights().cpu().numpy(), 2, 1)
+    spread = math.sqrt(np.median(variances))
+    return np.concatenate([rows + far * spread * rng.standard_normal(rows.shape) for far in (1, 4, 16)])
+
+
+def _categorical(circuit: Circuit, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Every state if they are few. Otherwise constant, likely and rare inputs, and noise with every category."""
+    leaves = circuit.leaves.weights().cpu().numpy()  # [variables, categories, components]
+    likely = leaves.sum(2)
+    # A variable's last categories may be padding, which another library does not have.
+    counts = circuit.categories - (likely[:, ::-1] > 0).argmax(1)
+    work = sum(layer.logits.numel() for layer in circuit.layers)
+    if np.log2(counts).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)):
+        return {STATE: np.arange(counts.prod())[:, None] // (counts.prod() // counts.cumprod()) % counts}
+    turns = np.arange(min(max(circuit.categories, 16), _MOST_NOISE))[:, None].repeat(circuit.variables, 1)
+    noise = (rng.permuted(turns, axis=0) + rng.integers(counts)) % counts
+    real = np.arange(circuit.categories) < counts[:, None]
+    rarest = [np.where(kept, likely, np.inf).argmin(1) for kept in (real, likely > 0)]
+    hard = [0 * counts, counts - 1, likely.argmax(1), *rarest, *noise]
+    if (leaves[real] == 0).any():
+        hard += _possible_noise(circuit, leaves > 0, rng)
+    return {HARD: np.stack(hard)}
+
+
+def _possible_noise(circuit: Circuit, allowed: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
+    """Inputs of positive probability, which between them give each variable each category that it can take.
+
+    Where leaves hold zeros, plain noise has probability 0 and draws seldom meet a rare category. So this draws a
+    component for each variable, with every non-zero weight alike, and takes a category that the component allows.
+    """
+    variables, _, components = allowed.shape
+    layers = [
+        (children, (weights > 0) / (weights > 0).sum(2, keepdims=True), *kind)
+        for children, weights, *kind in circuit.to_arrays()[1]
+    ]
+    chooser = Circuit.from_arrays(np.tile(np.eye(components), (variables, 1, 1)), layers)
+    # A category that few components allow has few chances, so it goes first. One that has been used scores below 1.
+    score = (2 + components - allowed.sum(2) + rng.random(allowed.shape[:2])).astype(np.float32)
+    by_component, every, rows = allowed.swapaxes(1, 2).copy(), np.arange(variables), []
+    for _ in range(_MOST_RARE // _DRAWS):
+        before = len(rows)
+        for chosen in _draws(chooser, _DRAWS, rng)[0]:
+            row = (score * by_component[every, chosen]).argmax(1)
+            if (score[every, row] > 1).any():
+                rows.append(row)
+                score[every, row] = rng.uniform(0.1, 0.9, variables)
+        if len(rows) == before:
+            break
+    return rows

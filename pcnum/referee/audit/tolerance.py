@@ -1,0 +1,116 @@
+"""How far a correct implementation can be from the truth, whichever of the five schemes it follows."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.queries import log_likelihood
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.referee.audit.inputs import Inputs
+from pcnum.referee.bounds import bound_for
+
+SMALL, LARGE = 0.1, 1.0  # nats
+_SCALED = (LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo(compensated=False))  # Linear rounds as the last does
+_OTHER_ORDERS = 2  # of the same operations, and an output that is rounded to the dtype
+_U32 = unit_roundoff(torch.float32)
+
+
+def lowest_normal(dtype: torch.dtype) -> float:
+    """The logarithm of the dtype's smallest normal number."""
+    return math.log(torch.finfo(dtype).tiny)
+
+
+def small(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """The nats up to which an error is small: `SMALL`, or 16 roundings of a log-likelihood of this size."""
+    return np.maximum(SMALL, 16 * min(unit_roundoff(dtype), _U32) * size)
+
+
+def rounding(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray:
+    """Nats [inputs, heads]: the largest bound without underflow, and what it costs to make the weights in `dtype`.
+
+    Our schemes round each weight once. Others take a softmax, or a Gaussian's square, in the dtype itself.
+    """
+    u = unit_roundoff(dtype)
+    regions, terms = _sizes(circuit)
+    weights = 16 * regions * u + terms * min(u, _U32) + u * _squares(circuit, inputs)
+    return _OTHER_ORDERS * _largest(circuit, inputs, dtype, _SCALED, underflow=False) + weights
+
+
+def underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> tuple[np.ndarray, np.ndarray]:
+    """How far above the truth, and how far below it, a scheme can be that is out of its range."""
+    schemes = (*_SCALED, Linear()) if linear else _SCALED
+    return _largest(circuit, inputs, dtype, schemes, upward=True), _largest(circuit, inputs, dtype, schemes)
+
+
+def linear_underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray:
+    """How far plain probabilities can be from the truth."""
+    return _largest(circuit, inputs, dtype, [Linear()])
+
+
+def float32_weights(circuit: Circuit, inputs: Inputs, size: np.ndarray) -> np.ndarray:
+    """How far a log-likelihood of this size moves if the weights, or their logarithms, were made in float32."""
+    regions, _ = _sizes(circuit)
+    return _U32 * (4 * regions + 2 * size + _squares(circuit, inputs))
+
+
+def scheme_results(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> np.ndarray:
+    """[schemes, inputs, heads]: what the schemes in fact give, where a bound says only what they might."""
+    results = []
+    for scheme in (*_SCALED, Linear()) if linear else _SCALED:
+        with suppress(ValueError):  # PowerOfTwo refuses an input that its exponent cannot hold
+            results.append(_evaluate(circuit, inputs, scheme, dtype))
+    return np.stack(results)
+
+
+@dataclass(frozen=True)
+class _Float32Weights(EdgeLogSumExp):
+    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Tensor:
+        return super().store(probabilities.float().double(), dtype)
+
+
+def with_float32_weights(circuit: Circuit, inputs: Inputs) -> np.ndarray:
+    """The float64 results of a correct implementation whose weights were rounded to float32."""
+    return _evaluate(circuit, inputs, _Float32Weights(), torch.float64)
+
+
+def _evaluate(circuit: Circuit, inputs: Inputs, scheme: Scheme, dtype: torch.dtype) -> np.ndarray:
+    values = log_likelihood(circuit, inputs.x, scheme, dtype, inputs.observed, path="plain")
+    return values.view(len(inputs), -1).cpu().numpy()
+
+
+def _largest(
+    circuit: Circuit, inputs: Inputs, dtype: torch.dtype, schemes: Iterable[Scheme], **kind: bool
+) -> np.ndarray:
+    bounds = (bound_for(scheme, dtype, circuit, **kind) for scheme in schemes)
+    return reduce(np.maximum, (_evaluate(circuit, inputs, bound, torch.float64) for bound in bounds if bound))
+
+
+def _sizes(circuit: Circuit) -> tuple[int, int]:
+    """The number of regions that hold distributions, and of the terms in one distribution from each."""
+    tables = circuit.layers if isinstance(circuit.leaves, GaussianLeaves) else circuit.tables
+    shapes = [table.logits.shape for table in tables]
+    return sum(shape[0] for shape in shapes), sum(shape[0] * shape[1] for shape in shapes)
+
+
+def _squares(circuit: Circuit, inputs: Inputs) -> np.ndarray:
+    """[inputs, 1]: the error of Gaussian leaves in unit roundoffs, if their squares are multiplied out."""
+    leaves, total = circuit.leaves, np.zeros((len(inputs), 1))
+    if not isinstance(leaves, GaussianLeaves):
+        return total
+    scopes, (means, variances) = leaves.scopes.cpu().numpy(), np.split(leaves.weights().cpu().numpy(), 2, 1)
+    for row in range(len(inputs)):
+        values, seen = inputs.x[row].ravel().astype(np.float64), inputs.observed[row].ravel()
+        size = np.abs(values[scopes])[..., None] + np.abs(means)
+        terms = size**2 / variances + np.abs(np.log(variances)) + 2
+        counted = np.where((seen[scopes] & (scopes >= 0))[..., None], terms, 0)
+        total[row] = (scopes.shape[1] + 8) * counted.sum(1).max(1).sum()
+    return total

@@ -1,0 +1,166 @@
+"""One scheme in one dtype against the standard: raw measurements for each layer."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.arithmetic.plain import Evaluator, block_size, store_tables, stored_walk
+from pcnum.arithmetic.precision import round_to
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
+from pcnum.arithmetic.values import Value, map_parts, parts
+from pcnum.arithmetic.walk import apply_layer
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.referee.bounds import bound_for
+from pcnum.referee.standard import Standard, TrueLayer
+from pcnum.reference.truth import Truth
+
+Readings = dict[str, np.ndarray]
+"""One layer's measurements, each [regions, inputs] or, for a whole layer, [1, inputs]."""
+
+_LARGEST_LOG = 1e16  # true gradients come from differences of logarithms, of which few decimals are then left
+_COPIES = 8  # a block's values are held several times over, as errors and as intervals
+
+
+@dataclass(frozen=True)
+class Trial:
+    circuit: Circuit
+    evidence: Evidence
+    standard: Standard
+    scheme: Scheme
+    dtype: torch.dtype
+    evaluator: Evaluator
+
+    def readings(self) -> list[Readings]:
+        layers: list[dict[str, list[np.ndarray]]] = [defaultdict(list) for _ in self.standard.layers]
+        widest = self.scheme if _encodes(self.scheme) else EdgeLogSumExp()
+        size = min(self.evaluator.block, max(1, block_size(self.circuit, widest) // _COPIES))
+        for rows in self.evidence.slices(size):
+            for layer, block in zip(layers, self._block(rows), strict=True):
+                for name, array in block.items():
+                    layer[name].append(array)
+        return [{name: np.concatenate(arrays, 1) for name, arrays in layer.items()} for layer in layers]
+
+    def gradient_errors(self) -> list[float]:
+        """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
+        log_p = self.standard.layers[-1].high
+        if ((log_p < -_LARGEST_LOG) & (log_p > -math.inf)).any():
+            warnings.warn(
+                f"the probe has no true gradient where log p is below {-_LARGEST_LOG:.0e}, so gradient_error is NaN",
+                stacklevel=4,
+            )
+            return [math.nan] * len(self.standard.counts)
+        ones = torch.ones(len(self.evidence), self.circuit.heads, dtype=torch.float64, device=self.circuit.device)
+        blocks = ((self.evidence.codes(rows), ones[rows]) for rows in self.evidence.slices(self.evaluator.block))
+        try:
+            flows = self.evaluator.flows(blocks)
+        except RuntimeError as failure:
+            warnings.warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}", stacklevel=4)
+            return [math.nan] * len(self.standard.counts)
+        errors = []
+        for flow, true in zip(flows, self.standard.counts, strict=True):
+            error = (flow.cpu() - true).abs_().sum()
+            errors.append(float((error / true.abs().sum()).nan_to_num(math.inf, math.inf)) if error != 0 else 0.0)
+        return errors
+
+    def small_weights(self) -> Iterator[tuple[int, int]]:
+        """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
+        tables = self.standard.weights
+        if not self.circuit.categories:  # Gaussian leaves store none
+            yield 0, 0
+            tables = tables[1:]
+        for table in tables:
+            stored, zero = (parts(self.scheme.store(t, self.dtype))[0] for t in (table, table.new_zeros(())))
+            yield int(((stored == zero) & (table > 0)).sum()), int(_subnormal(stored).sum())
+
+    def _block(self, rows: slice) -> Iterator[Readings]:
+        codes, truths = self.evidence.codes(rows), [layer[rows] for layer in self.standard.layers]
+        layers = zip(
+            self.evaluator.values(codes), truths, self._local_errors(codes, truths), self._bounds(codes), strict=True
+        )
+        for number, (value, true, alone, bound) in enumerate(layers):
+            log_p = self._read(value, true)
+            error = true.truth.error_of(log_p)
+            local = error if alone is None else alone
+            size, local_size = (np.nan_to_num(np.abs(e), nan=math.inf, posinf=math.inf) for e in (error, local))
+            subnormal = torch.cat([_subnormal(part).reshape(*log_p.shape[:2], -1) for part in parts(value)], -1)
+            possible = true.high > -math.inf
+            survived, local_survived = np.isfinite(error) & possible, np.isfinite(local) & possible
+            yield {
+                "max_error": size.max(-1),
+                "max_finite_error": np.where(survived, size, -math.inf).max(-1),
+                "median_error": _medians(size, possible),
+                "error_sum": np.where(survived, error, 0).sum(-1),
+                "survivors": survived.sum(-1),
+                "max_local_error": local_size.max(-1),
+                "max_finite_local_error": np.where(local_survived, local_size, -math.inf).max(-1),
+                "median_local_error": _medians(local_size, possible),
+                "contribution": np.abs((true.flow * np.where(np.isfinite(local), local, -1)).sum(-1)),
+                "bound": bound,
+                "underflowed": ((log_p == -math.inf) & possible).sum(-1),
+                "subnormal": subnormal.sum(-1).cpu().numpy(),
+                "nan": np.isnan(log_p).sum(-1),
+                "spurious": ((log_p == math.inf) | ((log_p > -math.inf) & ~possible)).sum(-1),
+            } | ({"root_error": error[0].T} if number == len(truths) - 1 else {})
+
+    def _read(self, value: Value, true: TrueLayer) -> np.ndarray:
+        log_p = self.scheme.read(value)
+        if log_p.shape != true.high.shape or log_p.dtype != torch.float64:
+            raise ValueError(
+                f"{self.scheme.name}.read must give float64 [regions, batch, components], "
+                f"here {list(true.high.shape)}, not {log_p.dtype} {list(log_p.shape)}"
+            )
+        return log_p.cpu().numpy()
+
+    def _local_errors(self, codes: Tensor, truths: Sequence[TrueLayer]) -> Iterator[np.ndarray | None]:
+        """Each layer's error when it is fed correctly rounded inputs. The leaves have none to be fed."""
+        yield None
+        if _encodes(self.scheme):
+            fed = [self.scheme.encode(true.exact(self.circuit.device), self.dtype) for true in truths]
+            targets = [true.truth for true in truths[1:]]
+        else:
+            fed, targets = self._own_values(codes)
+        for number, target in enumerate(targets, start=1):
+            yield target.error_of(self._read(self.evaluator.layer(number, fed), truths[number]))
+
+    def _own_values(self, codes: Tensor) -> tuple[list[Value], list[Truth]]:
+        """The scheme's float64 values, rounded, and what each layer should make of them, faulty as they may be."""
+        stored = store_tables(self.circuit, self.scheme, self.standard.weights, torch.float64)
+        wide = list(stored_walk(self.circuit, self.scheme, stored, codes))
+        logs, targets = [self.scheme.read(value) for value in wide], []
+        for layer, weights in zip(self.circuit.layers, self.standard.weights[1:], strict=True):
+            target = apply_layer(EdgeLogSumExp(), layer, weights.log(), logs).cpu().numpy()
+            targets.append(Truth(target, np.zeros_like(target)))
+        rounded = [map_parts(lambda p: round_to(p, self.dtype) if p.is_floating_point() else p, v) for v in wide]
+        return rounded, targets
+
+    def _bounds(self, codes: Tensor) -> Iterator[np.ndarray]:
+        bound = bound_for(self.scheme, self.dtype, self.circuit)
+        if bound is None:
+            return (np.full((len(table), len(codes)), math.nan) for table in self.standard.weights)
+        intervals = stored_walk(self.circuit, bound, self.standard.weights, codes)
+        return (bound.read(interval).amax(-1).cpu().numpy() for interval in intervals)
+
+
+def _encodes(scheme: Scheme) -> bool:
+    """An `encode` inherited from above the scheme's `read` belongs to another form of value."""
+    nearest = next(vars(kind) for kind in type(scheme).__mro__ if "encode" in vars(kind) or "read" in vars(kind))
+    return "encode" in nearest
+
+
+def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
+    """Each input's median [1, inputs], without the true zeros that are computed as such. NaN if there are no others."""
+    counted = (sizes[:, b][possible[:, b] | (sizes[:, b] > 0)] for b in range(sizes.shape[1]))
+    return np.array([[np.median(some) if len(some) else math.nan for some in counted]])
+
+
+def _subnormal(values: Tensor) -> Tensor:
+    if not values.is_floating_point():
+        return torch.zeros_like(values, dtype=torch.bool)
+    return (values != 0) & (values.abs() < torch.finfo(values.dtype).tiny)

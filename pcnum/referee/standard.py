@@ -1,0 +1,74 @@
+"""What every scheme is held against: the true values and gradients for a set of inputs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from pcnum.arithmetic.schemes import Exact
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves import Gaussians
+from pcnum.circuit.limits import require_memory
+from pcnum.reference.exact import code_blocks, values_per_input
+from pcnum.reference.truth import Truth, true_flows, true_layers
+
+_BYTES_PER_VALUE, _BYTES_PER_WEIGHT = 80, 72  # at the peak, with one scheme's own share
+
+
+@dataclass(frozen=True)
+class TrueLayer:
+    """Arrays [regions, inputs, components]. `flow` is the derivative of log p in the logarithm of each value."""
+
+    high: np.ndarray
+    low: np.ndarray
+    fraction: np.ndarray
+    exponent: np.ndarray
+    flow: np.ndarray
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(*(array[:, rows] for array in vars(self).values()))
+
+    @property
+    def truth(self) -> Truth:
+        return Truth(self.high, self.low)
+
+    def exact(self, device: torch.device) -> Exact:
+        return Exact(*(torch.from_numpy(array).to(device) for array in (self.fraction, self.exponent, self.high)))
+
+
+@dataclass(frozen=True)
+class Standard:
+    """For each layer: its true values, and its float64 weights and their expected counts, shaped like the logits."""
+
+    layers: list[TrueLayer]
+    weights: list[torch.Tensor]
+    counts: list[torch.Tensor]
+
+
+def establish(circuit: Circuit, evidence: Evidence, reference: str, bits: int, progress: bool) -> Standard:
+    """Run the reference once. The result is kept whole, since every scheme and dtype reads it."""
+    size = _BYTES_PER_VALUE * len(evidence) * values_per_input(circuit)
+    size += _BYTES_PER_WEIGHT * sum(table.logits.numel() for table in circuit.tables)
+    require_memory(size, f"probing {len(evidence):,} inputs")
+    arrays = circuit.to_arrays()
+    leaves = np.concatenate(arrays[0][1:], 2) if isinstance(arrays[0], Gaussians) else arrays[0]
+    weights = [leaves, *(layer[1] for layer in arrays[1])]
+    counts, blocks = [np.zeros_like(table) for table in weights], []
+    with tqdm(total=len(evidence), desc=reference, unit="input", disable=not progress) as bar:
+        for codes in code_blocks(circuit, evidence, bits):
+            truths = true_layers(arrays, codes, reference, bits)
+            flows = true_flows(arrays, codes, truths, counts)
+            blocks.append([(t.high, t.low, *t.binary(), flow) for t, flow in zip(truths, flows, strict=True)])
+            bar.update(len(codes))
+    layers = [
+        TrueLayer(*(np.concatenate(pieces, 1) for pieces in zip(*layer, strict=True)))
+        for layer in zip(*blocks, strict=True)
+    ]
+    return Standard(
+        layers,
+        [torch.from_numpy(table).mT.contiguous().to(circuit.device) for table in weights],
+        [torch.from_numpy(table).mT for table in counts],
+    )

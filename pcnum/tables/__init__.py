@@ -1,5 +1,0 @@
-"""Users' own data: CSV, NPY, NPZ and IDX files, and data frames."""
-
-from pcnum.tables.read import SOURCES, Data, circuit_for, read_data, set_columns, training_data
-
-__all__ = ["SOURCES", "Data", "circuit_for", "read_data", "set_columns", "training_data"]

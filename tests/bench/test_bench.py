@@ -1,0 +1,240 @@
+"""The benchmarks at tiny sizes: their structure and their checks, never their speed."""
+
+import gc
+import io
+import math
+from dataclasses import replace
+from importlib import metadata
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import pcnum
+from pcnum import bench
+from pcnum.bench import cirkit_model, contestants, first_calls, fresh
+from pcnum.bench.workload import CPU, Workload
+from pcnum.circuit import hardware
+from pcnum.referee.timing import race
+
+needs_cirkit = pytest.mark.skipif(not list(metadata.distributions(name="libcirkit")), reason="libcirkit is absent")
+RATES = bench.Rates(bandwidth=1e6, arithmetic=1e9)
+TINY = {
+    "image_shape": (3, 5), "step_components": [3], "evaluation_components": [4], "memory_components": [],
+    "batch_size": 5, "images": 120, "repeats": 2, "warmup": 1, "rates": RATES, "progress": False,
+}  # fmt: skip
+PLAIN = TINY | {"paths": ["plain"], "schemes": [pcnum.NoFlo()]}
+
+
+def assert_stamped(table):
+    assert (table["hardware"] == hardware.describe("cpu")).all()
+    assert (table["threads"] == torch.get_num_threads()).all()
+    assert table["versions"].str.contains(f"torch {metadata.version('torch')}", regex=False).all()
+    assert table["source"].str.contains("sample").all()
+    assert pd.to_datetime(table["date"]).notna().all()
+    text = bench.render(table)
+    assert hardware.describe("cpu") in text and "nan" not in text.lower()
+    assert bench.render(pd.read_csv(io.StringIO(table.to_csv(index=False)))) == text
+
+
+def pretend_cirkit(monkeypatch, found):
+    real = metadata.version
+
+    def version(name):
+        if name == "libcirkit" and found is None:
+            raise metadata.PackageNotFoundError(name)
+        return found if name == "libcirkit" else real(name)
+
+    monkeypatch.setattr(metadata, "version", version)
+
+
+@needs_cirkit
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_all_contestants_run_the_same_model(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    random_state = torch.get_rng_state()
+    table = bench.benchmark(**TINY, device=device)
+    assert torch.equal(random_state, torch.get_rng_state()) and gc.isenabled()
+    assert table["task"].value_counts().to_dict() == {"step": 7, "evaluate": 10}
+    assert (table["status"] == "ok").all()
+    assert (table["error"] <= table["tolerance"]).all()
+    assert ((table["q1"] > 0) & (table["q1"] <= table["value"]) & (table["value"] <= table["q3"])).all()
+    assert table[["compile_s", "first_call_s"]].gt(0).all(axis=None)
+    np.testing.assert_allclose(table["over_floor"], table["value"] / table["floor_ms"])
+    for _, part in table.groupby("task"):
+        by_name = part.set_index(["contestant", "scheme"])
+        np.testing.assert_allclose(part["vs_cirkit"] * part["value"], by_name.loc[("cirkit", "LogSumExp"), "value"])
+        plain, fast = by_name.xs("plain"), by_name.xs("fast")
+        np.testing.assert_allclose(fast["vs_plain"], plain["value"] / fast["value"])
+        assert (part["vs_best_cirkit"] <= part["vs_cirkit"]).all()
+        assert np.ptp(part["bpd"]) * 15 * math.log(2) <= 2 * part["tolerance"].min()  # the same after training, too
+    assert set(table.query("task == 'evaluate'")["batch"].dropna()) <= {60, 120}
+    if device == "cpu":
+        assert_stamped(table)
+
+
+@needs_cirkit
+@pytest.mark.parametrize("layer", range(7))
+def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
+    real = cirkit_model.Cirkit.load
+
+    def load(self, circuit):
+        wrong = Workload((8, 8), 32).circuit()
+        wrong.load_state_dict(circuit.state_dict())
+        wrong.tables[layer].logits.data = wrong.tables[layer].logits.data.roll(1, 1)
+        real(self, wrong)
+
+    monkeypatch.setattr(cirkit_model.Cirkit, "load", load)
+    with pytest.raises(bench.Disagreement, match="cirkit .* does not give the same likelihood"):
+        bench.benchmark(**PLAIN | {"image_shape": (8, 8), "step_components": [], "evaluation_components": [32]})
+
+
+@needs_cirkit
+def test_the_patch_leaves_no_stale_weights_in_cirkit():
+    work = Workload((2, 3), 2)
+    model, x = cirkit_model.Cirkit(work), work.images(4)
+    with model.normalised_once():
+        before = model.evaluate(x, 3)
+    assert torch.equal(before, model.evaluate(x, 3))
+    model.step(x)
+    assert model.evaluate(x, 3).sum() > before.sum()
+
+
+@pytest.mark.parametrize("offset", [0.01, math.nan])
+def test_a_wrong_likelihood_is_caught(monkeypatch, offset):
+    real = contestants.Ours.evaluate
+    monkeypatch.setattr(contestants.Ours, "evaluate", lambda self, x: real(self, x) + offset)
+    with pytest.raises(bench.Disagreement, match=r"plain \(NoFlo, C = 3\)"):
+        bench.benchmark(**PLAIN, cirkit=False)
+
+
+def test_a_wrong_loss_is_caught(monkeypatch):
+    monkeypatch.setattr(contestants.Ours, "stepper", lambda self, x: lambda rows: 1.0)
+    with pytest.raises(bench.Disagreement, match="same likelihood"):
+        bench.benchmark(**PLAIN, cirkit=False)
+
+
+def test_without_cirkit_its_rows_say_so(monkeypatch):
+    pretend_cirkit(monkeypatch, None)
+    table = bench.benchmark(**PLAIN)
+    theirs = table["contestant"].str.startswith("cirkit")
+    assert table[theirs]["status"].str.startswith("not run").all() and table[theirs]["value"].isna().all()
+    assert table[~theirs]["value"].notna().all() and table["vs_cirkit"].isna().all()
+    assert "cirkit: not run" in bench.render(table)
+
+
+def test_another_cirkit_is_refused_by_name(monkeypatch):
+    pretend_cirkit(monkeypatch, "0.3.1")
+    with pytest.raises(ValueError, match=r"libcirkit 0\.3\.1 is installed"):
+        bench.benchmark(**PLAIN)
+
+
+@needs_cirkit
+def test_peak_memory_is_the_childs_own():
+    ballast = np.ones(2**30, np.uint8)
+    table = bench.benchmark(**PLAIN | {"step_components": [], "evaluation_components": [], "memory_components": [2]})
+    assert list(table["contestant"]) == ["plain", "cirkit"] and (table["unit"] == "MB").all()
+    assert ((table["baseline_mb"] > 0) & (table["baseline_mb"] <= table["value"])).all()
+    assert (table["value"] < (fresh._held(CPU) - ballast.nbytes / 2) / 1e6).all()
+    assert_stamped(table)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"repeats": 0}, "repeats"),
+        ({"step_components": [0]}, "components"),
+        ({"step_components": [], "evaluation_components": []}, "nothing to measure"),
+        ({"image_shape": (1, 1)}, "pixels"),
+        ({"image_shape": 28}, "height, width"),
+        ({"schemes": [pcnum.Linear()]}, "schemes must be"),
+        ({"paths": ["auto"]}, "paths must be"),
+        ({"paths": ["plain", "plain"]}, "twice"),
+        ({"device": "abacus"}, "device"),
+        ({"step_components": [3, 10**6]}, "GB of memory"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        bench.benchmark(**PLAIN | options)
+
+
+def test_floors_count_the_circuits_real_size():
+    work = Workload((7, 5), 6)
+    sizes = [table.logits.numel() for table in work.circuit().tables]
+    assert bench.Rates(1, math.inf).floor(work, 50, training=True) == (24 * sum(sizes), "memory")
+    assert bench.Rates(math.inf, 1).floor(work, 50, training=True) == (6 * 50 * sum(sizes[1:]), "arithmetic")
+    assert bench.Rates(math.inf, 1).floor(work, 50, training=False) == (2 * 50 * sum(sizes[1:]), "arithmetic")
+    rates = bench.measure_rates(megabytes=1, side=32)
+    assert 0 < rates.bandwidth < math.inf and 0 < rates.arithmetic < math.inf
+
+
+def test_images_are_real_ones_cut_or_tiled():
+    sample = pcnum.load_dataset("fashion-mnist-sample").train.x.numpy()
+    np.testing.assert_array_equal(Workload((28, 28), 1).images(len(sample) + 2), [*sample, *sample[:2]])
+    np.testing.assert_array_equal(Workload((2, 4), 1).images(3), sample[:3, 13:15, 12:16])
+    np.testing.assert_array_equal(Workload((28, 84), 1).images(2)[1], np.hstack(sample[1:4]))
+
+
+def test_contestants_take_turns_in_a_rotating_order():
+    seen = []
+    calls = {name: lambda given, name=name: seen.append(f"{name}{given}") for name in "ab"}
+    seconds, _ = race(CPU, calls, [[1, 2], [3]])
+    assert seen == ["a1", "a2", "b1", "b2", "b3", "a3"] and len(seconds["a"]) == len(seconds["b"]) == 3
+
+
+def test_scaling():
+    table = bench.scaling(
+        components=2, images=6, image_shape=(2, 2), factor=3, batch_size=3, repeats=1, paths=["plain"], progress=False
+    )
+    sizes = [[4, 6], [4, 18], [12, 6]]
+    assert table[["variables", "images"]].to_numpy().tolist() == sizes + sizes + sizes[:2]
+    assert list(table["unit"]) == ["ms"] * 6 + ["MB"] * 2 and table["value"].notna().all()
+    np.testing.assert_allclose(table["growth"][3:6], table["value"][3:6] / table["value"][3])
+    assert_stamped(table)
+
+
+def test_startup_shares_one_new_cache_between_two_processes(monkeypatch):
+    caches = []
+
+    def run_fresh(*arguments, env):
+        caches.append(env)
+        return fresh.run_fresh(*arguments, env=env)
+
+    monkeypatch.setattr(first_calls, "run_fresh", run_fresh)
+    table = bench.startup(components=2, image_shape=(2, 2), batch_size=2, path="plain", progress=False)
+    assert list(table["cache"]) == ["empty", "filled"]
+    assert caches[0] == caches[1] and set(caches[0]) == {"NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"}
+    assert (np.diff(table[["import_s", "evaluation_s", "step_s"]], prepend=0) > 0).all()
+    assert_stamped(table)
+
+
+def test_references(monkeypatch):
+    options = {"components": 2, "image_shape": (3, 3), "images": [1, 3], "digits": 30, "progress": False}
+    table = bench.references(**options)
+    assert list(table["images"]) == [1, 3] and (table["width"] < 1e-25).all()
+    assert_stamped(table)
+
+    def shifted(*arguments):
+        return [replace(found, lower=found.upper) for found in pcnum.certified_log_likelihood(*arguments)]
+
+    monkeypatch.setattr(first_calls, "certified_log_likelihood", shifted)
+    with pytest.raises(bench.Disagreement, match="outside"):
+        bench.references(**options)
+
+
+def test_noise_is_labelled_and_costs_eight_bits_a_pixel():
+    table = bench.benchmark(**PLAIN | {"memory_components": [], "step_components": []}, noise=True, cirkit=False)
+    assert set(table["source"]) == {"uniform noise"}
+    assert table["bpd"].between(8 - 1 / np.log(2), 8 + 1 / np.log(2)).all()  # logits start within 1 of each other
+
+
+def test_depth_compares_each_operation_with_itself(monkeypatch):
+    monkeypatch.setattr(bench.depth, "call_fresh", lambda device, job, *arguments: job(*arguments))
+    monkeypatch.setattr(bench.depth, "LEAVES", ("gaussian",))
+    table = bench.depth_scaling([2, 6], progress=False)
+    short, long = (table[table["variables"] == steps].set_index("operation") for steps in (2, 6))
+    pd.testing.assert_series_equal(long["growth"], long["value"] / short["value"], check_names=False)
+    assert set(long["expected"]) == {3} and "peak memory (MB)" in bench.render(table)
