@@ -15,7 +15,7 @@ from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.columns import Columns
 from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList, Table, is_correction, to_logits
 from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
-from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, require_memory, whole_number
+from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, require_memory, whole_number
 from pcnum.circuit.state import MARK, StateMismatch, prepare_loading, structure_mark
 from pcnum.circuit.structures import Tree
 from pcnum.circuit.validation import check_distributions, check_gaussians, check_structure
@@ -75,14 +75,17 @@ class Circuit(nn.Module):
         )
 
     @classmethod
-    def random(cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0) -> Self:
-        """Make an untrained float32 circuit, with logits drawn uniformly from [0, 1).
+    def random(
+        cls, tree: Tree, components: int = 64, categories: int = 256, seed: int = 0, *, init: str = "uniform"
+    ) -> Self:
+        """Make an untrained float32 circuit with random logits.
 
         Args:
             tree: From `image_tree` or `table_tree`.
             components: The number of distributions in each leaf, and of sums in each region.
             categories: The number of values that a variable takes.
             seed: The same seed gives the same logits on every device.
+            init: "uniform" draws the logits from [0, 1), and "normal" from the standard normal distribution.
         Returns:
             The circuit, on the CPU unless torch's default device is a GPU.
         Example:
@@ -99,7 +102,8 @@ class Circuit(nn.Module):
         parameters = sum(map(math.prod, shapes))
         require_memory(4 * parameters, f"a circuit of {parameters:,} parameters")
         whole_number("components", components, most=MAX_COMPONENTS)
-        tables = [torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
+        draw = torch.randn if one_of("init", init, ("uniform", "normal")) == "normal" else torch.rand
+        tables = [draw(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
         return cls(tree, [(table.to(default_device()), None) for table in tables])
 
     @classmethod

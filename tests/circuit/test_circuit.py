@@ -11,6 +11,7 @@ import torch
 from circuits import random_arrays, random_circuit
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import pcnum
 
@@ -194,3 +195,10 @@ def test_importing_pcnum_leaves_the_optional_libraries_alone():
     root = Path(__file__).parents[2]
     result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "[]"
+
+
+def test_the_normal_start_is_standard_normal():
+    logits = pcnum.Circuit.random(pcnum.image_tree(4, 4), 8, init="normal").leaves.logits.detach()
+    assert stats.kstest(logits.flatten(), "norm").pvalue > 0.01
+    with pytest.raises(ValueError, match="init must be one of uniform, normal"):
+        pcnum.Circuit.random(pcnum.image_tree(4, 4), 8, init="Gaussian")
