@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase, digits
 
 SAMPLE = "fashion-mnist-sample"
+EMNIST_PART = "emnist-mnist-part"  # some of EMNIST MNIST's training images, and its whole test set
+PART_FILE, PART_SHA256 = "mnist-train-part.npz", "256f13be4f6d7ff73139abaafbb9522f0116fe9f5a5bfa29f921543d979bae62"
 ARCHIVE = "gzip.zip"
 IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -24,8 +26,39 @@ class Entry:
     url: str  # a download's address is this followed by its name
     downloads: dict[str, str]  # name -> published md5; either `files` or the one ARCHIVE that holds them
     digests: tuple[str, ...] = ()  # SHA-256 of each of `files` after decompression, where known
+    stored_digests: tuple[str, ...] = ()  # SHA-256 of each of `files` before decompression, where known
     transposed: bool = False
     first_label: int = 0
+
+
+# SHA-256 of the archive's members as they are stored, in the order of IDX_FILES. They were taken from a mirror of the
+# archive, not from NIST.
+_EMNIST_MEMBERS = {
+    "mnist": (
+        "5f9942f441031c0f1f2e4d162059fd6e19ea808b34c328b6d16cab0ed24c78f2",
+        "00c6d3c2342fdffb1711e0b5656cac4ce5862d2826399d383a9bac07d612e9f8",
+        "b25640fa9e356c618132f5df347c95ef5bae6d9c2596be1de40f7e0ae1c3eac6",
+        "bcc5385d38f083dba046f5f756e99b32f5ea7fad122c6243c71c2239873065ca",
+    ),
+    "letters": (
+        "6288f418a917e007bf5fddb823a2dc7a5c6a35031401b93292a539cb12bd881f",
+        "9759af91ea6bccdf07a6040fd085861f2ec88e37f7c3f5760f6feb57106fbe5c",
+        "50f0e93d75b99b463e9760b8345866f22587fa2c2fba472730a5ba09c693412d",
+        "924955c31fe7fd809b7303b5c0141282955f4b8390c74cdfd5d80435e0f4b4cb",
+    ),
+    "balanced": (
+        "74295e75e4e9fa2c102147460ee7eb763653d5132d883a84fb88932bfb8d2db4",
+        "b46d41e5156a0a8aaaa4d18979fdd1588850fa8571018acffd5d93b325a7d6ed",
+        "117fc12b015e37ea98bfb2cbba3f77c3782c056cdbd219b87abfc8661d7135db",
+        "a67cac948379b67270b9a4d0a01c8ec661598accf2f2b1964340b7c83cb175cd",
+    ),
+    "byclass": (
+        "9e21987f03a6eb8b870187e785883ddad96947299587908f1a7ec2ca0f4be5f0",
+        "f7ef403d48dc18a89dae0d83d11ee69cecb6e1c12c3a961d03712e495c02a8fa",
+        "5ec835bd5d5b1a66378a132e727fef20fe994b3cc666899befcca5ac766f50cd",
+        "501e305eeeacb093b162592d80e8a2632040872360fa6d85cfcb2200d91ca92a",
+    ),
+}
 
 
 def _emnist(split: str, title: str, characters: str, first_label: int = 0) -> Entry:
@@ -36,6 +69,7 @@ def _emnist(split: str, title: str, characters: str, first_label: int = 0) -> En
         files=tuple(f"emnist-{split}-{name.replace('t10k', 'test')}" for name in IDX_FILES),
         url="https://biometrics.nist.gov/cs_links/EMNIST/",
         downloads={ARCHIVE: "58c8d27c78d21e728a6bc7b3cc06412e"},
+        stored_digests=_EMNIST_MEMBERS[split],
         transposed=True,
         first_label=first_label,
     )
@@ -99,15 +133,22 @@ CATALOG = {
 
 DATASETS = (*CATALOG, SAMPLE)
 TRAINING_IMAGES = {
-    "mnist": 60_000, "fashion-mnist": 60_000, "emnist-mnist": 60_000, "emnist-letters": 124_800,
-    "emnist-balanced": 112_800, "emnist-byclass": 697_932, "svhn": 73_257, SAMPLE: 6_000,
-}  # fmt: skip
+    "mnist": 60_000,
+    "fashion-mnist": 60_000,
+    "emnist-mnist": 60_000,
+    "emnist-letters": 124_800,
+    "emnist-balanced": 112_800,
+    "emnist-byclass": 697_932,
+    "svhn": 73_257,
+    SAMPLE: 6_000,
+    EMNIST_PART: 17_368,
+}
 
 
 def canonical_name(name: str, *, sample: bool = False) -> str:
     """Return the member of DATASETS that `name` spells, such as "emnist-letters" for "EMNIST:Letters"."""
     key = str(name).lower().replace(":", "-").replace("fmnist", "fashion-mnist")
-    if key not in DATASETS:
+    if key not in (*DATASETS, EMNIST_PART):
         raise ValueError(f"unknown data set {name!r}; choose from {', '.join(DATASETS)}")
     if sample and key not in ("fashion-mnist", SAMPLE):
         raise ValueError(f"{key} has no bundled sample; only fashion-mnist has one")

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pcnum.io.files import atomic
+from pcnum.io.idx import File
 
 TIMEOUT = (5, 30)  # seconds to connect, and seconds of silence after that
 
@@ -12,6 +13,10 @@ TIMEOUT = (5, 30)  # seconds to connect, and seconds of silence after that
 def md5(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def sha256(file: File) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def download_file(url: str, target: Path, published_md5: str) -> None:

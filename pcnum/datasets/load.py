@@ -6,14 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 
-from pcnum.datasets.catalog import CATALOG, SAMPLE, Entry, canonical_name
-from pcnum.datasets.locate import locate
+from pcnum.datasets.catalog import (
+    CATALOG,
+    EMNIST_PART,
+    PART_FILE,
+    PART_SHA256,
+    SAMPLE,
+    TRAINING_IMAGES,
+    Entry,
+    canonical_name,
+)
+from pcnum.datasets.download import sha256
+from pcnum.datasets.locate import locate, search_folders
 from pcnum.io.files import StrPath
 from pcnum.io.idx import IMAGE, LABEL, File, read_idx
 
-Source = Literal["full", "sample", "unverified"]
+Source = Literal["full", "sample", "part", "unverified"]
 SOURCE_TEXT = {"full": "full set", "sample": "bundled sample", "unverified": "unverified files"}
 
 
@@ -51,6 +62,8 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
     belongs to another data set.
     """
     name = canonical_name(name, sample=sample)
+    if name == EMNIST_PART:
+        return _load_emnist_part(root)
     entry = CATALOG["fashion-mnist" if name == SAMPLE else name]
     files: Sequence[File]
     if name == SAMPLE:
@@ -63,16 +76,44 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
     train, test = _split(entry, files[:2], *values[:2]), _split(entry, files[2:], *values[2:])
 
     source: Source = "sample" if name == SAMPLE else "full"
-    unknown = [str(file) for file, digest in zip(files, digests, strict=True) if digest not in entry.digests]
-    if source == "full" and unknown and not published_archive:
+    unknown = [] if name == SAMPLE or published_archive else _unknown_files(entry, files, digests)
+    if unknown:
         source = "unverified"
-        advice = "" if entry.digests else " Only the publisher's archive can be verified."
         warnings.warn(
             f"Cannot confirm that these files are the published {entry.title}, "
-            f"so its source is 'unverified': {', '.join(unknown)}.{advice}",
+            f"so its source is 'unverified': {', '.join(unknown)}.",
             stacklevel=2,
         )
     return Dataset(name, source, f"{entry.title} ({SOURCE_TEXT[source]})", entry.classes, train, test)
+
+
+def _unknown_files(entry: Entry, files: Sequence[File], digests: Sequence[str]) -> list[str]:
+    """The files that do not have their published hash, which is that of the stored bytes or that of the content."""
+    found = [sha256(file) for file in files] if entry.stored_digests else digests
+    published = entry.stored_digests or entry.digests
+    return [str(file) for file, ours, theirs in zip(files, found, published, strict=True) if ours != theirs]
+
+
+def _load_emnist_part(root: StrPath | None) -> Dataset:
+    """The part of EMNIST MNIST on which runs are recorded. Only those very files count as it."""
+    entry = CATALOG["emnist-mnist"]
+    hashes = {PART_FILE: PART_SHA256, **dict(zip(entry.files[2:], entry.stored_digests[2:], strict=True))}
+    folders, _ = search_folders(entry.folder, root)
+    complete = [folder for folder in folders if all((folder / name).exists() for name in hashes)]
+    if not complete:
+        raise FileNotFoundError(
+            f"{EMNIST_PART} needs {', '.join(hashes)} in {' or '.join(map(str, folders))}. "
+            "It cannot be downloaded, but the whole set, emnist-mnist, can"
+        )
+    files = [complete[0] / name for name in hashes]
+    for file in files:
+        if sha256(file) != hashes[file.name]:
+            raise ValueError(f"{file} is no file of {EMNIST_PART}: its SHA-256 is not {hashes[file.name]}")
+    with np.load(files[0]) as arrays:
+        train = Split(torch.from_numpy(arrays["images"]), torch.from_numpy(arrays["labels"]).long())
+    test = _split(entry, files[1:], read_idx(files[1], IMAGE)[0], read_idx(files[2], LABEL)[0])
+    label = f"{entry.title} (part: {len(train.x):,} of {TRAINING_IMAGES['emnist-mnist']:,} training images)"
+    return Dataset(EMNIST_PART, "part", label, entry.classes, train, test)
 
 
 def _refuse_misplaced(entry: Entry, files: Sequence[File], digests: Sequence[str]) -> None:

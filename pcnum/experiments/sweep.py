@@ -66,9 +66,14 @@ class Job:
     def name(self) -> str:
         return "-".join(map(str, (self.table, *self.settings.values())))
 
+    @staticmethod
+    def upgrade(table: pd.DataFrame) -> pd.DataFrame:
+        """The table, with the settings filled in that an earlier release did not record."""
+        return table
+
     def matches(self, table: pd.DataFrame) -> pd.Series:
         """Which rows are this job's."""
-        return (table.reindex(columns=list(self.settings)) == pd.Series(self.settings)).all(axis=1)
+        return (self.upgrade(table).reindex(columns=list(self.settings)) == pd.Series(self.settings)).all(axis=1)
 
 
 def read_table(results: StrPath, name: str) -> pd.DataFrame:
@@ -151,7 +156,7 @@ def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()
     with FileLock(Path(results) / ".lock"):
         for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
             new = pd.DataFrame(job.settings, index=tables[name].index).join(tables[name])
-            old = read_table(results, name)
+            old = job.upgrade(read_table(results, name))
             old = old[~job.matches(old)]
             after = pd.Series(False, old.index)
             for other in later:

@@ -357,11 +357,45 @@ def test_emnist_is_upright_with_labels_from_zero(split, last, ends):
 )
 def test_emnist_without_the_published_archive_is_unverified(folder, files, tmp_path, server):
     place(tmp_path / folder, files)
-    with pytest.warns(UserWarning, match="Only the publisher's archive"):
+    with pytest.warns(UserWarning, match="Cannot confirm that these files are the published EMNIST Letters"):
         data = load_dataset("emnist-letters", root=tmp_path)
     assert (data.source, data.test.y.tolist()) == ("unverified", [0, 25])
     np.testing.assert_array_equal(data.train.x[0], LETTER_L)
     assert not server.requests
+
+
+def digest(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def publish_members(monkeypatch, name):
+    entry = CATALOG[name]
+    digests = tuple(digest(MEMBERS[file]) for file in entry.files)
+    monkeypatch.setitem(CATALOG, name, dataclasses.replace(entry, stored_digests=digests))
+
+
+def test_unpacked_emnist_is_verified_file_by_file(tmp_path, monkeypatch):
+    publish_members(monkeypatch, "emnist-letters")
+    place(tmp_path, MEMBERS)
+    assert load_dataset("emnist-letters", root=tmp_path).source == "full"
+    place(tmp_path, {LETTERS_Y: gz(idx([2, 26]))})
+    with pytest.warns(UserWarning, match=f"'unverified': [^,]*{LETTERS_Y}.$"):
+        assert load_dataset("emnist-letters", root=tmp_path).source == "unverified"
+
+
+def test_the_emnist_part_says_that_it_is_one_and_takes_no_other_files(tmp_path, monkeypatch, server):
+    with pytest.raises(FileNotFoundError, match="needs mnist-train-part.npz"):
+        load_dataset("emnist-mnist-part", root=tmp_path)
+    publish_members(monkeypatch, "emnist-mnist")
+    place(tmp_path, MEMBERS)
+    np.savez(tmp_path / "mnist-train-part.npz", images=[LETTER_L], labels=[7])
+    with pytest.raises(ValueError, match="mnist-train-part.npz is no file of emnist-mnist-part"):
+        load_dataset("emnist-mnist-part", root=tmp_path)
+    monkeypatch.setattr("pcnum.datasets.load.PART_SHA256", digest((tmp_path / "mnist-train-part.npz").read_bytes()))
+    data = load_dataset("emnist-mnist-part", root=tmp_path)
+    assert (data.source, data.label) == ("part", "EMNIST MNIST (part: 1 of 60,000 training images)")
+    assert np.array_equal(data.train.x[0], LETTER_L) and np.array_equal(data.test.x[0], LETTER_L)
+    assert data.train.y.tolist() == [7] and not server.requests
 
 
 LETTERS_Y = "emnist-letters-test-labels-idx1-ubyte.gz"

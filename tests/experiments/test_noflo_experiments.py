@@ -18,7 +18,7 @@ from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
 from pcnum.experiments.noflo.density import Density, total_mass
 from pcnum.experiments.noflo.paper import density_table, our_gaps, paper_gaps, paper_tables, summarise
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.experiments.sweep import Place
+from pcnum.experiments.sweep import Place, read_table, sweep, unfinished
 
 SAMPLE = "fashion-mnist-sample"
 TINY = {"dataset": SAMPLE, "components": 2, "max_epochs": 1, "categories": 2}
@@ -95,6 +95,27 @@ def test_a_density_row_is_the_test_sets_likelihood(recipe, place):
     assert row["stopped_by"] == "max_epochs" and "sample" in row["source"] and 0 < row["certified_error"] < 1e-5
 
 
+def test_rows_and_circuits_of_the_first_release_count_as_uniform_and_never_as_normal(tmp_path):
+    place = Place(tmp_path / "runs", progress=False)
+    uniform, normal = (Density(pixels="1x3", init=init, **TINY) for init in ("uniform", "normal"))
+    sweep([uniform], tmp_path, place)
+    released_name = f"{SAMPLE}-neighbor-2-NoFlo-paper-0.05-0.0-1-0-float32-1x3-2.safetensors"
+    assert [file.name for file in place.work.glob("*.safetensors")] == [released_name]
+    for name in ("density", "curves"):
+        pcnum.write_results(read_table(tmp_path, name).drop(columns="init"), tmp_path / f"{name}.csv")
+    assert unfinished([uniform, normal], tmp_path) == [normal]
+    assert sweep([uniform, normal], tmp_path, place) == [normal]
+    for name, column in (("density", "test_bpd"), ("curves", "train_bpd")):
+        table = read_table(tmp_path, name)
+        assert table["init"].tolist() == ["uniform", "normal"] and table[column].nunique() == 2
+
+
+def test_the_papers_recipe_starts_from_normal_logits():
+    circuit, _ = Density(pixels="2x2", **TINY).start(torch.zeros(20, 2, 2))
+    expected = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2, init="normal")
+    assert torch.equal(circuit.leaves.logits, expected.leaves.logits)
+
+
 def test_total_mass_sees_weights_that_are_not_normalised(monkeypatch):
     circuit = pcnum.Circuit.random(pcnum.image_tree(2, 3), 2, 2)
     leaves, layers = circuit.to_arrays()
@@ -146,7 +167,9 @@ def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
 def test_tables_show_the_spread_the_cap_and_what_was_not_run():
     runs = [Density("mnist", seed=0), Density("mnist", seed=1), Density("emnist-letters", components=256, max_epochs=5)]
     density = pd.DataFrame([run.settings for run in runs])
-    density = density.assign(test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"])
+    density = density.assign(
+        init="uniform", test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"]
+    )
     ours = density_table(density, 3)["ours"]
     assert ours["NoFlo"]["mnist", 64] == f"1.5000 ± {math.sqrt(0.5):.4f} (2 seeds)"
     assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
@@ -157,6 +180,8 @@ def test_tables_show_the_spread_the_cap_and_what_was_not_run():
 def test_gaps_pair_seeds_and_other_tasks_are_no_seeds():
     runs = [Density("mnist"), Density("mnist", scheme="LogSumExp"), Density("mnist", seed=1)]
     runs += [Density("mnist", pixels="32x32"), Density("mnist", smoothing=2.0), Density("mnist", dtype="float64")]
-    density = pd.DataFrame([run.settings for run in runs]).assign(test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience")
+    density = pd.DataFrame([run.settings for run in runs]).assign(
+        init="uniform", test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience"
+    )
     assert our_gaps(density)[["table", "gap", "ours"]].to_numpy().tolist() == [[3, 0.04, 0.5]]
     assert summarise(density).set_index("scheme")["bpd"].to_dict() == {"NoFlo": 2, "LogSumExp": 1.5}

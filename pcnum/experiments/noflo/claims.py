@@ -71,7 +71,9 @@ def _levels(read: Tables) -> Iterator[Claim]:
     """A row for each cell of the `full` profile. A run that was cut short gets no verdict."""
     cells = beside_the_paper(read("density"))
     planned = pd.DataFrame([job.settings for job in jobs("full") if isinstance(job, Density)])
-    for _, cell in cells.merge(planned.query("recipe == 'paper'")[CELL].drop_duplicates()).iterrows():
+    for _, cell in cells.merge(
+        planned.query("recipe == 'paper' and init == 'uniform'")[CELL].drop_duplicates()
+    ).iterrows():
         text = "Table {table}: {scheme}'s bpd on {title}, “{named_tree}”, C = {components}, lr {lr}"
         claim = Claim(text.format(title=TITLES[cell["dataset"]], **cell), f"{cell['paper_bpd']:.2f}", DENSITY)
         allowed = ROUNDING + 2 * np.nan_to_num(cell["sd"] / math.sqrt(cell["seeds"]))

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.sampling import sample
+from pcnum.arithmetic.schemes import LogSumExp
 from pcnum.circuit.circuit import Circuit
 from pcnum.experiments.noflo.recipes import PATIENCE
 from pcnum.experiments.noflo.run import Run
+from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Place
 from pcnum.reference.certified import certified_log_likelihood
 
@@ -36,7 +38,8 @@ def total_mass(circuit: Circuit) -> float:
 class Density(Run):
     """A row of `density` and the run's `curves`. `certified_error` is the largest on the first test images, in nats.
 
-    Their commit and hardware are those that trained the circuit.
+    `test_bpd` is from the run's own scheme. `correct_bpd` and `slip_bpd` score the same weights and images with
+    `LogSumExp` and with the suspected slip. The rows' commit and hardware are those that trained the circuit.
     """
 
     table: ClassVar[str] = "density"
@@ -47,6 +50,8 @@ class Density(Run):
         kept = history[history["kept"]].iloc[0]
         row = {
             "test_bpd": bits_per_dimension(log_p, run.circuit.variables),
+            "correct_bpd": run.test_bpd(LogSumExp(), self.dtype),
+            "slip_bpd": run.test_bpd(SUSPECT, self.dtype),
             "validation_bpd": kept["validation_bpd"],
             "kept_epoch": kept["epoch"],
             "epochs": len(history),

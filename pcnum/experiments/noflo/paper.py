@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from pcnum.experiments.claim import NOT_RUN
+from pcnum.experiments.noflo.run import with_init
 
 TREES = {"cross": "neighbor", "neighbor": "halves"}
 """From the paper's name for a tree to ours for the one whose likelihoods match it. The docs give the evidence."""
@@ -30,7 +31,8 @@ def paper_gaps() -> pd.DataFrame:
 def comparable(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
     """The runs on the paper's task, with each cell's longest cap on epochs. `cap` is 0 unless it cut a run short."""
     others = ["recipe", "smoothing", "pixels", "categories", "dtype", "seed", "test_bpd", "max_epochs", "stopped_by"]
-    runs = density.reindex(columns=[*CELL, *others]).query("recipe == @recipe and (recipe == 'em' or smoothing == 0)")
+    runs = with_init(density).reindex(columns=[*CELL, *others, "init"]).query("init == 'uniform'")
+    runs = runs.query("recipe == @recipe and (recipe == 'em' or smoothing == 0)")
     runs = runs.query("pixels == '28x28' and categories == 256 and dtype == 'float32'")
     runs = runs[runs["max_epochs"] == runs.groupby([*CELL, "smoothing"])["max_epochs"].transform("max")]
     return runs.assign(cap=runs["max_epochs"].where(runs["stopped_by"] == "max_epochs", 0))

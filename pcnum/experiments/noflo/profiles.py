@@ -7,13 +7,13 @@ from functools import cache
 from itertools import product
 
 from pcnum.datasets import load_dataset
-from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
+from pcnum.datasets.catalog import EMNIST_PART, SAMPLE, TRAINING_IMAGES
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import Cost, Timing
 from pcnum.experiments.noflo.density import Density, Samples
 from pcnum.experiments.noflo.paper import SCHEMES, paper_tables
 from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION
-from pcnum.experiments.noflo.run import PAPER_EPOCHS, Run
+from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Job
 from pcnum.training.fit import fit
@@ -33,7 +33,7 @@ def jobs(profile: str, device: str = "cpu") -> list[Job]:
 
 
 def _quick(device: str) -> list[Job]:
-    small = Density(SAMPLE, components=16, max_epochs=3)
+    small = Density(SAMPLE, components=16, max_epochs=3, init="uniform")
     better = replace(small, recipe="em", lr=0.8, smoothing=6.0, max_epochs=12)
     return [
         Cost("16 48 80", "32 64 96", device),
@@ -52,22 +52,40 @@ def _quick(device: str) -> list[Job]:
 
 
 def _full(device: str) -> list[Job]:
-    """The runs that the findings rest on come first, and those that repeat or extend them last."""
+    return [*_tables(), *_uniform_runs(), *_timings(device)]
+
+
+def _tables() -> list[Job]:
+    """The paper's tables from the normal start. The runs that the findings rest on come first."""
+    jobs: list[Job] = []
+    for scheme, tree, name in product(("LogSumExp", "NoFlo"), ("neighbor", "halves"), SETS):
+        jobs.append(Density(name, tree, scheme=scheme))
+        if scheme == "LogSumExp":
+            jobs.append(Forensics(name, tree, scheme=scheme))
+    jobs += [Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((1, 2), SETS, SCHEMES)]
+    jobs.append(Density("mnist", scheme=SUSPECT.name))
+    jobs += [Density("mnist", scheme=scheme, lr=lr) for lr, scheme in product((0.1, 0.01, 0.005), SCHEMES)]
+    jobs += [Density("mnist", components=128, scheme=scheme) for scheme in SCHEMES]
+    jobs.append(Forensics("mnist", components=128, scheme="LogSumExp"))
+    jobs += [Density(EMNIST_PART, scheme=scheme) for scheme in SCHEMES]
+    jobs += [Density(name, "cross") for name in SETS]
+    jobs += [kind("mnist", components=256, scheme="LogSumExp") for kind in (Density, Forensics)]
+    return jobs
+
+
+def _uniform_runs() -> list[Job]:
+    """Runs from the uniform start: the checks of the arithmetic, our own recipe, and what the start does."""
     examined = [Density(name, seed=1) for name in SETS]
-    halves, cross = ([Density(name, tree) for name in SETS] for tree in ("halves", "cross"))
+    halves = [Density(name, "halves") for name in SETS]
     better = [Density(name, recipe="em", lr=0.8, smoothing=width, max_epochs=12) for name, width in WIDTHS.items()]
     small = [Density("mnist", components=c, scheme=name, max_epochs=2) for c, name in product((4, 8, 16), TRAINED_WITH)]
     small_noflo = [run for run in small if run.scheme == "NoFlo"]
-    wider = [
-        Density("mnist", components=128),
-        Density("mnist", components=256, max_epochs=5 if device == "cpu" else PAPER_EPOCHS),
-    ]
-    return [
+    runs: list[Run] = [
         *examined,
         *(replace(run, scheme="LogSumExp") for run in examined),
         *better,
         *halves,
-        *cross,
+        *(Density(name, "cross") for name in SETS),
         *(Samples(**run.settings) for run in (*examined, *better)),
         *(Forensics(**run.settings) for run in (*examined, *halves, *small_noflo)),
         Forensics("mnist", components=8, max_epochs=2, pixels="32x32"),
@@ -78,12 +96,19 @@ def _full(device: str) -> list[Job]:
         *(Ablation(**run.settings) for run in small),
         *(Ablation("mnist", scheme=name, seed=1) for name in SCHEMES),
         *(Ablation(**replace(run, dtype="float64", max_epochs=1).settings) for run in small if run.scheme in SCHEMES),
+        *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((0, 2), SETS, SCHEMES)),
+        *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)),
+        Density("mnist", components=128),
+        Density("mnist", components=256, max_epochs=5),
+    ]
+    return [replace(run, init="uniform") for run in runs]
+
+
+def _timings(device: str) -> list[Job]:
+    return [
         Cost("16 48 96 192", "32 64 128 256", device),
         *(Timing(components, device=device) for components in (16, 32, 64, 128, 256)),
         *(Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)),
-        *(Density(name, scheme=scheme, seed=seed) for seed, name, scheme in product((0, 2), SETS, SCHEMES)),
-        *(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)),
-        *wider,
     ]
 
 

@@ -1,6 +1,6 @@
 """One training run. Jobs with the same settings share its trained circuit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import as_dtype
-from pcnum.arithmetic.queries import log_likelihood
+from pcnum.arithmetic.queries import bits_per_dimension, log_likelihood
 from pcnum.arithmetic.schemes import SCHEMES, Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.structures import image_tree
@@ -24,12 +24,24 @@ BY_NAME = {scheme.name: scheme for scheme in (*SCHEMES, *SLIPS)}
 PAPER_EPOCHS = 50
 
 
+def with_init(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of runs in which every row names its start. The first release recorded none, and started uniform."""
+    if "init" in table:
+        return table.assign(init=table["init"].astype(object).fillna("uniform"))
+    if "categories" not in table:
+        return table
+    table = table.copy()
+    table.insert(list(table).index("categories") + 1, "init", "uniform")
+    return table
+
+
 @dataclass(frozen=True)
 class Run(Job):
     """The settings of one training run, whose defaults are the paper's.
 
     `smoothing` is a width in grey levels, `pixels` is the size of the middle of the image that is kept, and `dtype` is
-    the dtype of training.
+    the dtype of training. `init` is the start, as in `Circuit.random`. The paper does not state one: "normal" is our
+    inference from its numbers. The recipe "em" replaces that start with its own.
     """
 
     dataset: str
@@ -44,6 +56,14 @@ class Run(Job):
     dtype: str = "float32"
     pixels: str = "28x28"
     categories: int = 256
+    init: str = field(default="normal", kw_only=True)
+
+    upgrade = staticmethod(with_init)
+
+    @property
+    def circuit_name(self) -> str:
+        """The name of its files in the work folder. With a uniform start, it is the first release's name."""
+        return "-".join(map(str, self.settings.values())).removesuffix("-uniform")
 
     @property
     def arithmetic(self) -> Scheme:
@@ -62,7 +82,8 @@ class Run(Job):
 
     def start(self, x: Tensor) -> tuple[Circuit, dict[str, Any]]:
         """The untrained circuit, and the options of `fit` that train it on `x`."""
-        circuit = Circuit.random(image_tree(*self.shape, self.tree), self.components, self.categories, self.seed)
+        tree = image_tree(*self.shape, self.tree)
+        circuit = Circuit.random(tree, self.components, self.categories, self.seed, init=self.init)
         options = prepare(self.recipe, circuit, x, self.lr, self.smoothing, self.seed)
         return circuit.to(as_dtype(self.dtype)), options | {"scheme": self.arithmetic, "epochs": self.max_epochs}
 
@@ -77,7 +98,7 @@ class Run(Job):
             circuit, options = self.start(x)
             return circuit, fit(circuit, x, source=data.label, **options, **more)
 
-        return Trained(train_once("-".join(map(str, self.settings.values())), place, train), self.cut(data.test.x))
+        return Trained(train_once(self.circuit_name, place, train), self.cut(data.test.x))
 
 
 @dataclass(frozen=True)
@@ -96,3 +117,6 @@ class Trained:
     @torch.no_grad()
     def log_p(self, x: Tensor, scheme: Scheme, dtype: str) -> Tensor:
         return log_likelihood(self.circuit, x, scheme, as_dtype(dtype)).cpu()
+
+    def test_bpd(self, scheme: Scheme, dtype: str) -> float:
+        return bits_per_dimension(self.log_p(self.test, scheme, dtype), self.circuit.variables)
