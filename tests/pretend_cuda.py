@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from gpu_interpret import patch_once
+from kernels.gpu_interpret import patch_once
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
