@@ -43,7 +43,11 @@ def test_no_false_alarm_on_random_circuits(seed):
 @each_scheme
 def test_no_false_alarm_on_gaussians_with_several_heads(scheme):
     circuit = random_rat(0, variables=8, depth=2, repetitions=2, leaves=3, heads=2)
-    assert pcnum.audit(using(circuit, scheme), circuit, pcnum.sample(circuit, 5).numpy())
+    report = pcnum.audit(using(circuit, scheme), circuit, pcnum.sample(circuit, 5).numpy())
+    if isinstance(scheme, pcnum.Linear):  # which gives 0 far from the means
+        assert report.outcome == "inconclusive" and report.worst.value == -math.inf
+    else:
+        assert report.passed
 
 
 def test_no_false_alarm_on_another_way_to_compute(patch):
@@ -66,7 +70,7 @@ def test_linear_fails_for_its_range_only_on_the_users_own_inputs():
         np.tile([[[1 - 1e-3, 1e-3]]], (40, 1, 1)), [(np.arange(40)[None], np.ones((1, 1, 1)))]
     )
     likely = pcnum.audit(using(circuit, pcnum.Linear()), circuit, np.zeros((2, 40), int))
-    assert likely.passed and "It underflows on" in str(likely)
+    assert likely.outcome == "inconclusive" and checks(likely) == ["range"] and likely.worst.value == -math.inf
     report = pcnum.audit(using(circuit, pcnum.Linear()), circuit, np.tri(40, dtype=int)[[0, 39]])
     assert checks(report) == ["range"] and "range" in report.verdict and "Underflow" in report.cause
     assert (report.worst.row, report.worst.dtype, report.worst.value) == (1, "float32", -math.inf)

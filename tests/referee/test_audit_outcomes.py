@@ -103,14 +103,51 @@ def test_a_lost_component_is_inconclusive_until_the_cure_is_followed():
     assert pcnum.audit(candidate, circuit, x, dtypes=[torch.float64]) and pcnum.audit(using(circuit), circuit, x)
 
 
-def test_plain_probabilities_pass_only_if_the_circuits_own_draws_are_in_range():
+def test_plain_probabilities_pass_only_if_no_input_is_out_of_their_range():
     def audited(variables):
         circuit = mixture(np.tile([[[0.9, 0.099, 0.001]]], (variables, 1, 1)), [1.0])
         return pcnum.audit(using(circuit, pcnum.Linear()), circuit, np.zeros((1, variables), int), dtypes=FLOAT32)
 
-    narrow, wide = audited(60), audited(500)
-    assert narrow.passed and f"{narrow.unjudged} with a probability too small" in narrow.scope
-    assert wide.outcome == "inconclusive"
+    narrow, wide = audited(12), audited(60)
+    assert narrow.passed and narrow.unjudged == 0
+    # The 16 rows of noise, the last category everywhere, and the rarest twice.
+    assert wide.outcome == "inconclusive" and wide.unjudged == 19 and "19 with a large error" in wide.scope
+
+
+def test_a_cut_off_does_not_pass_as_the_range_of_plain_probabilities():
+    """No input lies between the cut-off and the end of float32."""
+    circuit = mixture(np.tile([[[1 - 1e-6, 1e-6]]], (40, 1, 1)), [1.0])
+
+    def cut(x, dtype):
+        values = using(circuit)(x, dtype)
+        return values.masked_fill(values < -30, -math.inf)
+
+    report = pcnum.audit(cut, circuit, np.zeros((1, 40), int), dtypes=FLOAT32)
+    assert report.outcome == "inconclusive" and report.worst.value == -math.inf and report.unjudged > 0
+
+
+def test_one_shift_for_the_whole_batch_is_named():
+    circuit = mixture(np.tile([[[1 - 1e-6, 1e-6]]], (40, 1, 1)), [1.0])
+
+    def shared(x, dtype):
+        values = using(circuit)(x, dtype).to(dtype)
+        return (values - values.max()).exp().log() + values.max()
+
+    report = pcnum.audit(shared, circuit, np.zeros((1, 40), int), dtypes=FLOAT32)
+    assert not report.passed and report.findings[0].check == "batch" and "leak" in report.cause
+
+
+@pytest.mark.parametrize("level", [-100, math.log(2.0**-149)])
+def test_a_floor_among_the_subnormal_numbers_fails(level):
+    leaves = pcnum.Gaussians(np.arange(16)[:, None], np.zeros((16, 1, 1)), np.ones((16, 1, 1)))
+    circuit = pcnum.Circuit.from_arrays(leaves, [(np.arange(16)[None], [[[1.0]]])])
+
+    def clamped(x, dtype):
+        return using(circuit)(x, dtype).clamp_min(level)
+
+    report = pcnum.audit(clamped, circuit, np.zeros((2, 16)), dtypes=FLOAT32)
+    assert report.outcome == "failed" and report.findings[0].check == "floor"
+    assert "underflow" not in str(report).lower()
 
 
 @pytest.mark.parametrize("nats", [-3, 0, 3])

@@ -1,1 +1,6 @@
-"""The audit: rounding or a bug, in anyone's implementation."""
+"""The audit: rounding or a bug, in anyone's implementation.
+
+In the order of an audit: `inputs` makes the inputs, and `results` runs the candidate and the reference on them.
+`tolerance` says how far correct code can be off, and `grades` what can explain each error. `checks` and `gradient` turn
+that into findings, for which `causes` guesses a cause. `report` shows them.
+"""

@@ -74,7 +74,7 @@ def audit(
     errors = pd.concat(map(_errors, cases), ignore_index=True)
     unjudged = {
         "probability 0 on both sides": int(results.impossible().sum()),
-        "a probability too small for the dtype": int(results.out_of_range().sum()),
+        "a large error that a bound could explain": int(np.any([case.unclear() for case in cases], axis=0).sum()),
     }
     return Report(checks, _worst(cases), errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
 

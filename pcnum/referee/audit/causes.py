@@ -31,8 +31,7 @@ def wrong_cause(case: Case, wrong: np.ndarray) -> str:
     circuit = case.results.circuit
     usable = np.isfinite(case.value) & np.isfinite(case.truth)
     value, truth, allowed = case.value[usable], case.truth[usable], case.tolerance[usable]
-    masked = ~case.results.judged.observed.reshape(len(wrong), -1).all(1)
-    if masked[wrong.any(1)].all():
+    if not any(observed.all() for observed in case.results.judged.observed[wrong.any(1)]):
         return "Only inputs with missing variables are wrong. Where `observed` is False, a leaf must be exactly 1."
     if (case.value[wrong] == -math.inf).all():
         return "A possible input is given probability 0: a wrong index or mask, or weights that were cut off."

@@ -18,6 +18,8 @@ from pcnum.referee.audit.tolerance import LARGE
 
 _ALONE, _FAR = 4, 20  # inputs; nats
 
+_RANDOM = "Something is random, or kept between calls: is dropout still on?"
+_LEAK = "Inputs leak into each other: a maximum, a mean or a reshape runs over the batch axis."
 _WEIGHTS_CURE = (
     "Normalised weights that are kept in float32 would do this, and so would a tiny epsilon or one step in float32. "
     "To tell them apart, convert the weights to the dtype that is asked for, and normalise them after that."
@@ -62,42 +64,30 @@ def _batch(cases: list[Case]) -> Finding:
                 value, again = (results.call(results.rows[rows], case.dtype) for _ in range(2))
             except CandidateError as error:
                 return Finding("batch", False, f"In another batch, {error}.", "It takes only some sizes of batch.")
-            if evidence := _difference(case, rows, value, again, "in the same call again"):
-                cause = "Something is random, or kept between calls: is dropout still on?"
-                return Finding("batch", False, evidence, cause)
-            if evidence := _difference(case, rows, case.value[rows], value, how):
-                cause = "Inputs leak into each other: a maximum, a mean or a reshape runs over the batch axis."
-                return Finding("batch", False, evidence, cause)
-            if evidence := _large_difference(case, rows, value, how):
-                cure = "The bound is as large, so this may be its range or a leak between inputs. " + _range_cure(case)
-                return Finding("batch", False, evidence, cure, inconclusive=True)
+            if found := _change(case, rows, value, again, "in the same call again", _RANDOM):
+                return found
+            if found := _change(case, rows, case.value[rows], value, how, _LEAK):
+                return found
     return Finding("batch", True, "An input gets the same result alone, reversed, among others and twice.")
 
 
-def _difference(case: Case, rows: np.ndarray, first: np.ndarray, second: np.ndarray, how: str) -> str | None:
-    """The first input whose two results differ by more than rounding or its range can explain, in words."""
+def _change(case: Case, rows: np.ndarray, first: np.ndarray, then: np.ndarray, how: str, cause: str) -> Finding | None:
+    """A finding if an input's two results differ by more than the bounds allow, or by much."""
+    same = (first == then) | (np.isnan(first) & np.isnan(then))
     with np.errstate(invalid="ignore"):
-        same = (first == second) | (np.abs(first - second) <= 2 * case.tolerance[rows])
-    same |= np.isnan(first) & np.isnan(second)
-    if not same.all():
-        same |= (case.grades(first, rows) != Grade.WRONG) & (case.grades(second, rows) != Grade.WRONG)
-    return _first_change(case, rows, ~same, first, second, how)
-
-
-def _large_difference(case: Case, rows: np.ndarray, value: np.ndarray, how: str) -> str | None:
-    """The first input that passed in its first batch, and is far off in this one."""
-    far = ~(np.abs(case.errors(value, rows)) <= 2 * np.maximum(case.small[rows], LARGE))
-    return _first_change(case, rows, far & (case.grade[rows] == Grade.ROUNDING), case.value[rows], value, how)
-
-
-def _first_change(
-    case: Case, rows: np.ndarray, changed: np.ndarray, first: np.ndarray, second: np.ndarray, how: str
-) -> str | None:
+        gap = np.where(same, 0, np.nan_to_num(np.abs(first - then), nan=math.inf))
+    wrong = gap > 2 * case.tolerance[rows]
+    if wrong.any():
+        wrong &= (case.grades(first, rows) == Grade.WRONG) | (case.grades(then, rows) == Grade.WRONG)
+    changed = wrong if wrong.any() else gap > 2 * np.maximum(case.small[rows], LARGE)
     if not changed.any():
         return None
     row, head = np.argwhere(changed)[0]
     name = case.input_name(rows[row])
-    return f"In {case.name}, {name} gets {first[row, head]:.10g}, and {how} {second[row, head]:.10g}."
+    evidence = f"In {case.name}, {name} gets {first[row, head]:.10g}, and {how} {then[row, head]:.10g}."
+    if wrong.any():
+        return Finding("batch", False, evidence, cause)
+    return Finding("batch", False, evidence, f"{cause} Or it is at the end of its range.", inconclusive=True)
 
 
 def _nan(cases: list[Case]) -> Finding:
@@ -117,7 +107,7 @@ def _floor(cases: list[Case]) -> Finding:
         lifted = case.graded(Grade.WRONG) & (case.error > 0)
         # A plain probability that sticks at a subnormal number is lost outright on some other input. A clamp is not.
         far = case.error > _FAR
-        if far.sum() > 2 and not (case.error == -math.inf).any():
+        if far.sum() > 1 and not (case.error == -math.inf).any():
             lifted |= far & (case.error > case.likely_rise + case.tolerance)
         lifted &= np.isfinite(case.value)
         if not lifted.any():
@@ -150,8 +140,6 @@ def _range(cases: list[Case]) -> Finding:
     if hit := _find(cases, lambda case: case.doubtful & case.graded(Grade.UNDERFLOW)):
         cure = f"Underflow can lose that much, and so can a fault. {_range_cure(hit.case)}"
         return Finding("range", False, f"It loses probability on {hit.evidence}", cure, inconclusive=True)
-    if hit := _find(cases, lambda case: case.harmless & case.graded(Grade.UNDERFLOW)):
-        return Finding("range", True, f"Your inputs are within its range. It underflows on {hit.evidence}", caveat=True)
     if hit := _find(cases, lambda case: case.harmless):
         evidence = f"Your inputs are within its range. Subnormal numbers cost it digits on {hit.evidence}"
         return Finding("range", True, evidence, caveat=True)

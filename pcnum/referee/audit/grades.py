@@ -58,6 +58,14 @@ class Case:
         """What neither fails nor passes."""
         return (self.grade != Grade.ROUNDING) & ~self.failed & ~self.harmless
 
+    def unclear(self) -> np.ndarray:
+        """Of all the inputs, judged or not: True for a large error, unless this dtype has failed."""
+        results = self.results
+        small = tolerance.small(np.abs(np.nan_to_num(results.screen, neginf=0)), self.dtype)
+        large = ~(np.abs(results.differences(self.dtype)) <= np.maximum(small, tolerance.LARGE))
+        large[results.rows] = self.doubtful & ~self.graded(Grade.WEIGHTS)
+        return large.any(1) & ~self.failed.any()
+
     def graded(self, *grades: Grade) -> np.ndarray:
         return np.isin(self.grade, grades)
 
@@ -115,18 +123,11 @@ class Case:
         return small | (among & (off <= min(4 * rounding, tolerance.LARGE)))
 
     def _harmless(self) -> np.ndarray:
-        """The errors of range that may pass. They are on the audit's own inputs, and no wide bound excuses them."""
+        """The errors of range that pass: small ones on the audit's own inputs, where pcnum's schemes err too."""
         among = self.graded(Grade.UNDERFLOW, Grade.SUBNORMAL) & ~self.given
         if not among.any():
             return among
-        schemes_too = ~(np.abs(self.scheme_errors) <= self.tolerance / 16).all(0)
-        harmless = self._small_errors(among) & schemes_too
-        if self.linear:  # then 0, or a subnormal number, is the nearest that the dtype has to so small a probability
-            results = self.results
-            too_small = (self.truth < tolerance.lowest_normal(self.dtype)) & ~results.typical[results.rows]
-            allowed = tolerance.linear_underflow(results.circuit, results.judged, self.dtype) + self.tolerance
-            harmless |= among & too_small & (np.abs(self.error) <= allowed) & (self.error <= tolerance.LARGE)
-        return harmless
+        return self._small_errors(among) & ~(np.abs(self.scheme_errors) <= self.tolerance / 16).all(0)
 
     def _weights_explain(self) -> bool:
         """True if weights kept in float32 can explain all that is wrong in float64, and nothing points elsewhere."""
@@ -146,9 +147,8 @@ class Case:
 
     def _looks_like_epsilon(self) -> bool:
         """Rounded weights cost every input about as much. An epsilon only adds, and far more to some inputs."""
-        with np.errstate(invalid="ignore"):
-            errors = self.results.values[self.dtype] - self.results.screen
-        errors = errors[np.isfinite(errors)]
+        errors = self.results.differences(self.dtype)
+        errors = errors[np.isfinite(errors) & np.isfinite(self.results.screen)]
         if (self.error[self.graded(Grade.WRONG)] < 0).any() or not errors.size:
             return False
         below_any_weight = errors.max() < 1e-3 * torch.finfo(torch.float32).eps

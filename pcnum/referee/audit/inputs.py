@@ -20,21 +20,17 @@ GIVEN, DRAW, STATE, HARD, MASKED = "given", "draw", "state", "hard input", "mask
 
 @dataclass(frozen=True)
 class Inputs:
-    """`x` and `observed` are shaped like the user's inputs, which come first. Each row has a `kind`.
-
-    `head` is the head that a row was drawn from, or -1 if it is no draw.
-    """
+    """`x` and `observed` are shaped like the user's inputs, which come first. Each row has a `kind`."""
 
     x: np.ndarray
     observed: np.ndarray
     kind: np.ndarray
-    head: np.ndarray
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.x[rows], self.observed[rows], self.kind[rows], self.head[rows])
+        return type(self)(self.x[rows], self.observed[rows], self.kind[rows])
 
     def rows_of(self, kind: str) -> np.ndarray:
         return np.flatnonzero(self.kind == kind)
@@ -51,7 +47,7 @@ class Inputs:
 def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     """The user's inputs, then the audit's own. Those have masks only if the user's have."""
     rng, shape = np.random.default_rng(seed), evidence.x.shape[1:]
-    draws, heads = _draws(circuit, _DRAWS, rng)
+    draws = _draws(circuit, _DRAWS, rng)
     own = {DRAW: draws}
     if circuit.categories:
         own |= _categorical(circuit, rng)
@@ -69,9 +65,7 @@ def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     if len(fillers) == 1:
         x[~observed] = fillers[0]
     kind = np.repeat([GIVEN, *own], [len(evidence), *map(len, own.values())])
-    head = np.full(len(kind), -1)
-    head[kind == DRAW] = heads
-    return Inputs(np.concatenate([evidence.x, x]), np.concatenate([given_mask, observed]), kind, head)
+    return Inputs(np.concatenate([evidence.x, x]), np.concatenate([given_mask, observed]), kind)
 
 
 def _like(x: np.ndarray, evidence: Evidence) -> np.ndarray:
@@ -85,12 +79,12 @@ def _like(x: np.ndarray, evidence: Evidence) -> np.ndarray:
     return x.clip(-limit, limit).astype(kind)
 
 
-def _draws(circuit: Circuit, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """At least `count` draws [rows, variables], from the heads in turn, and the head of each."""
+def _draws(circuit: Circuit, count: int, rng: np.random.Generator) -> np.ndarray:
+    """At least `count` draws [rows, variables], from the heads in turn."""
     each = math.ceil(count / circuit.heads)
     seeds = rng.integers(2**31, size=circuit.heads).tolist()
     draws = [sample(circuit, each, seed=seed, head=head).cpu().numpy() for head, seed in enumerate(seeds)]
-    return np.stack(draws, 1).reshape(-1, circuit.variables), np.tile(np.arange(circuit.heads), each)
+    return np.stack(draws, 1).reshape(-1, circuit.variables)
 
 
 def _masks(variables: int, rng: np.random.Generator) -> np.ndarray:
@@ -141,10 +135,11 @@ def _possible_noise(circuit: Circuit, allowed: np.ndarray, rng: np.random.Genera
     chooser = Circuit.from_arrays(np.tile(np.eye(components), (variables, 1, 1)), layers)
     # A category that few components allow has few chances, so it goes first. One that has been used scores below 1.
     score = (2 + components - allowed.sum(2) + rng.random(allowed.shape[:2])).astype(np.float32)
-    by_component, every, rows = allowed.swapaxes(1, 2).copy(), np.arange(variables), []
+    by_component, every = allowed.swapaxes(1, 2).copy(), np.arange(variables)
+    rows: list[np.ndarray] = []
     for _ in range(_MOST_RARE // _DRAWS):
         before = len(rows)
-        for chosen in _draws(chooser, _DRAWS, rng)[0]:
+        for chosen in _draws(chooser, _DRAWS, rng):
             row = (score * by_component[every, chosen]).argmax(1)
             if (score[every, row] > 1).any():
                 rows.append(row)

@@ -74,7 +74,7 @@ class Report:
         worst: The input with the worst error, with the candidate's value and the truth.
         errors: A table of the results that the reference judged, with a grade for each.
         scope: Which inputs were tried, in words.
-        unjudged: How many inputs say nothing about the candidate, such as those of probability 0 on both sides.
+        unjudged: How many inputs have probability 0 on both sides, or a large error that may or may not be a fault.
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
         >>> report = pcnum.audit(lambda x, dtype: np.log([0.25, 0.75])[x], circuit, np.array([[1]]))
@@ -108,7 +108,7 @@ class Report:
     def verdict(self) -> str:
         """The outcome as a sentence."""
         if self.passed and any(check.caveat for check in self.checks):
-            return "Passed: every error on your inputs is rounding. Harder inputs are out of its range."
+            return "Passed: every error on your inputs is rounding. Harder inputs are at the end of its range."
         if self.passed:
             return "Passed: every error is rounding."
         failed = [finding.check for finding in self.findings if finding.outcome == "failed"]

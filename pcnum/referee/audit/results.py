@@ -54,8 +54,6 @@ class Results:
             self.crash, self.inputs = f"On inputs that the audit made, {error}.", self.inputs.take(given)
         screen = log_likelihood(circuit, self.inputs.x, dtype=torch.float64, observed=self.inputs.observed)
         self.screen = screen.view(len(self.inputs), -1).cpu().numpy()
-        # The user's inputs, and each draw under its own head, are those that an implementation has to cope with.
-        self.typical = (self.inputs.kind == GIVEN)[:, None] | (self.inputs.head[:, None] == np.arange(circuit.heads))
         self.rows = self._doubtful()
         self.judged = self.inputs.take(self.rows)
         self.truth = true_log_likelihood(circuit, self.judged.x, self.judged.observed)
@@ -94,13 +92,10 @@ class Results:
         """[inputs]: True for probability 0 on both sides, on which two different functions can agree."""
         return np.all([values == -math.inf for values in (self.screen, *self.values.values())], axis=(0, 2))
 
-    def out_of_range(self) -> np.ndarray:
-        """[inputs]: True if the probability is below the range of every dtype, and the candidate always gives 0."""
-        zero = [
-            (values == -math.inf) & (self.screen < tolerance.lowest_normal(dtype)) & self.may_be_linear(dtype)
-            for dtype, values in self.values.items()
-        ]
-        return np.all(zero, axis=(0, 2)) & ~self.impossible()
+    def differences(self, dtype: torch.dtype) -> np.ndarray:
+        """[inputs, heads]: the candidate's results minus the screen. It is 0 where both are -inf."""
+        with np.errstate(invalid="ignore"):
+            return np.where(self.values[dtype] == self.screen, 0, self.values[dtype] - self.screen)
 
     def _doubtful(self) -> np.ndarray:
         """The first inputs, and those that are farthest from the screen in each way. The screen only selects them."""
@@ -115,13 +110,11 @@ class Results:
         return np.unique(np.concatenate(chosen))
 
     def _scores(self, dtype: torch.dtype) -> list[np.ndarray]:
-        """One score [inputs, heads] for each way to be wrong, so that a harmless error cannot crowd out another."""
-        values, screen = self.values[dtype], self.screen
-        with np.errstate(invalid="ignore"):
-            error = np.where(values == screen, 0, values - screen)
-        finite, size = np.where(np.isfinite(error), error, 0), np.abs(np.nan_to_num(screen, neginf=0))
+        """One score [inputs, heads] for each way to be wrong, so that errors of range cannot crowd out a fault."""
+        error, size = self.differences(dtype), np.abs(np.nan_to_num(self.screen, neginf=0))
+        finite = np.where(np.isfinite(error), error, 0)
         relative, large = finite / (1 + size), finite / tolerance.small(size, dtype)
-        subnormal = (screen < tolerance.lowest_normal(dtype)) & ~self.typical & self.may_be_linear(dtype)
+        subnormal = self.screen < tolerance.lowest_normal(dtype)
         scores = [np.isnan(error), error == math.inf]
         for among in (subnormal, ~subnormal):
             scores.append(np.where(among & (error == -math.inf), 1 / (1 + size), 0))

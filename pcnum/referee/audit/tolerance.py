@@ -51,11 +51,6 @@ def underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool
     return _largest(circuit, inputs, dtype, schemes, upward=True), _largest(circuit, inputs, dtype, schemes)
 
 
-def linear_underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray:
-    """How far plain probabilities can be from the truth."""
-    return _largest(circuit, inputs, dtype, [Linear()])
-
-
 def float32_weights(circuit: Circuit, inputs: Inputs, size: np.ndarray) -> np.ndarray:
     """How far a log-likelihood of this size moves if the weights, or their logarithms, were made in float32."""
     regions, _ = _sizes(circuit)
