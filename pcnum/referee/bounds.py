@@ -71,7 +71,9 @@ class Bound(Scheme):
     def underflows(self, terms: int, roundings: Tensor | int) -> Tensor:
         """log of the absolute error of a dot product of numbers up to 1, whose inputs met so many `roundings`."""
         in_sum = 3 * terms * math.exp(self.eta(self.accumulator) - self.eta(self.dtype))
-        return torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64).log() + self.eta(self.dtype)
+        device = roundings.device if isinstance(roundings, Tensor) else "cpu"
+        count = torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64, device=device)
+        return count.log() + self.eta(self.dtype)
 
     def read(self, value: Interval) -> Tensor:
         bound = (value.up if self.upward else torch.maximum(value.up, value.down)) + value.drift

@@ -60,8 +60,9 @@ class Interval(NamedTuple):
 
     def absolute(self, log_error: Tensor | float, log_share: Tensor | float = math.inf) -> Self:
         """The probability moves by at most exp(log_error), and by at most exp(log_share) times itself."""
-        against_truth, most = log_error - self.true, torch.as_tensor(log_share, dtype=torch.float64)
-        gain, loss = (torch.fmin(against_truth + side, most.to(side.device)) for side in (-self.up, self.down))
+        against_truth = log_error - self.true
+        most = torch.as_tensor(log_share, dtype=torch.float64, device=self.true.device)
+        gain, loss = (torch.fmin(against_truth + side, most) for side in (-self.up, self.down))
         return self.widened(gain.logaddexp(torch.zeros_like(gain)), -torch.log1p(-loss.exp()))
 
     def logarithmic(self, error: float, origin: Tensor | float = 0) -> Self:
