@@ -22,6 +22,7 @@ import pytest
 import torch
 from kernels.gpu_interpret import patch_once
 from torch import Tensor
+from torch._ops import HigherOrderOperator, _compute_keyset
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -237,6 +238,10 @@ def check_fused_layouts(*lists):
 class Functions(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if isinstance(function, HigherOrderOperator):  # by which torch.func calls an autograd.Function
+            keys = _compute_keyset(args, kwargs, function.non_fallthrough_keys)
+            with self:  # torch has switched this mode off, and the Python code below needs it
+                return function.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
         if name == "__get__":
             return read_attribute(function, *args)
         if name in ("__set__", "_parse_to", "device"):

@@ -104,7 +104,6 @@ LARGE_CALLS = {
     "float64": lambda: pcnum.log_likelihood(WIDE, MANY, dtype=torch.float64, device="cuda"),
     "its gradient": lambda: gradients(WIDE, MANY, dtype=torch.float64, device="cuda"),
     "error_bound": lambda: pcnum.error_bound(WIDE, MANY[:1024], device="cuda"),
-    "impute": lambda: pcnum.impute(copy.deepcopy(WIDE).cuda(), MANY, np.arange(16) < 8),
     "a step": lambda: trained(copy.deepcopy(WIDE).double(), MANY, batch_size=2048, epochs=1, device="cuda"),
     "dropout_moments": lambda: pcnum.dropout_moments(WIDE_RAT, MANY_REALS, device="cuda"),
     "dropout_samples": lambda: pcnum.dropout_samples(WIDE_RAT, MANY_REALS, passes=2, device="cuda"),
@@ -129,6 +128,13 @@ def test_blocks_fit_the_free_memory(call, crowded_gpu, monkeypatch):
     monkeypatch.setattr("pcnum.training.loop._ALWAYS_CHECKED", 0)  # the check runs kernels, which are slow to pretend
     LARGE_CALLS[call]()
     assert 0 < crowded_gpu() <= FREE
+
+
+def test_the_draws_of_a_seed_do_not_depend_on_the_free_memory(request):
+    circuit, observed = copy.deepcopy(WIDE).cuda(), np.arange(16) < 8
+    expected = pcnum.impute(circuit, MANY[:300], observed)
+    request.getfixturevalue("crowded_gpu")
+    assert torch.equal(pcnum.impute(circuit, MANY[:300], observed), expected)
 
 
 def test_the_kernels_blocks_fit_the_free_memory(crowded_gpu):
