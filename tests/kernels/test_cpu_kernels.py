@@ -248,8 +248,9 @@ def with_subnormals(storage):
     """At x = (0, 0) a leaf is subnormal, and so are a weight and the root's sum. All are exact in float32."""
     tiny = 2.0**-140
     leaves = np.array([[[tiny, 1], [3 * tiny, 1]], [[0.5, 0.5], [0, 1]]])
-    circuit = pcnum.Circuit.from_arrays(leaves, [([[0], [1]], np.stack([np.eye(2)[[0, 0]], np.eye(2)])),
-                                                 ([[2, 3]], [[[2.0**-149, 1]]])])  # fmt: skip
+    middle = ([[0], [1]], np.stack([np.eye(2)[[0, 0]], np.eye(2)]))
+    root = ([[2, 3]], [[[2.0**-149, 1]]])
+    circuit = pcnum.Circuit.from_arrays(leaves, [middle, root])
     return stored_as(circuit, storage), torch.zeros(1, 2, dtype=torch.int32), -290 * math.log(2)
 
 

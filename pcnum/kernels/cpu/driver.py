@@ -13,18 +13,22 @@ from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
 from pcnum.arithmetic.walk import gather_leaves, walk
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import require_memory
+from pcnum.circuit.limits import LARGE, block_rows, require_memory
 from pcnum.kernels.adam import AdamState
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
-from pcnum.kernels.cpu.schedule import schedule, wave
+from pcnum.kernels.cpu.schedule import count_slots, schedule, wave
 from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
 
-_LARGEST_BLOCK = 2048  # enough to pay for normalising the weights, which every block does afresh
-_BLOCK_FLOATS = 2**26
+_LARGEST_BLOCK = 2048  # inputs; enough to pay for normalising the weights, which every block does afresh
+
+
+def _block(floats_per_input: int) -> int:
+    """A gradient is summed block by block, so another size here would change the last bits of a training run."""
+    return min(_LARGEST_BLOCK, block_rows(floats_per_input, room=8 * LARGE))
 
 
 def _gradient_block(circuit: Circuit) -> int:
-    return max(1, min(_LARGEST_BLOCK, _BLOCK_FLOATS // floats_kept(circuit)))
+    return _block(floats_kept(circuit))
 
 
 def _zero_counts(circuit: Circuit) -> list[Tensor]:
@@ -40,8 +44,8 @@ class CpuEvaluator:
     def __init__(self, circuit: Circuit, scheme: Scheme) -> None:
         self.circuit, self.scheme = circuit, scheme
         slots = schedule(circuit, torch.get_num_threads()).slots
-        waiting = slots.max() + 1 - min(0, slots.min()) * torch.get_num_threads()
-        self.block = max(1, min(_LARGEST_BLOCK, int(_BLOCK_FLOATS // (waiting * widest(circuit)))))
+        shared, own = count_slots(slots)
+        self.block = _block((shared + own * torch.get_num_threads()) * widest(circuit))
         self.space: Workspace | None = None
         self.layer_space: Workspace | None = None
         if all(table.logits.dtype == torch.float32 and table.correction is None for table in circuit.tables):
@@ -86,11 +90,13 @@ class CpuEvaluator:
         space = self.layer_space
         for source, regions in self.circuit.layer(number).indices():
             space.write(source, regions, earlier[source])
-        space.run(FORWARD, [wave([[region] for region in range(*self.circuit.starts[number : number + 2])])])
+        first, end = self.circuit.starts[number], self.circuit.starts[number + 1]
+        space.run(FORWARD, [wave([[region] for region in range(first, end)])])
         return space.read(number)
 
     def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
-        counts, size, space = _zero_counts(self.circuit), _gradient_block(self.circuit), None
+        counts, size = _zero_counts(self.circuit), _gradient_block(self.circuit)
+        space: Workspace | None = None
         for long_codes, long_upstream in blocks:
             for codes, upstream in zip(long_codes.split(size), long_upstream.detach().split(size), strict=True):
                 if space is None or space.block < len(codes):
@@ -151,16 +157,18 @@ class _FusedAdam:
     def _connect(self) -> None:
         self.logits: list[Tensor] = [table.logits for table in self.circuit.tables]
         self.space.jobs["source"] = RUNNING
-        fields = {"logits": self.logits, "first": self.adam.first, "second": self.adam.second}
-        for field, tensors in (fields | {"normaliser": self.normalisers}).items():
-            self.space.point(field, tensors)
+        self.space.point("logits", self.logits)
+        self.space.point("first", self.adam.first)
+        self.space.point("second", self.adam.second)
+        self.space.point("normaliser", self.normalisers)
 
     def _advance(self) -> None:
         self.space.jobs["rate"], self.space.jobs["gain"] = self.adam.advance()
         torch.autograd.graph.increment_version(self.logits)
 
     def _start_counting(self) -> None:
-        self.counts = self.counts or _zero_counts(self.circuit)
+        if not self.counts:
+            self.counts = _zero_counts(self.circuit)
         self.space.point("counts", self.counts)
 
     def _finish_counting(self, loss: float) -> float:
@@ -182,9 +190,11 @@ class CpuStepper(_FusedAdam):
 
     def step(self, codes: Tensor) -> float:
         batch = len(codes)
-        if self.space.block < batch and self.space.block < (most := _gradient_block(self.circuit)):
-            self.space = Workspace(self.circuit, self.scheme, min(batch, most), gradients=True)
-            self._connect()
+        if self.space.block < batch:
+            block = min(batch, _gradient_block(self.circuit))
+            if self.space.block < block:
+                self.space = Workspace(self.circuit, self.scheme, block, gradients=True)
+                self._connect()
         if batch <= self.space.block:
             loss = self._forward(codes) / batch
             if math.isfinite(loss):
@@ -235,6 +245,7 @@ class WalkStepper(_FusedAdam):
             gradients = torch.autograd.grad(share, [picked, *weights], materialize_grads=True)
             for counts, table, gradient in zip(self.counts[1:], weights, gradients[1:], strict=True):
                 counts.addcmul_(table.detach(), gradient)
-            rows = block.T * seen[..., 0] + circuit.categories * torch.arange(circuit.variables, device="cpu")[:, None]
+            first_rows = circuit.categories * torch.arange(circuit.variables, device="cpu")[:, None]
+            rows = first_rows + torch.where(seen[..., 0], block.T, 0)  # a marginalised leaf adds 0 to its first row
             self.counts[0].flatten(0, 1).index_add_(0, rows.flatten(), (picked.detach() * gradients[0]).flatten(0, 1))
         return self._finish_counting(loss)

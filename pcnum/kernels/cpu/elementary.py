@@ -14,9 +14,8 @@ _LOG_2_HIGH = float.fromhex("0x1.62e4p-1")  # short, so that its product with an
 _LOG_2_LOW = float.fromhex("0x1.7f7d1cf79abcap-20")
 LARGEST_EXPONENT = 64.0
 _LIFT = 32  # exp multiplies e^r / 2^32 by 2^(n + 32). Both are normal numbers, so a subnormal result is rounded once.
-_ROUNDER = (
-    1.5 * 2**23 + 127 + _LIFT
-)  # adding it rounds to an integer n, and leaves 2^(n + 32)'s exponent in the low bits
+# Adding this rounds to an integer n, and leaves the exponent of 2^(n + 32) in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127 + _LIFT
 _EXP_SINGLE = tuple(2.0**-_LIFT / math.factorial(n) for n in range(7, -1, -1))
 _EXP_DOUBLE = tuple(1 / math.factorial(n) for n in range(12, -1, -1))
 _SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))

@@ -99,7 +99,8 @@ def leaf_forward(job: Any, region: Any, variable: int) -> None:
     count = list_categories(job, region, variable, rows)
     prepare(job, region)
     for row in range(count):
-        target, scales[row] = values + row * width, 0.0
+        target = values + row * width
+        scales[row] = 0.0
         integers(job.row_of)[used[row]] = -1
         if used[row] < region.inputs:
             weight_row(job, region, used[row], target)
@@ -141,7 +142,8 @@ def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Poi
         largest = floats(job.largest)
         _row_maxima(p, count, size, -math.inf, 0.0, largest)
         for b in range(count):
-            scale[b], shift = largest[b], single(largest[b])
+            scale[b] = largest[b]
+            shift = single(largest[b])
             for j in range(b * width, b * width + size, LANES):
                 store(p, j, exp(load(p, j) - shift))
 

@@ -40,8 +40,11 @@ REGION = np.dtype(
 
 _SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot", "variables")
 _SHARED = ("codes", "values", "scales", "rows", "order", "bounds", "tasks", "ticket")
-SCRATCH = ("weights", "high", "low", "wide", "wide_total", "p", "p_high", "p_low", "p_pairs", "sums", "rest",
-           "largest", "picked", "row_of", "used", "keys", "table", "ratios", "total", "mass")  # fmt: skip
+_FOR_WEIGHTS = ("weights", "high", "low", "wide", "wide_total")
+_FOR_SUMS = ("p", "p_high", "p_low", "p_pairs", "sums", "rest", "largest")
+_FOR_ROWS = ("picked", "row_of", "used", "keys", "table")
+_FOR_GRADIENTS = ("ratios", "total", "mass")
+SCRATCH = (*_FOR_WEIGHTS, *_FOR_SUMS, *_FOR_ROWS, *_FOR_GRADIENTS)  # each thread's own buffers
 
 JOB = np.dtype(
     [(name, np.int64) for name in (*_SETTINGS, *_SHARED, *SCRATCH, "invalid", "least_sure")]
@@ -57,4 +60,4 @@ If `least_sure` is not 0, `PowerOfTwo` watches for underflow, with that value of
 def stride(width: int) -> int:
     """Floats from one row of a buffer to the next: whole vectors, and one more where rows would share cache sets."""
     padded = (width + LANES - 1) // LANES * LANES
-    return padded + LANES * (padded % 128 == 0)
+    return padded + LANES if padded % 128 == 0 else padded

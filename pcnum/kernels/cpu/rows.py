@@ -42,7 +42,8 @@ def list_combinations(job: Any, regions: Any, region: Any) -> None:
     while size < 4 * batch:
         size *= 2
     for place in range(min(1, region.arity - 1), region.arity):
-        left, right = rows if place > 1 else slot(job, regions[children[0]])[2], slot(job, regions[children[place]])[2]
+        left = rows if place > 1 else slot(job, regions[children[0]])[2]
+        right = slot(job, regions[children[place]])[2]
         for entry in range(size):
             table[entry] = -1
         count = 0
@@ -54,11 +55,16 @@ def list_combinations(job: Any, regions: Any, region: Any) -> None:
                 entry = (entry + 1) & (size - 1)
                 row = table[entry]
             if row < 0:
-                row, table[entry], used[count], keys[2 * count], keys[2 * count + 1] = count, count, b, one, other
+                row = count
+                table[entry] = row
+                used[row] = b
+                keys[2 * row], keys[2 * row + 1] = one, other
                 count += 1
             rows[b] = row
         region.distinct = count
-    for place in range(region.arity if region.products else 0):
+    if not region.products:  # no backward pass will follow
+        return
+    for place in range(region.arity):
         child = regions[children[place]]
         child.linked = region.distinct
         for row in range(region.distinct):

@@ -33,6 +33,11 @@ class Schedule:
     children: np.ndarray  # of all regions, one after another
 
 
+def count_slots(slots: np.ndarray) -> tuple[int, int]:
+    """How many slots all threads share, and how many each has for itself."""
+    return int(slots.max()) + 1, max(0, -int(slots.min()))
+
+
 def schedule(circuit: Circuit, threads: int) -> Schedule:
     wiring = tuple((layer.child_regions.tobytes(), len(layer.child_regions)) for layer in circuit.layers)
     return _schedule(circuit.variables, wiring, threads)
@@ -42,7 +47,8 @@ def schedule(circuit: Circuit, threads: int) -> Schedule:
 def _schedule(variables: int, wiring: tuple[tuple[bytes, int], ...], threads: int) -> Schedule:
     children: list[list[int]] = [[] for _ in range(variables)]
     for data, regions in wiring:
-        children += [[c for c in row if c >= 0] for row in np.frombuffer(data, np.int64).reshape(regions, -1).tolist()]
+        for row in np.frombuffer(data, np.int64).reshape(regions, -1).tolist():
+            children.append([child for child in row if child >= 0])
     waves, left = [], list(range(len(children)))
     while left:
         tasks = _cut(children, left, max(_SMALLEST_TASK, len(left) // (_TASKS_PER_THREAD * threads)))
@@ -70,9 +76,15 @@ def _cut(children: list[list[int]], left: list[int], limit: int) -> list[list[in
     sizes: dict[int, int] = {}
     for region in left:
         sizes[region] = 1 + sum(sizes.get(child, 0) for child in children[region])
-    under_large = (child for region in left if sizes[region] > limit for child in children[region] if child in sizes)
+    tops = []
+    for region in left:
+        if sizes[region] > limit:
+            tops += [child for child in children[region] if child in sizes and sizes[child] <= limit]
+    root = left[-1]
+    if sizes[root] <= limit:
+        tops.append(root)
     tasks = []
-    for top in (region for region in chain(under_large, left[-1:]) if sizes[region] <= limit):
+    for top in tops:
         task, stack = [], [top]
         while stack:  # visiting the largest child first keeps few values waiting
             task.append(stack.pop())

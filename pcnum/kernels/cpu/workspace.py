@@ -15,7 +15,7 @@ from pcnum.circuit.limits import require_memory
 from pcnum.kernels.cpu import layout
 from pcnum.kernels.cpu.entry import run, together
 from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride
-from pcnum.kernels.cpu.schedule import Wave, schedule
+from pcnum.kernels.cpu.schedule import Wave, count_slots, schedule
 from pcnum.kernels.cpu.simd import LANES
 
 _SCHEMES = {LogSumExp: layout.LOG_SUM_EXP, NoFlo: layout.NOFLO, PowerOfTwo: layout.POWER_OF_TWO}
@@ -53,7 +53,8 @@ class Workspace:
         self.schedule = schedule(circuit, threads)
         self.regions = regions = self._describe_regions()
         slots = np.arange(circuit.starts[-1]) if every_value else self.schedule.slots
-        shared, own, width = int(slots.max()) + 1, max(0, -int(slots.min())), widest(circuit)
+        shared, own = count_slots(slots)
+        width = widest(circuit)
         scratch = self._scratch_sizes(width)
         total = (shared + threads * own) * block * (width + 3) + threads * sum(scratch.values())
         if gradients:
@@ -68,9 +69,14 @@ class Workspace:
         self.jobs = jobs = np.zeros(threads, JOB)
         jobs["scheme"] = _SCHEMES.get(self.scheme, -1)
         jobs["compensated"] = isinstance(scheme, PowerOfTwo) and bool(scheme.compensated)
-        jobs["block"], jobs["slot_size"], jobs["variables"] = block, block * width, circuit.variables
-        jobs["last_slot"], jobs["ticket"] = shared - 1 + own * np.arange(1, threads + 1), self.ticket.ctypes.data
-        jobs["values"], jobs["scales"], jobs["rows"] = (t.data_ptr() for t in (self.values, self.scales, self.rows))
+        jobs["block"] = block
+        jobs["slot_size"] = block * width
+        jobs["variables"] = circuit.variables
+        jobs["last_slot"] = shared - 1 + own * np.arange(1, threads + 1)
+        jobs["ticket"] = self.ticket.ctypes.data
+        jobs["values"] = self.values.data_ptr()
+        jobs["scales"] = self.scales.data_ptr()
+        jobs["rows"] = self.rows.data_ptr()
         for name in SCRATCH:
             self.held["job " + name] = [_buffer(scratch[name], dtype=torch.int32) for _ in range(threads)]
             jobs[name] = [buffer.data_ptr() for buffer in self.held["job " + name]]
@@ -99,7 +105,8 @@ class Workspace:
             and np.array_equal(regions["outputs"][children], np.repeat(regions["inputs"], arities))
         ):
             raise ValueError(f"the logits no longer fit the circuit's wiring: their shapes are now {self.shapes}")
-        regions["arity"], regions["children"] = arities, children.ctypes.data + 4 * (arities.cumsum() - arities)
+        regions["arity"] = arities
+        regions["children"] = children.ctypes.data + 4 * (arities.cumsum() - arities)
         return regions
 
     def _scratch_sizes(self, width: int) -> dict[str, int]:
@@ -129,7 +136,8 @@ class Workspace:
         jobs = self.jobs
         jobs["action"] = action
         for wave in waves[::-1] if action == BACKWARD else waves:
-            tasks, self.ticket[0] = len(wave.bounds) - 1, 0
+            tasks = len(wave.bounds) - 1
+            self.ticket[0] = 0
             jobs["order"], jobs["bounds"], jobs["tasks"] = wave.order.ctypes.data, wave.bounds.ctypes.data, tasks
             together(lambda thread: run(jobs, thread, self.regions), range(min(tasks, len(jobs))))
 
@@ -142,8 +150,10 @@ class Workspace:
 
     def backward(self, upstream: np.ndarray, unit: float) -> None:
         """Follow a forward pass with the flows `upstream` * `unit` [batch, heads] into the root."""
-        self.upstream[: len(upstream), : self.circuit.heads], self.jobs["unit"] = upstream, unit
-        self.links[-1], self.regions["linked"][-1] = self.rows[self.regions["slot"][-1]].numpy(), len(upstream)
+        self.upstream[: len(upstream), : self.circuit.heads] = upstream
+        self.jobs["unit"] = unit
+        self.links[-1] = self.rows[self.regions["slot"][-1]].numpy()
+        self.regions["linked"][-1] = len(upstream)
         self.run(BACKWARD)
 
     def _layer(self, number: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -156,9 +166,9 @@ class Workspace:
     def read(self, number: int) -> Value:
         """A copy of a layer's values, as the plain scheme holds them. Without `every_value`, only the root's remain."""
         values, scales, rows = self._layer(number)
-        values, scales = (
-            part.take_along_dim(rows.long(), 1) for part in (values[..., : self.shapes[number][2]], scales)
-        )
+        outputs = self.shapes[number][2]
+        values = values[..., :outputs].take_along_dim(rows.long(), 1)
+        scales = scales.take_along_dim(rows.long(), 1)
         if self.scheme is LogSumExp:
             return values
         return LogScaled(values, scales.float()) if self.scheme is NoFlo else BinaryScaled(values, scales.int())

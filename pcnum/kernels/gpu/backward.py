@@ -23,23 +23,48 @@ def backward(space: Workspace, tables: list[Tensor]) -> None:
     for number in reversed(range(1, len(tables))):
         layer = wiring.shapes[number]
         launch(
-            flow_kernel, layer.regions * tiles(space.batch, ROWS),
-            space.flows[layer.outputs], space.sums[number], space.ratios[number], space.transposed[number],
-            tables[number], space.products[number], wiring.bounds[number], wiring.children[number],
-            space.flows[layer.inputs], layer.first, space.batch,
-            INPUTS=layer.inputs, OUTPUTS=layer.outputs, ROWS=ROWS, COLUMNS=side(layer.inputs),
-            OUTPUT_COLUMNS=side(layer.outputs, 32), DEPTH=DEPTH,
-        )  # fmt: skip
+            flow_kernel,
+            layer.regions * tiles(space.batch, ROWS),
+            space.flows[layer.outputs],
+            space.sums[number],
+            space.ratios[number],
+            space.transposed[number],
+            tables[number],
+            space.products[number],
+            wiring.bounds[number],
+            wiring.children[number],
+            space.flows[layer.inputs],
+            layer.first,
+            space.batch,
+            INPUTS=layer.inputs,
+            OUTPUTS=layer.outputs,
+            ROWS=ROWS,
+            COLUMNS=side(layer.inputs),
+            OUTPUT_COLUMNS=side(layer.outputs, 32),
+            DEPTH=DEPTH,
+        )
 
 
 @triton.jit(do_not_specialize=["first", "batch"])
 def flow_kernel(
-    flows: tl.tensor, sums: tl.tensor, ratios: tl.tensor, transposed: tl.tensor, weights: tl.tensor,
-    products: tl.tensor, bounds: tl.tensor, children: tl.tensor, child_flows: tl.tensor,
-    first: tl.tensor, batch: tl.tensor,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    OUTPUT_COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    flows: tl.tensor,
+    sums: tl.tensor,
+    ratios: tl.tensor,
+    transposed: tl.tensor,
+    weights: tl.tensor,
+    products: tl.tensor,
+    bounds: tl.tensor,
+    children: tl.tensor,
+    child_flows: tl.tensor,
+    first: tl.tensor,
+    batch: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OUTPUT_COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     """One region, for ROWS inputs. A region has one parent, so no two programs write the same flow.
 
     It computes (tWᵀ)ᵀ = W tᵀ from a transposed copy of t. Triton does not swizzle the operands of an IEEE `dot`, so

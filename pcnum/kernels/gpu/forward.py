@@ -33,35 +33,70 @@ def gather(space: Workspace, table: Tensor, normalisers: Tensor | None) -> None:
     leaves = space.wiring.shapes[0]
     width = leaves.outputs
     launch(
-        gather_kernel, leaves.regions * tiles(space.batch, strip(width)),
-        space.codes, table, table if normalisers is None else normalisers, space.values[width], space.scales[width],
-        leaves.regions, space.batch,
-        KIND=space.kind, LOGITS=normalisers is not None, CATEGORIES=leaves.inputs, WIDTH=width,
-        STRIP=strip(width), PADDED=padded(width),
-    )  # fmt: skip
+        gather_kernel,
+        leaves.regions * tiles(space.batch, strip(width)),
+        space.codes,
+        table,
+        table if normalisers is None else normalisers,
+        space.values[width],
+        space.scales[width],
+        leaves.regions,
+        space.batch,
+        KIND=space.kind,
+        LOGITS=normalisers is not None,
+        CATEGORIES=leaves.inputs,
+        WIDTH=width,
+        STRIP=strip(width),
+        PADDED=padded(width),
+    )
 
 
 def apply_layer(space: Workspace, number: int, weights: Tensor) -> None:
     wiring, layer = space.wiring, space.wiring.shapes[number]
     launch(
-        layer_kernel, layer.regions * tiles(space.batch, ROWS),
-        space.values[layer.inputs], space.scales[layer.inputs], wiring.bounds[number], wiring.children[number], weights,
-        space.products[number], space.product_scales[number], space.sums[number],
-        space.values[layer.outputs], space.scales[layer.outputs], layer.first, space.batch,
-        KIND=space.kind, COMPENSATED=isinstance(space.scheme, PowerOfTwo) and bool(space.scheme.compensated),
-        INPUTS=layer.inputs, OUTPUTS=layer.outputs, PADDED_INPUTS=padded(layer.inputs),
-        PADDED_OUTPUTS=padded(layer.outputs), STRIP=strip(max(layer.inputs, layer.outputs)),
-        ROWS=ROWS, COLUMNS=side(layer.outputs), DEPTH=DEPTH,
-    )  # fmt: skip
+        layer_kernel,
+        layer.regions * tiles(space.batch, ROWS),
+        space.values[layer.inputs],
+        space.scales[layer.inputs],
+        wiring.bounds[number],
+        wiring.children[number],
+        weights,
+        space.products[number],
+        space.product_scales[number],
+        space.sums[number],
+        space.values[layer.outputs],
+        space.scales[layer.outputs],
+        layer.first,
+        space.batch,
+        KIND=space.kind,
+        COMPENSATED=isinstance(space.scheme, PowerOfTwo) and bool(space.scheme.compensated),
+        INPUTS=layer.inputs,
+        OUTPUTS=layer.outputs,
+        PADDED_INPUTS=padded(layer.inputs),
+        PADDED_OUTPUTS=padded(layer.outputs),
+        STRIP=strip(max(layer.inputs, layer.outputs)),
+        ROWS=ROWS,
+        COLUMNS=side(layer.outputs),
+        DEPTH=DEPTH,
+    )
 
 
 @triton.jit(do_not_specialize=["variables", "batch"])
 def gather_kernel(
-    codes: tl.tensor, table: tl.tensor, normalisers: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    variables: tl.tensor, batch: tl.tensor,
-    KIND: tl.constexpr, LOGITS: tl.constexpr, CATEGORIES: tl.constexpr, WIDTH: tl.constexpr,
-    STRIP: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
+    codes: tl.tensor,
+    table: tl.tensor,
+    normalisers: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    variables: tl.tensor,
+    batch: tl.tensor,
+    KIND: tl.constexpr,
+    LOGITS: tl.constexpr,
+    CATEGORIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIP: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
     """One variable, for STRIP inputs. The leaves come first in their pool."""
     variable, start = split(tl.program_id(0), batch, STRIP)
     rows, columns = start + tl.arange(0, STRIP)[:, None], tl.arange(0, PADDED)[None, :]
@@ -79,13 +114,29 @@ def gather_kernel(
 
 @triton.jit(do_not_specialize=["first", "batch"])
 def layer_kernel(
-    child_values: tl.tensor, child_scales: tl.tensor, bounds: tl.tensor, children: tl.tensor, weights: tl.tensor,
-    products: tl.tensor, product_scales: tl.tensor, sums: tl.tensor, values: tl.tensor, scales: tl.tensor,
-    first: tl.tensor, batch: tl.tensor,
-    KIND: tl.constexpr, COMPENSATED: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    PADDED_INPUTS: tl.constexpr, PADDED_OUTPUTS: tl.constexpr, STRIP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    child_values: tl.tensor,  # the pool [slots, batch, INPUTS]
+    child_scales: tl.tensor,
+    bounds: tl.tensor,
+    children: tl.tensor,
+    weights: tl.tensor,  # [regions, INPUTS, OUTPUTS]
+    products: tl.tensor,  # [regions, batch, INPUTS]
+    product_scales: tl.tensor,
+    sums: tl.tensor,  # [regions, batch, OUTPUTS]
+    values: tl.tensor,  # the pool [slots, batch, OUTPUTS]
+    scales: tl.tensor,
+    first: tl.tensor,  # the layer's first slot in that pool
+    batch: tl.tensor,
+    KIND: tl.constexpr,
+    COMPENSATED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PADDED_INPUTS: tl.constexpr,
+    PADDED_OUTPUTS: tl.constexpr,
+    STRIP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     """One region, for ROWS inputs: product, matrix, rescale.
 
     The stages want tiles of different shapes, so they meet in `products` and `sums`, which the backward pass needs
@@ -124,9 +175,17 @@ def layer_kernel(
 
 @triton.jit
 def _product(
-    values: tl.tensor, scales: tl.tensor, children: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    rows: tl.tensor, batch: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    values: tl.tensor,
+    scales: tl.tensor,
+    children: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    rows: tl.tensor,
+    batch: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The product of children[begin:end], from left to right, as linear values and their scale."""
     ZERO: tl.constexpr = -INFINITY if KIND == LOG_SUM_EXP else 0.0
     child = tl.load(children + begin)
@@ -155,9 +214,16 @@ def _product(
 
 @triton.jit
 def _weighted_sum(
-    products: tl.tensor, weights: tl.tensor, rows: tl.tensor, batch: tl.tensor, columns: tl.tensor,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, COMPENSATED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    products: tl.tensor,
+    weights: tl.tensor,
+    rows: tl.tensor,
+    batch: tl.tensor,
+    columns: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COMPENSATED: tl.constexpr,
+) -> tl.tensor:
     """(products @ weights)[rows, columns]; if COMPENSATED, in the three parts of `PowerOfTwo.weighted_sum`."""
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     weight_rest, product_rest = total, total

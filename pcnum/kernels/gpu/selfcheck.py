@@ -62,7 +62,8 @@ def compare_values(circuit: Circuit, scheme: Scheme, codes: Tensor) -> None:
             raise Mismatch(f"{what} is not stored as on the plain path")
         # The products are the same, bit for bit. Each side then rounds n times in a sum, and takes an exponential
         # (2 ulp, or 4u), a division, a logarithm (4u of its size) and a sum of logarithms.
-        terms, expected = circuit.tables[number].logits.shape[1] if number else 0, scheme.read(theirs)
+        terms = circuit.tables[number].logits.shape[1] if number else 0
+        expected = scheme.read(theirs)
         allowed = 2 * U * (terms + 8 + 5 * expected.abs().nan_to_num(posinf=0))
         _require_close(what, scheme.read(ours), expected, allowed)
 

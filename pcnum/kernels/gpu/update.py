@@ -24,10 +24,18 @@ def normalise(logits: Tensor, normalisers: Tensor, weights: Tensor | None) -> No
     regions, inputs, outputs = logits.shape
     columns = side(outputs, 32)
     launch(
-        softmax_kernel, regions * tiles(outputs, columns), logits, normalisers, logits if weights is None else weights,
-        WEIGHTS=weights is not None, INPUTS=inputs, OUTPUTS=outputs, ROWS=side(inputs, 256), COLUMNS=columns,
+        softmax_kernel,
+        regions * tiles(outputs, columns),
+        logits,
+        normalisers,
+        logits if weights is None else weights,
+        WEIGHTS=weights is not None,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        ROWS=side(inputs, 256),
+        COLUMNS=columns,
         num_warps=8,
-    )  # fmt: skip
+    )
 
 
 def add_counts(space: Workspace, number: int, weights: Tensor, factor: Tensor, counts: Tensor) -> None:
@@ -52,17 +60,35 @@ def _over_table(kernel: Any, space: Workspace, number: int, *arguments: Tensor) 
     rows, columns, flows = side(table.inputs, 32), side(table.outputs), space.flows[table.outputs]
     products, ratios = (space.products[number], space.ratios[number]) if number else (space.codes, flows)
     launch(
-        kernel, table.regions * tiles(table.inputs, rows) * tiles(table.outputs, columns),
-        *arguments, products, ratios, flows, table.first, table.regions, space.batch,
-        LEAVES=number == 0, INPUTS=table.inputs, OUTPUTS=table.outputs, ROWS=rows, COLUMNS=columns, DEPTH=DEPTH,
-    )  # fmt: skip
+        kernel,
+        table.regions * tiles(table.inputs, rows) * tiles(table.outputs, columns),
+        *arguments,
+        products,
+        ratios,
+        flows,
+        table.first,
+        table.regions,
+        space.batch,
+        LEAVES=number == 0,
+        INPUTS=table.inputs,
+        OUTPUTS=table.outputs,
+        ROWS=rows,
+        COLUMNS=columns,
+        DEPTH=DEPTH,
+    )
 
 
 @triton.jit
 def softmax_kernel(
-    logits: tl.tensor, normalisers: tl.tensor, weights: tl.tensor,
-    WEIGHTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,
+    normalisers: tl.tensor,
+    weights: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """COLUMNS distributions of one region."""
     region, start = split(tl.program_id(0), OUTPUTS, COLUMNS)
     rows, columns = tl.arange(0, ROWS).to(tl.int64)[:, None], start + tl.arange(0, COLUMNS)[None, :]
@@ -85,11 +111,22 @@ def softmax_kernel(
 
 @triton.jit(do_not_specialize=["first", "regions", "batch"])
 def counts_kernel(
-    weights: tl.tensor, factor: tl.tensor, counts: tl.tensor,
-    products: tl.tensor, ratios: tl.tensor, flows: tl.tensor, first: tl.tensor, regions: tl.tensor, batch: tl.tensor,
-    LEAVES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    weights: tl.tensor,
+    factor: tl.tensor,
+    counts: tl.tensor,
+    products: tl.tensor,
+    ratios: tl.tensor,
+    flows: tl.tensor,
+    first: tl.tensor,
+    regions: tl.tensor,
+    batch: tl.tensor,
+    LEAVES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     region, rows, columns = _table_tile(INPUTS, OUTPUTS, ROWS, COLUMNS)
     count, _ = _batch_sums(
         products, ratios, flows, first, regions, batch, region, rows, columns, LEAVES, INPUTS, OUTPUTS, DEPTH
@@ -102,12 +139,25 @@ def counts_kernel(
 
 @triton.jit(do_not_specialize=["first", "regions", "batch"])
 def adam_kernel(
-    logits: tl.tensor, first_moments: tl.tensor, second_moments: tl.tensor, normalisers: tl.tensor,
-    rates: tl.tensor, loss: tl.tensor,
-    products: tl.tensor, ratios: tl.tensor, flows: tl.tensor, first: tl.tensor, regions: tl.tensor, batch: tl.tensor,
-    LEAVES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,
+    first_moments: tl.tensor,
+    second_moments: tl.tensor,
+    normalisers: tl.tensor,
+    rates: tl.tensor,
+    loss: tl.tensor,
+    products: tl.tensor,
+    ratios: tl.tensor,
+    flows: tl.tensor,
+    first: tl.tensor,
+    regions: tl.tensor,
+    batch: tl.tensor,
+    LEAVES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     """The counts, the softmax's backward pass and Adam. The loss has the gradient W * Σ counts - counts."""
     region, rows, columns = _table_tile(INPUTS, OUTPUTS, ROWS, COLUMNS)
     count, total = _batch_sums(
@@ -141,10 +191,20 @@ def _table_tile(
 
 @triton.jit
 def _batch_sums(
-    products: tl.tensor, ratios: tl.tensor, flows: tl.tensor, first: tl.tensor, regions: tl.tensor, batch: tl.tensor,
-    region: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    LEAVES: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    products: tl.tensor,
+    ratios: tl.tensor,
+    flows: tl.tensor,
+    first: tl.tensor,
+    regions: tl.tensor,
+    batch: tl.tensor,
+    region: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    LEAVES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """(pᵀt)[rows, columns], and the flow into each column, which is the sum of its counts.
 
     For LEAVES, `products` holds the codes, t is the flow itself, and a marginalised variable takes none.

@@ -53,8 +53,13 @@ class Wiring:
     def bytes_per_input(self, *, backward: bool) -> int:
         """The size of a `Workspace`, for each input of its batch."""
         leaves, *layers = self.shapes
-        words = leaves.regions + sum(slots * (1 + width * (1 + backward)) for width, slots in self.pools.items())
-        words += sum(layer.regions * (1 + layer.inputs + layer.outputs * (1 + 2 * backward)) for layer in layers)
+        values = sum(slots * width for width, slots in self.pools.items())
+        products = sum(layer.regions * layer.inputs for layer in layers)
+        sums = sum(layer.regions * layer.outputs for layer in layers)
+        scales = self.pools.total() + sum(layer.regions for layer in layers)
+        words = leaves.regions + values + products + sums + scales
+        if backward:
+            words += values + 2 * sums  # the flows, and the ratios in both layouts
         return 4 * words
 
     def _upload(self, indices: np.ndarray) -> Tensor:
@@ -86,9 +91,10 @@ class Workspace:
         self.products = {number: empty(layer.regions, layer.inputs) for number, layer in layers}
         self.product_scales = {number: empty(layer.regions, 1, scale) for number, layer in layers}
         self.sums = {number: empty(layer.regions, layer.outputs) for number, layer in layers}
-        self.flows = {width: empty(slots, width) for width, slots in pools if backward}
-        self.ratios = {number: empty(layer.regions, layer.outputs) for number, layer in layers if backward}
-        self.transposed = {number: ratio.new_empty(ratio.mT.shape) for number, ratio in self.ratios.items()}
+        if backward:
+            self.flows = {width: empty(slots, width) for width, slots in pools}
+            self.ratios = {number: empty(layer.regions, layer.outputs) for number, layer in layers}
+            self.transposed = {number: ratio.new_empty(ratio.mT.shape) for number, ratio in self.ratios.items()}
 
     def value(self, number: int) -> Value:
         """A view of a layer's values, in the scheme's own type."""
