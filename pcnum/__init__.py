@@ -3,45 +3,64 @@
 from importlib import import_module
 from types import ModuleType
 
+from pcnum import kernels as kernels  # which offers itself to the core
 from pcnum import moved as moved
+from pcnum.api.functions import (
+    audit,
+    certified_log_likelihood,
+    choose_precision,
+    conditional_log_likelihood,
+    dropout_moments,
+    dropout_posterior,
+    dropout_samples,
+    error_bound,
+    examine,
+    impute,
+    layer_values,
+    log_likelihood,
+    monte_carlo_posterior,
+    posterior,
+    probe,
+    probe_moments,
+    reference_layers,
+    reference_log_likelihood,
+)
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.precision import DTYPES
-from pcnum.arithmetic.queries import bits_per_dimension, conditional_log_likelihood, layer_values, log_likelihood
-from pcnum.arithmetic.sampling import impute, sample
+from pcnum.arithmetic.queries import bits_per_dimension
+from pcnum.arithmetic.sampling import sample
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.columns import Columns
+from pcnum.circuit.columns import Columns, DataWarning
 from pcnum.circuit.hardware import describe
-from pcnum.circuit.leaves import Gaussians
+from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians
 from pcnum.circuit.ratspn import rat_spn
 from pcnum.circuit.structures import Tree, image_tree, table_tree
 from pcnum.datasets import load_dataset, load_photos
 from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.tables import Data, circuit_for, read_data
-from pcnum.referee.audit.audit import audit
 from pcnum.referee.audit.report import Finding, Report
-from pcnum.referee.bounds import error_bound
-from pcnum.referee.choice import Choice, choose_precision
-from pcnum.referee.probe import Examination, examine, probe
-from pcnum.reference.certified import Enclosure, certified_log_likelihood
-from pcnum.reference.exact import reference_layers, reference_log_likelihood
+from pcnum.referee.choice import Choice
+from pcnum.referee.probe import Examination
+from pcnum.reference.certified import Enclosure
 from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
 from pcnum.training.fit import fit
 from pcnum.training.smoothing import Smoothing
-from pcnum.uncertainty.moments import DropoutMoments, dropout_moments
-from pcnum.uncertainty.monte_carlo import dropout_samples, monte_carlo_posterior
-from pcnum.uncertainty.posteriors import Posterior, dropout_posterior, lognormal_posterior, posterior, taylor_posterior
-from pcnum.uncertainty.probe import probe_moments
+from pcnum.uncertainty.moments import DropoutMoments
+from pcnum.uncertainty.posteriors import Posterior, lognormal_posterior, taylor_posterior
 
 __all__ = [
+    "Binomials",
+    "Categoricals",
     "Choice",
     "Circuit",
     "Columns",
     "DTYPES",
     "Data",
+    "DataWarning",
     "DropoutMoments",
     "EM",
     "EdgeLogSumExp",

@@ -19,7 +19,7 @@ MOVED = {
     "files": "io.files",
     "gallery": "publishing.gallery",
     "hardware": "circuit.hardware",
-    "inference": "arithmetic.queries",
+    "inference": "api.functions",
     "limits": "circuit.limits",
     "model": "circuit",
     "model.cirkit": "io.cirkit",

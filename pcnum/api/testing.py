@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcnum.api.functions import audit
 from pcnum.circuit.circuit import Circuit
-from pcnum.referee.audit.audit import audit
 from pcnum.referee.audit.report import Report
 
 

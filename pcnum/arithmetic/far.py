@@ -1,4 +1,4 @@
-"""Gaussian leaves for inputs so far out that a float64 log-density has no decimals left.
+"""Leaves for inputs so far out that a float64 log-density has no decimals left.
 
 At x = 1e8 under N(0, 1), the log-density is -5e15, and float64 resolves it to one nat. That is plenty for log p. A
 posterior, a conditional or a gradient depends on differences between such numbers, so there they must be exact.
@@ -12,42 +12,33 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import DIGIT_BITS, Extended, ExtendedRange
-from pcnum.arithmetic.gaussians import log_densities
+from pcnum.circuit.leaves import Leaves
 
 _RESOLVED = 2.0**32  # the sum of the leaves' logarithms that float64 still resolves to a millionth of a nat
 _DECIMALS = 150  # a log-density is within 1e127
 
 
-def far_leaves(scopes: Tensor, weights: Tensor, x: Tensor, dtype: torch.dtype) -> Extended:
+def far_leaves(leaves: Leaves, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Extended:
     """The leaves' values, as `ExtendedRange` makes them, with every digit in the exponents of the far ones."""
-    scheme, logs = ExtendedRange(), log_densities(scopes, weights, x, torch.float64)
-    far = logs.detach() < -_RESOLVED / len(scopes)
+    scheme, logs = ExtendedRange(), leaves.log_values(weights, codes, torch.float64)
+    far = (logs < -_RESOLVED / len(logs)) & (logs > -math.inf)
     if not far.any():
         return scheme.leaf_from_log(logs, dtype)
-    region, row, component = far.nonzero().unbind(1)
-    values = x.detach()[row[:, None], scopes[region]].masked_fill(scopes[region] < 0, math.nan)
-    means, variances = weights.detach()[region, :, component].chunk(2, 1)
+    places = region, row, component = far.nonzero().unbind(1)
+    parameters, values = weights.detach()[region, :, component], leaves.inputs(codes.detach())[region, row]
+    halvings, rests = [], []
     with decimal.localcontext(decimal.Context(prec=_DECIMALS)):
         log_2 = Decimal(2).ln()
-        leaves = zip(values.tolist(), means.tolist(), variances.tolist(), strict=True)
-        halvings, rests = zip(*(_split(*leaf, log_2) for leaf in leaves), strict=True)
-    places = range(max(halvings).bit_length() // DIGIT_BITS, -1, -1)
-    digits = [[-((count >> (DIGIT_BITS * place)) % 2**DIGIT_BITS) for place in places] for count in halvings]
-    exponent = logs.new_zeros(*logs.shape, len(places)).index_put((region, row, component), _like(logs, digits))
+        for *leaf, rounded in zip(*(t.tolist() for t in (region, parameters, values, logs.detach()[far])), strict=True):
+            count, rest = divmod(-(leaves.precise_log(*leaf) or Decimal(rounded)), log_2)
+            halvings.append(int(count))
+            rests.append(-float(rest))
+    shifts = range(max(halvings).bit_length() // DIGIT_BITS * DIGIT_BITS, -1, -DIGIT_BITS)
+    digits = [[-((count >> shift) % 2**DIGIT_BITS) for shift in shifts] for count in halvings]
+    exponent = logs.new_zeros(*logs.shape, len(shifts)).index_put(places, _like(logs, digits))
     slopes = (logs - logs.detach())[far]  # 0, with the derivatives of the log-densities
-    near = scheme.leaf_from_log(logs.index_put((region, row, component), _like(logs, rests) + slopes), dtype)
+    near = scheme.leaf_from_log(logs.index_put(places, _like(logs, rests) + slopes), dtype)
     return scheme.product([near, Extended(torch.ones_like(near.mantissa), exponent)])
-
-
-def _split(values: list[float], means: list[float], variances: list[float], log_2: Decimal) -> tuple[int, float]:
-    """A whole number n and a small rest, such that the log-density is rest - n log 2."""
-    squares, constant = Decimal(0), 0.0
-    for value, mean, variance in zip(values, means, variances, strict=True):
-        if not math.isnan(value):
-            squares += (Decimal(value) - Decimal(mean)) ** 2 / Decimal(variance)
-            constant -= math.log(2 * math.pi * variance) / 2
-    halvings, rest = divmod(squares / 2, log_2)
-    return int(halvings), constant - float(rest)
 
 
 def _like(logs: Tensor, numbers: object) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,33 +10,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
-from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
+from pcnum.arithmetic.paths import choose_evaluator
+from pcnum.arithmetic.plain import PlainEvaluator
+from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
 from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 
-Chooser = Callable[[Circuit, Scheme, torch.dtype], Evaluator]
-
 
 @dataclass
 class Query:
-    """One evaluation. Without a `scheme` it is the default's, within `tolerance`. `choose` may offer a kernel."""
+    """One evaluation. Without a `scheme` it is the default's, within `tolerance`."""
 
     circuit: Circuit
     evidence: Evidence
     scheme: Scheme | None
     dtype: torch.dtype
-    choose: Chooser
+    path: str = "auto"
     tf32: bool = False
     tolerance: Tolerance = Tolerance()
     answered: Sequence[np.ndarray] = ()  # once it has run, the rows that each evaluator answered for
     far: bool = False  # and whether the default met a row that is far out
 
+    def __post_init__(self) -> None:
+        self.dtype = as_dtype(self.dtype)
+        if self.scheme is not None:
+            check_scheme(self.scheme)
+        if self.tf32 and self.path == "fast":
+            raise ValueError("the fast path never uses TF32; leave out either tf32=True or path='fast'")
+        if self.tf32 and self.path == "auto":
+            self.path = "plain"
+
     def run(self, x: Any = None) -> Tensor:
         """Float64 [batch, heads]. If `x`, which the evidence was read from, is a tensor, it gets a gradient."""
-        real = isinstance(x, Tensor) and x.is_floating_point() and not self.circuit.categories
+        real = isinstance(x, Tensor) and x.is_floating_point() and not self.circuit.leaves.all_discrete
         inputs = x if real and not torch.masked.is_masked_tensor(x) else None
         tensors = [inputs, *(table.logits for table in self.circuit.tables)]
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
@@ -45,7 +53,7 @@ class Query:
 
     def values(self, logits: Sequence[Tensor]) -> Tensor:
         circuit, evidence = _with_logits(self.circuit, logits), self.evidence
-        first = self.choose(circuit, self.scheme or PowerOfTwo(), self.dtype)
+        first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         if self.scheme is None:
             log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance)
             self.far = bool(is_far(log_p).any())
@@ -59,7 +67,7 @@ class Query:
     def gradients(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
         """In `x` if it is given, then in each table's logits. Each block is evaluated again, in bounded memory."""
         circuit = _with_logits(self.circuit, logits)
-        first = self.choose(circuit, self.scheme or PowerOfTwo(), self.dtype)
+        first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         plan = attempts(circuit, first, self.dtype, gradients=True) if self.scheme is None else [(first, self.dtype)]
         slopes = None if x is None else x.new_zeros(len(x), circuit.variables)
         totals: list[Tensor | None] = [None] * len(logits)
@@ -120,7 +128,7 @@ class _LogLikelihood(torch.autograd.Function):
         ctx.save_for_forward(x, *logits)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, (x, *logits) = ctx.query, ctx.saved_tensors  # which raises if they have changed since
         with strict(query.circuit.device, tf32=query.tf32):
             if not torch.is_grad_enabled():
@@ -131,7 +139,7 @@ class _LogLikelihood(torch.autograd.Function):
         return None, *gradients
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
         """The gradient is linear in `upstream`, so its own gradient there is the forward derivative."""
         query, (x, *logits) = ctx.query, ctx.saved_tensors
 
@@ -186,5 +194,5 @@ def _with_logits(circuit: Circuit, logits: Sequence[Tensor]) -> Circuit:
         return circuit
     twin = copy.deepcopy(circuit, {id(part): part for part in (*circuit.parameters(), *circuit.buffers())})
     for table, given in zip(twin.tables, logits, strict=True):
-        table._parameters["logits"] = given  # type: ignore[assignment]
+        vars(table)["_parameters"] = {"logits": given}
     return twin

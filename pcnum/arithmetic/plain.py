@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.gaussians import log_densities
-from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.schemes import Scheme, log
 from pcnum.arithmetic.values import Value, assemble, parts
-from pcnum.arithmetic.walk import apply_layer, gather_leaves, walk
+from pcnum.arithmetic.walk import apply_layer, walk
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import block_rows, require_memory
 
 _FLOAT16_BLOCK = 2**10  # inputs; a sum weight's gradient grows with their number, and float16 ends below 2**16
@@ -48,60 +47,39 @@ def block_size(circuit: Circuit, scheme: Scheme) -> int:
     """How many inputs the plain walk takes at once."""
     sizes = [circuit.leaves.logits[:, 0].numel()]
     sizes += [layer.logits.numel() if scheme.per_edge else layer.logits[:, 0].numel() for layer in circuit.layers]
-    if not circuit.short_form:  # a region's inputs outnumber its outputs
+    if not circuit.is_categorical_elementwise:  # a region's inputs outnumber its outputs
         sizes += [table.logits[..., 0].numel() for table in circuit.tables]
     return block_rows(max(sizes), circuit.device)
 
 
-def stored_one(scheme: Scheme, like: Value) -> Value:
-    """What a marginalised leaf holds: the probability 1, stored as `like` is."""
-    first = parts(like)[0]
-    return scheme.store(torch.ones((), dtype=torch.float64, device=first.device), first.dtype)
-
-
-def store_tables(circuit: Circuit, scheme: Scheme, tables: Iterable[Tensor], dtype: torch.dtype) -> list[Value]:
-    """The tables as the scheme keeps them. Means and variances stay in float64, and their densities are rounded."""
-    return [
-        weights if isinstance(table, GaussianLeaves) else scheme.store(weights, dtype)
-        for table, weights in zip(circuit.tables, tables, strict=True)
-    ]
-
-
 def log_leaves(circuit: Circuit, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
     """The leaves' float64 logarithms [regions, batch, components], good enough to be rounded to `dtype`."""
-    if isinstance(circuit.leaves, GaussianLeaves):
-        return log_densities(circuit.leaves.scopes, weights, codes.to(circuit.device), dtype)
-    return gather_leaves(weights, codes.to(circuit.device), 1.0).log()
-
-
-def stored_walk(circuit: Circuit, scheme: Scheme, stored: Sequence[Value], codes: Tensor) -> Iterator[Value]:
-    """The walk, from the stored tables of the leaves and the layers."""
-    if isinstance(circuit.leaves, GaussianLeaves):
-        leaves = leaf_values(circuit, scheme, parts(stored[1])[0].dtype, stored[0], codes)
-    else:
-        pairs = zip(parts(stored[0]), parts(stored_one(scheme, stored[0])), strict=True)
-        picked = [gather_leaves(table, codes.to(circuit.device), one) for table, one in pairs]
-        leaves = scheme.leaf(assemble(stored[0], picked))
-    return walk(circuit, scheme, leaves, stored[1:])
+    return circuit.leaves.log_values(weights, codes.to(circuit.device), dtype)
 
 
 def leaf_values(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, weights: Tensor, codes: Tensor) -> Value:
-    """The leaves' value, from a table that is not stored yet.
+    """The leaves' value, from weights that are not stored yet.
 
-    The leaves are picked first and stored after, so their gradients add up over the inputs in the table's own dtype.
-    A 16-bit sum would stall or overflow on an image's background alone.
+    A table's rows are picked first and stored after, so their gradients add up over the inputs in the table's own
+    dtype. A 16-bit sum would stall or overflow on an image's background alone.
     """
-    if isinstance(circuit.leaves, GaussianLeaves):
-        return scheme.leaf_from_log(log_leaves(circuit, weights, codes, dtype), dtype)
-    return scheme.leaf(scheme.store(gather_leaves(weights, codes.to(circuit.device), 1.0), dtype))
+    leaves, codes = circuit.leaves, codes.to(circuit.device)
+    marginal = scheme.marginal(leaves, weights)
+    if leaves.tabulated:
+        return scheme.leaf(scheme.store(look_up(weights, codes, marginal), dtype))
+    logs = leaves.log_values(weights, codes, dtype)
+    if (marginal != 1).any():
+        factors = log(marginal).expand(*leaves.scopes.shape, logs.shape[2])[:, None]
+        logs = logs + torch.where(leaves.marginalised(codes)[..., None], factors, 0).sum(2)
+    return scheme.leaf_from_log(logs, dtype)
 
 
-def gradient_walk(
-    circuit: Circuit, scheme: Scheme, dtype: torch.dtype, tables: Sequence[Tensor], codes: Tensor
+def walk_from_weights(
+    circuit: Circuit, scheme: Scheme, dtype: torch.dtype, weights: Sequence[Tensor], codes: Tensor
 ) -> Iterator[Value]:
-    """The same values as `stored_walk`, from weights that are not stored yet."""
-    leaves = leaf_values(circuit, scheme, dtype, tables[0], codes)
-    return walk(circuit, scheme, leaves, [scheme.store(table, dtype) for table in tables[1:]])
+    """Every layer's values, from the weights of the leaves and of each layer. Autograd can follow them."""
+    leaves = leaf_values(circuit, scheme, dtype, weights[0], codes)
+    return walk(circuit, scheme, leaves, [scheme.store(table, dtype) for table in weights[1:]])
 
 
 def read_root(scheme: Scheme, values: Iterable[Value]) -> Tensor:
@@ -123,22 +101,33 @@ class PlainEvaluator:
         self.sizes = [table.logits.numel() for table in circuit.tables]
 
     @cached_property
-    def stored(self) -> list[Value]:
+    def stored(self) -> list[Any]:
+        """What is kept of the leaves' weights, then each layer's stored weights."""
         size = self.dtype.itemsize * sum(self.sizes) + 24 * max(self.sizes)
         require_memory(size, "evaluating this circuit on the plain path", self.circuit.device)
         self.circuit.check_parameters()
         with torch.no_grad():
-            weights = (table.weights() for table in self.circuit.tables)
-            return store_tables(self.circuit, self.scheme, weights, self.dtype)
+            leaves: Any = self.circuit.leaves.weights()
+            if self.circuit.leaves.tabulated:
+                marginal = self.scheme.marginal(self.circuit.leaves, leaves)
+                leaves = self.scheme.store(leaves, self.dtype), self.scheme.store(marginal, self.dtype)
+            return [leaves, *(self.scheme.store(layer.weights(), self.dtype) for layer in self.circuit.layers)]
 
     def root(self, codes: Tensor) -> Tensor:
         return read_root(self.scheme, self.values(codes))
 
     def values(self, codes: Tensor) -> Iterator[Value]:
-        return stored_walk(self.circuit, self.scheme, self.stored, codes)
+        if self.circuit.leaves.tabulated:
+            table, marginal = self.stored[0]
+            pairs = zip(parts(table), parts(marginal), strict=True)
+            picked = [look_up(part, codes.to(self.circuit.device), fill) for part, fill in pairs]
+            leaves = self.scheme.leaf(assemble(table, picked))
+        else:
+            leaves = self.leaves(self.stored[0], codes)
+        return walk(self.circuit, self.scheme, leaves, self.stored[1:])
 
     def layer(self, number: int, earlier: Sequence[Value]) -> Value:
-        return apply_layer(self.scheme, self.circuit.layers[number - 1], self.stored[number], earlier)
+        return apply_layer(self.scheme, self.circuit.layer(number), self.stored[number], earlier)
 
     def leaves(self, weights: Tensor, codes: Tensor) -> Value:
         return leaf_values(self.circuit, self.scheme, self.dtype, weights, codes)

@@ -1,7 +1,6 @@
 """Likelihoods, marginals and conditionals."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ from torch import Tensor
 
 from pcnum.arithmetic.extended import log_ratio, relative_logs
 from pcnum.arithmetic.gradients import Query
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
 from pcnum.arithmetic.trusted import FAR, ExtendedEvaluator, Tolerance, is_far, rounding_error, row_blocks
 from pcnum.arithmetic.values import Value
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence, mask_like
+from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory, whole_number
-from pcnum.kernels import choose_evaluator
 
 POWER_OF_TWO = PowerOfTwo()
 
@@ -62,22 +61,7 @@ def log_likelihood(
         0.75
     """
     evidence = Evidence(circuit, x, observed)
-    return make_query(circuit.on(device), evidence, scheme, dtype, path, tf32).run(x).squeeze(1)
-
-
-def make_query(
-    circuit: Circuit,
-    evidence: Evidence,
-    scheme: Scheme | None,
-    dtype: torch.dtype,
-    path: str = "auto",
-    tf32: bool = False,
-) -> Query:
-    """An evaluation of checked evidence, by the kernels if `path` allows them."""
-    if tf32 and path == "fast":
-        raise ValueError("the fast path never uses TF32; leave out either tf32=True or path='fast'")
-    choose = partial(choose_evaluator, path="plain" if tf32 and path == "auto" else path)
-    return Query(circuit, evidence, None if scheme is None else check_scheme(scheme), as_dtype(dtype), choose, tf32)
+    return Query(circuit.on(device), evidence, scheme, dtype, path, tf32).run(x).squeeze(1)
 
 
 def conditional_log_likelihood(
@@ -115,17 +99,17 @@ def conditional_log_likelihood(
         0.82
     """
     evidence = Evidence(circuit, x, observed)
-    condition = evidence.known(mask_like(evidence.x, given, circuit, "given"))
+    condition = evidence.mask(given, "given")
     above = Evidence(circuit, evidence.x, None if evidence.observed is None else evidence.observed | condition)
     below, circuit = Evidence(circuit, evidence.x, condition), circuit.on(device)
-    denominator = make_query(circuit, below, scheme, dtype, path, tf32).run(x)
+    denominator = Query(circuit, below, scheme, dtype, path, tf32).run(x)
     impossible = (denominator == -math.inf).nonzero()
     if len(impossible):
         raise ValueError(
             f"the given values of x[{int(impossible[0, 0])}] have probability 0{f' in {scheme.name}' if scheme else ''}"
             ", so there is no conditional on them"
         )
-    result = make_query(circuit, above, scheme, dtype, path, tf32).run(x) - denominator
+    result = Query(circuit, above, scheme, dtype, path, tf32).run(x) - denominator
     if scheme is None and as_dtype(dtype).itemsize > 2:
         sure = Tolerance().allows(2 * rounding_error(circuit, as_dtype(dtype)), result) & (denominator.abs() < FAR)
         rows = np.flatnonzero((~sure & (result > -math.inf)).any(1).tolist())
@@ -159,7 +143,7 @@ def weighted_heads(
 
     With no scheme, the differences between the heads are within the tolerance, however unlikely the input is.
     """
-    query = make_query(circuit, evidence, scheme, dtype, path, tf32)
+    query = Query(circuit, evidence, scheme, dtype, path, tf32)
     query.tolerance = Tolerance(Tolerance.nats / 2, share=0)
     joint = query.run() + log_weights
     rows = np.flatnonzero(is_far(joint).tolist())

@@ -14,8 +14,8 @@ from pcnum.arithmetic.walk import products
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import MAX_SEED, require_memory, whole_number
+from pcnum.circuit.weights import draw_outcome
 
 _BLOCK_VALUES = 2**22  # the same on every device, since the draws of a seed depend on it
 
@@ -53,7 +53,7 @@ def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, hea
         seed, head: As in `sample`.
 
     Returns:
-        A tensor shaped like `x`: int64 for categories, and float64 for real numbers.
+        A tensor shaped like `x`: int64 if all variables are discrete, and else float64.
 
     Example:
         >>> twins = [[[1.0, 0.0], [0.0, 1.0]]] * 2
@@ -66,12 +66,12 @@ def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, hea
     generator = torch.Generator(circuit.device).manual_seed(whole_number("seed", seed, 0, MAX_SEED))
     require_memory(8 * evidence.x.size, f"completing {len(evidence):,} inputs", circuit.device)
     evaluator = ExtendedEvaluator(circuit)
-    kind = torch.int64 if circuit.categories else torch.float64
+    kind = torch.int64 if circuit.leaves.all_discrete else torch.float64
     drawn = torch.empty(len(evidence), circuit.variables, dtype=kind, device=circuit.device)
     widest = max(table.logits[..., 0].numel() for table in circuit.tables)
     for rows in evidence.slices(max(1, _BLOCK_VALUES // widest)):
         codes = evidence.codes(rows).to(circuit.device)
-        missing = evidence.missing(codes)
+        missing = (codes == evidence.missing) | codes.isnan()
         # Without evidence every value is log 1, whatever the input.
         values = list(evaluator.values(codes[:1] if missing.all() else codes))
         impossible = (values[-1].mantissa[0, :, head] == 0).nonzero()
@@ -99,7 +99,7 @@ def _descend(
 
     for number, layer in reversed(list(enumerate(circuit.layers, start=1))):
         terms = evaluator.scheme.product([rows(number), products(evaluator.scheme, layer, values)])
-        picked = _draw(relative_logs(terms), rng)
+        picked = draw_outcome(relative_logs(terms), rng)
         children = layer.child_regions.reshape(len(picked), -1, layer.child_regions.shape[-1])
         region, partition, place = (torch.from_numpy(i).to(circuit.device) for i in np.nonzero(children >= 0))
         output, through = picked[region], reached[circuit.starts[number] + region]
@@ -110,16 +110,6 @@ def _descend(
         below = torch.from_numpy(children[children >= 0]).to(circuit.device)
         chosen.index_add_(0, below, output * through)
         reached.index_add_(0, below, through)
-    if not isinstance(circuit.leaves, GaussianLeaves):
-        return _draw(rows(0).log(), rng)
-    means, variances = rows(0).chunk(2, 2)
-    draws = torch.normal(means, variances.sqrt(), generator=rng) * reached[: len(means), :, None]
+    draws = circuit.leaves.draw(rows(0), rng) * reached[: circuit.starts[1], :, None]
     scopes = circuit.leaves.scopes
     return draws.new_zeros(circuit.variables, count).index_add_(0, scopes[scopes >= 0], draws.mT[scopes >= 0])
-
-
-def _draw(log_weights: Tensor, rng: torch.Generator) -> Tensor:
-    cumulative = log_weights.softmax(-1).cumsum(-1)
-    total = cumulative[..., -1:]
-    uniform = torch.rand(total.shape, generator=rng, dtype=total.dtype, device=total.device)
-    return (cumulative < (1 - uniform) * total).sum(-1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.values import Value, repeat_components
+from pcnum.circuit.leaves import Leaves
 
 
 class Exact(NamedTuple):
@@ -48,8 +49,15 @@ class Scheme(ABC):
         """The value of the stored probabilities [variables, batch, components] of the observed categories."""
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Value:
-        """The value of a Gaussian leaf, from its float64 logarithm. By default the density is stored, if it fits."""
+        """The value of a computed leaf, such as a Gaussian, from its float64 logarithm. By default it is stored."""
         return self.leaf(self.store(log_density.exp(), dtype))
+
+    def marginal(self, leaves: Leaves, weights: Tensor) -> Tensor:
+        """The factor that a variable gives its leaves if it is not observed: one, or [regions, width, components].
+
+        Summing over the variable gives exactly 1. A scheme that maximises returns `leaves.modes(weights).heights`.
+        """
+        return weights.new_ones(())
 
     @abstractmethod
     def product(self, children: Sequence[Value]) -> Value:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,6 @@ from pcnum.arithmetic.schemes import BinaryScaled, ExponentOverflow, PowerOfTwo
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import block_rows, require_memory
 
 FAR = 2.0**30
@@ -45,7 +45,7 @@ def is_far(log_p: Tensor) -> Tensor:
 
 
 def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
-    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows. docs/schemes.md has the count."""
+    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows. docs/default.md has the count."""
     roundings = 2.0 * circuit.starts[1]
     for layer in circuit.layers:
         regions, terms, _ = layer.logits.shape
@@ -79,7 +79,7 @@ class _Ceilings:
 def watched_root(circuit: Circuit, values: Sequence[BinaryScaled]) -> Tensor:
     """Log-likelihoods from `PowerOfTwo`'s values in every layer, with NaN for a row that underflow could change."""
     ceilings = values[0].exponent.double() + 1
-    if circuit.categories:  # a probability is rounded before it is scaled
+    if circuit.leaves.tabulated:  # a probability is rounded before it is scaled
         ceilings = torch.zeros_like(ceilings)
     *_, ceiling = walk(circuit, _Ceilings(), ceilings, values[1:])
     return PowerOfTwo().read(values[-1])[0].masked_fill(ceiling[0].isnan(), math.nan)
@@ -92,7 +92,7 @@ class ExtendedEvaluator(PlainEvaluator):
         super().__init__(circuit, ExtendedRange(), dtype)
 
     @cached_property
-    def stored(self) -> list[Tensor | Extended]:
+    def stored(self) -> list[Any]:
         """The leaves' float64 table, of which a few rows use little, then each layer's stored weights."""
         size = 8 * sum(self.sizes) + 8 * sum(self.sizes[1:]) + 32 * max(self.sizes)
         require_memory(size, "evaluating this circuit with an exponent for each value", self.circuit.device)
@@ -102,9 +102,9 @@ class ExtendedEvaluator(PlainEvaluator):
             return [self.circuit.leaves.weights(), *layers]
 
     def leaves(self, weights: Tensor, codes: Tensor) -> Extended:
-        if isinstance(self.circuit.leaves, GaussianLeaves):
-            return far_leaves(self.circuit.leaves.scopes, weights, codes.to(self.circuit.device), self.dtype)
-        return super().leaves(weights, codes)
+        if self.circuit.leaves.tabulated:
+            return super().leaves(weights, codes)
+        return far_leaves(self.circuit.leaves, weights, codes.to(self.circuit.device), self.dtype)
 
     def values(self, codes: Tensor) -> Iterator[Extended]:
         return walk(self.circuit, self.scheme, self.leaves(self.stored[0], codes), self.stored[1:])

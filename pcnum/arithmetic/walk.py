@@ -11,6 +11,7 @@ from torch import Tensor
 from pcnum.arithmetic.values import Value, assemble, join, map_parts, parts
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import ElementwiseLayer, Layer
+from pcnum.circuit.weights import select
 
 
 class Arithmetic(Protocol):
@@ -23,25 +24,6 @@ class Arithmetic(Protocol):
     def concatenate(self, partitions: Sequence[Any]) -> Any: ...
 
     def layer_sums(self, stored: Any, products: Any) -> Value: ...
-
-
-def select(table: Tensor, index: Tensor) -> Tensor:
-    """The rows `index` of `table`, with a gradient that is the same in every run.
-
-    Where an index repeats, CUDA adds up the gradient of `index_select` in any order, and that of indexing after a sort.
-    """
-    return table[index].contiguous() if table.is_cuda else table.index_select(0, index)
-
-
-def gather_leaves(table: Tensor, codes: Tensor, one: Tensor | float) -> Tensor:
-    """The rows [variables, batch, ...] of `table` that the codes pick, and `one` where they marginalise."""
-    variables, categories, *rest = table.shape
-    marginalised = codes.T.eq(categories).contiguous()
-    rows = codes.T.masked_fill(marginalised, 0) + categories * torch.arange(variables, device=codes.device)[:, None]
-    picked = select(table.flatten(0, 1), rows.reshape(-1)).view(variables, -1, *rest)
-    if not marginalised.any():
-        return picked
-    return torch.where(marginalised.view(*rows.shape, *[1] * len(rest)), one, picked)
 
 
 def products(scheme: Arithmetic, layer: Layer, earlier: Sequence[Value]) -> Value:

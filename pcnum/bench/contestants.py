@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
@@ -18,7 +19,7 @@ from pcnum.bench import cirkit_model
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.kernels import FAST_SCHEMES, choose_evaluator
+from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.timing import timed
 from pcnum.training.adam import Adam
 from pcnum.training.fit import fit

@@ -12,7 +12,8 @@ import pcnum
 from pcnum.bench.fresh import call_fresh, rise_in_memory
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.workload import DATASET
-from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 from pcnum.referee.timing import quartiles, race, timed
 

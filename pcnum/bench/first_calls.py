@@ -12,7 +12,7 @@ from pcnum.bench.contestants import SCHEMES, Disagreement, Ours, check_entries, 
 from pcnum.bench.fresh import first_results, run_fresh
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.workload import CPU, Workload
-from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 from pcnum.referee.timing import timed
 from pcnum.reference.certified import certified_log_likelihood

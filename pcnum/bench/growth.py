@@ -11,7 +11,7 @@ from pcnum.bench.fresh import evaluation_memory, run_fresh
 from pcnum.bench.report import stages, stamp
 from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
-from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 
 COLUMNS = [

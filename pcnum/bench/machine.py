@@ -9,7 +9,7 @@ import torch
 
 from pcnum.arithmetic.precision import strict
 from pcnum.bench.workload import Workload
-from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import require_memory, whole_number
 from pcnum.referee.timing import timed
 

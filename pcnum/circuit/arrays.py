@@ -1,11 +1,20 @@
 """Users' tensors, arrays and nested lists as NumPy arrays. A value under a mask is never read."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.masked import MaskedTensor
+
+
+@dataclass(frozen=True)
+class TableValues:
+    """What the core sees of a table that has been read. `present` is False at its missing cells, or None."""
+
+    values: np.ndarray
+    present: np.ndarray | None
 
 
 def as_numpy(array: Any, name: str) -> np.ndarray:
@@ -24,6 +33,8 @@ def values_and_mask(array: Any, name: str) -> tuple[np.ndarray, np.ndarray | Non
 
     A masked entry's value is given as 0.
     """
+    if isinstance(array, TableValues):
+        return array.values, array.present
     result = to_array(array, name)
     if result.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, not {result.dtype}")

@@ -2,8 +2,9 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -13,20 +14,19 @@ from torch import Tensor, nn
 
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.columns import Columns
-from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList, Table, is_correction, to_logits
-from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Gaussians
+from pcnum.circuit.hardware import default_device, resolve_device
+from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList
+from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Leaves, leaves_from_arrays
 from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, require_memory, whole_number
 from pcnum.circuit.state import MARK, StateMismatch, prepare_loading, structure_mark
 from pcnum.circuit.structures import Tree
-from pcnum.circuit.validation import check_distributions, check_gaussians, check_structure
-from pcnum.io.files import StrPath, read_tensors, write_tensors
+from pcnum.circuit.validation import check_structure
+from pcnum.circuit.weights import WeightTable, is_correction, to_logits
 
 if TYPE_CHECKING:
     from pcnum.arithmetic.schemes import Scheme
 
 Arrays = tuple[Any, list[tuple[Any, ...]]]
-FORMAT, VERSION = "pcnum circuit", 1
-_NO_DISTRIBUTION = "the logits hold NaN or +inf, or are all -inf"
 
 
 class Circuit(nn.Module):
@@ -38,7 +38,8 @@ class Circuit(nn.Module):
 
     Args:
         tree: Which regions are the children of which.
-        tables: The logits and the correction (or None) of the leaves, then of each layer.
+        tables: The logits and the correction (or None) of the leaves, then of each layer. Finished `Leaves` may
+            stand in the first place. Otherwise the leaves are categorical, or Gaussian if the tree has scopes.
         variance_range: The least and the largest variance of a Gaussian leaf, or None for no limits.
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
@@ -49,29 +50,31 @@ class Circuit(nn.Module):
     def __init__(
         self,
         tree: Tree,
-        tables: Sequence[tuple[Tensor, Tensor | None]],
+        tables: Sequence[Any],
         *,
         variance_range: tuple[float, float] | None = None,
     ) -> None:
         super().__init__()
-        check_structure([tuple(logits.mT.shape) for logits, _ in tables], tree)
+        leaves, *layers = tables
+        if not isinstance(leaves, Leaves) and tree.scopes is None:
+            leaves = CategoricalLeaves(*leaves)
+        elif not isinstance(leaves, Leaves):
+            leaves = GaussianLeaves(leaves[0], None, tree.scopes, variance_range)
+        tables = [(leaves.logits, leaves.correction), *layers]
+        _check_graph(leaves, [tuple(logits.mT.shape) for logits, _ in layers], tree)
         for number, (logits, factors) in enumerate(tables):
             if factors is not None and not (factors.shape == logits.shape and is_correction(factors)):
                 raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
-        self.variables = len(tables[0][0]) if tree.scopes is None else int(tree.scopes.max()) + 1
+        self.leaves: Leaves = leaves
+        self.variables = len(leaves.sizes)
         self.image_shape = _image_shape(tree.image_shape, self.variables)
         self.notes: dict[str, Any] = {}
         self.columns: Columns | None = None
         self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
-        self.leaves = (
-            CategoricalLeaves(*tables[0])
-            if tree.scopes is None
-            else GaussianLeaves(tables[0][0], tree.scopes, _variance_range(variance_range))
-        )
         starts = np.array(self.starts)
         self.inner = LayerList(
             LAYERS[kind](children, starts, *table)
-            for children, kind, table in zip(tree.layers, tree.layer_kinds, tables[1:], strict=True)
+            for children, kind, table in zip(tree.layers, tree.layer_kinds, layers, strict=True)
         )
 
     @classmethod
@@ -116,7 +119,8 @@ class Circuit(nn.Module):
         renormalised.
 
         Args:
-            leaves: Probabilities [variables, components, categories], or `Gaussians`.
+            leaves: Probabilities [variables, components, categories]; or `Gaussians`, `Binomials` or `Categoricals`;
+                or a list of those, whose regions are numbered in turn.
             layers: A pair (children, weights) for each layer. `children` is [regions, arity], padded with -1, and
                 `weights` is [regions, outputs, inputs]. A third item may name the kind, "outer" or "mixture".
             image_shape: (height, width), if the variables are pixels.
@@ -130,30 +134,21 @@ class Circuit(nn.Module):
         """
         if not isinstance(layers, Iterable):
             raise ValueError(f"layers must be a list of pairs (children, weights), not {layers!r}")
-        scopes = None
-        if isinstance(leaves, Gaussians):
-            scopes, means, variances = check_gaussians(leaves)
-            leaves = np.concatenate([means, np.log(variances)], 2)
-        weights, children, kinds = [as_numpy(leaves, "leaves")], [], []
+        leaves = leaves_from_arrays(leaves)
+        weights, children, kinds = [], [], []
         for number, layer in enumerate(layers, start=1):
             if not isinstance(layer, tuple | list) or len(layer) not in (2, 3):
                 raise ValueError(f"layer {number} must be a pair (children, weights), or those and a kind")
             children.append(as_numpy(layer[0], f"the array of children of layer {number}"))
             weights.append(as_numpy(layer[1], f"the array of weights of layer {number}"))
             kinds.append(layer[2] if len(layer) == 3 else ElementwiseLayer.kind)
-        tree = Tree(0, tuple(children), image_shape, scopes=scopes, kinds=tuple(kinds))
-        check_structure([table.shape for table in weights], tree)
+        tree = Tree(0, tuple(children), image_shape, kinds=tuple(kinds))
+        _check_graph(leaves, [table.shape for table in weights], tree)
         parameters = sum(table.size for table in weights)
         require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
-        tables: list[tuple[Tensor, Tensor | None]] = []
-        first_region = 0
-        for number, given in enumerate(weights):
-            table = given.astype(np.float64)
-            if number == 0 and scopes is not None:
-                tables.append((torch.from_numpy(table).mT.contiguous(), None))
-            else:
-                check_distributions(table, first_region, number)
-                tables.append(to_logits(table))
+        tables, first_region = [leaves], len(leaves.logits)
+        for number, table in enumerate(weights, start=1):
+            tables.append(to_logits(table, first_region, f"layer {number}"))
             first_region += len(table)
         return cls(tree, tables)
 
@@ -169,7 +164,7 @@ class Circuit(nn.Module):
         tf32: bool = False,
     ) -> Tensor:
         """`circuit(x)` is `log_likelihood(circuit, x)`, with the same arguments."""
-        from pcnum.arithmetic.queries import log_likelihood  # which imports this module
+        from pcnum.api.functions import log_likelihood  # which imports this module
 
         return log_likelihood(self, x, scheme, dtype, observed, device=device, path=path, tf32=tf32)
 
@@ -188,13 +183,12 @@ class Circuit(nn.Module):
         require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
         self.check_parameters()
         with torch.no_grad():
-            leaves, *weights = (table.weights().mT.contiguous().cpu().numpy() for table in self.tables)
+            leaves = self.leaves.to_arrays(self.leaves.weights())
+            weights = [layer.weights().mT.contiguous().cpu().numpy() for layer in self.layers]
         layers: list[tuple[Any, ...]] = []
         for layer, table in zip(self.layers, weights, strict=True):
             pair = (layer.child_regions.copy(), table)
             layers.append(pair if isinstance(layer, ElementwiseLayer) else (*pair, layer.kind))
-        if isinstance(self.leaves, GaussianLeaves):
-            return Gaussians(self.leaves.scopes.cpu().numpy().copy(), *np.split(leaves, 2, 2)), layers
         return leaves, layers
 
     @property
@@ -207,14 +201,14 @@ class Circuit(nn.Module):
         return cast(Layer, self.inner[number - 1])
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[WeightTable]:
         """The leaves, then the layers: `tables[n]` holds the parameters of layer n."""
         return [self.leaves, *self.layers]
 
     @property
     def categories(self) -> int:
-        """0 if the variables are real numbers."""
-        return self.leaves.logits.shape[1] if isinstance(self.leaves, CategoricalLeaves) else 0
+        """The number of categories, if each variable has one categorical leaf, and else 0. See `leaves.sizes` too."""
+        return self.leaves.categories
 
     @property
     def kinds(self) -> list[str]:
@@ -222,9 +216,11 @@ class Circuit(nn.Module):
         return [table.kind for table in self.tables]
 
     @property
-    def short_form(self) -> bool:
+    def is_categorical_elementwise(self) -> bool:
         """True for the NoFlo paper's kinds: categorical leaves under elementwise products."""
         return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind}
+
+    short_form = is_categorical_elementwise  # its name in the first release
 
     @property
     def is_tree(self) -> bool:
@@ -242,9 +238,7 @@ class Circuit(nn.Module):
 
     def leaf_scopes(self) -> list[list[int]]:
         """The variables of each leaf region."""
-        if isinstance(self.leaves, GaussianLeaves):
-            return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
-        return [[variable] for variable in range(self.variables)]
+        return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
 
     def scopes(self) -> list[list[int]]:
         """The variables under each region. On a chain, this answer itself grows with the square of the depth."""
@@ -263,13 +257,10 @@ class Circuit(nn.Module):
     def check_parameters(self) -> None:
         """Refuse logits that define no distribution: NaN, +inf, or -inf throughout."""
         for number, table in enumerate(self.tables):
-            bad = table.spoiled()
+            bad = table.invalid()
             if bad.any():
                 region, row = bad.nonzero()[0].tolist()
-                raise ValueError(
-                    f"region {self.starts[number] + region} (layer {number}), row {row}: "
-                    + ("a mean or variance is not finite" if table.kind == GaussianLeaves.kind else _NO_DISTRIBUTION)
-                )
+                raise ValueError(f"region {self.starts[number] + region} (layer {number}), row {row}: {table.fault}")
 
     def get_extra_state(self) -> Tensor:
         """What a state dict holds besides the weights: a mark of the structure that they belong to."""
@@ -297,7 +288,7 @@ class Circuit(nn.Module):
         prepare_loading(state_dict, prefix, self.leaves, self.layers)
         super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Write the circuit as one safetensors file. An interrupted write leaves any older file whole.
 
         Args:
@@ -306,23 +297,12 @@ class Circuit(nn.Module):
             >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
             >>> circuit.save("coin.safetensors")
         """
-        self.check_parameters()
-        tensors = {}
-        for number, layer in enumerate(self.layers, start=1):
-            tensors[f"{number}.children"] = torch.tensor(layer.child_regions, device="cpu")
-        for number, table in enumerate(self.tables):
-            tensors[f"{number}.logits"] = table.logits
-            if table.correction is not None:
-                tensors[f"{number}.correction"] = table.correction
-        header: dict[str, Any] = {"kinds": self.kinds, "image_shape": self.image_shape, "notes": self.notes}
-        if isinstance(self.leaves, GaussianLeaves):
-            tensors["0.scopes"], header["variance_range"] = self.leaves.scopes, self.leaves.variance_range
-        if self.columns:
-            header["columns"] = asdict(self.columns)
-        write_tensors(path, FORMAT, VERSION, tensors, header)
+        from pcnum.io.circuits import save_circuit  # which imports this module
+
+        save_circuit(self, path)
 
     @classmethod
-    def load(cls, path: StrPath) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what `save` wrote. Nothing in the file is executed.
 
         Args:
@@ -334,54 +314,20 @@ class Circuit(nn.Module):
             >>> pcnum.Circuit.load("three.safetensors").variables
             3
         """
-        tensors, header = read_tensors(path, FORMAT, VERSION)
-        try:
-            kinds = header["kinds"]
-            if kinds[0] not in (CategoricalLeaves.kind, GaussianLeaves.kind) or set(kinds[1:]) - set(LAYERS):
-                raise ValueError(f"this release does not know the kinds of layer {kinds}")
-            tables = [(tensors[f"{n}.logits"], tensors.get(f"{n}.correction")) for n in range(len(kinds))]
-            children = tuple(tensors[f"{n}.children"].numpy() for n in range(1, len(kinds)))
-            scopes = tensors["0.scopes"].numpy() if kinds[0] == GaussianLeaves.kind else None
-            tree = Tree(0, children, header["image_shape"], scopes=scopes, kinds=tuple(kinds[1:]))
-            circuit = cls(tree, tables, variance_range=header.get("variance_range"))
-            circuit.notes = dict(header["notes"])
-            if "columns" in header:
-                circuit.columns = Columns(**header["columns"]).fitting(circuit.variables, circuit.categories)
-            circuit.check_parameters()
-        except (LookupError, TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
-        return circuit
+        from pcnum.io.circuits import load_circuit  # which imports this module
+
+        return load_circuit(cls, path)
 
 
-def default_device() -> torch.device:
-    """Where a new random circuit goes: to torch's default device if that is a GPU. Its draws are always the CPU's."""
-    device = torch.get_default_device()
-    return device if device.type == "cuda" else torch.device("cpu")
+def check_circuit(circuit: Circuit) -> Circuit:
+    if not isinstance(circuit, Circuit):
+        raise ValueError(f"expected a pcnum.Circuit, not a {type(circuit).__name__}")
+    return circuit
 
 
-def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:
-    """The CPU or CUDA device that `device` names, which must exist."""
-    if device is None:
-        return default
-    try:
-        target = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"unknown device {device!r}; use 'cpu' or 'cuda'") from error
-    if target.type == "cpu":
-        return torch.device("cpu")
-    if target.type != "cuda":
-        raise ValueError(f"the device {target} is not supported; use 'cpu' or 'cuda'")
-    if (target.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
-
-
-def _variance_range(ends: Sequence[float] | None) -> tuple[float, float] | None:
-    if ends is None:
-        return None
-    if np.shape(ends) != (2,) or not 0 < as_numpy(ends, "variance_range")[0] <= ends[1] < math.inf:
-        raise ValueError(f"variance_range must be two finite numbers with 0 < low <= high, not {ends!r}")
-    return float(ends[0]), float(ends[1])
+def _check_graph(leaves: Leaves, shapes: list[tuple[int, ...]], tree: Tree) -> None:
+    scopes = None if leaves.tabulated else as_numpy(leaves.scopes, "scopes")
+    check_structure([tuple(leaves.logits.mT.shape), *shapes], replace(tree, scopes=scopes))
 
 
 def _image_shape(shape: Sequence[int] | None, variables: int) -> tuple[int, int] | None:

@@ -23,8 +23,7 @@ class DataWarning(UserWarning):
 
     Example:
         >>> import warnings
-        >>> from pcnum.circuit.columns import DataWarning
-        >>> with warnings.catch_warnings(action="ignore", category=DataWarning):
+        >>> with warnings.catch_warnings(action="ignore", category=pcnum.DataWarning):
         ...     data = pcnum.read_data(pd.DataFrame({"pet": ["cat", "?", "dog"]}))
     """
 

@@ -1,8 +1,29 @@
-"""The name of the hardware, for tables of measurements."""
+"""Devices: which one a call means, and its name for a table of measurements."""
 
 import torch
 
-from pcnum.circuit.circuit import resolve_device
+
+def default_device() -> torch.device:
+    """Where a new random circuit goes: to torch's default device if that is a GPU. Its draws are always the CPU's."""
+    device = torch.get_default_device()
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:
+    """The CPU or CUDA device that `device` names, which must exist."""
+    if device is None:
+        return default
+    try:
+        target = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"unknown device {device!r}; use 'cpu' or 'cuda'") from error
+    if target.type == "cpu":
+        return torch.device("cpu")
+    if target.type != "cuda":
+        raise ValueError(f"the device {target} is not supported; use 'cpu' or 'cuda'")
+    if (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
 
 
 def describe(device: str | torch.device = "cpu") -> str:

@@ -1,69 +1,15 @@
 """The kinds of layer: their parameters and their wiring."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-
-class Table(nn.Module):
-    """Distributions as logits [regions, outcomes, components], normalised over the outcomes.
-
-    A logarithm near -700 has lost nine bits of its weight. Tables made from given weights keep those bits in
-    `correction`, a factor within 1e-13 of 1, so that the weights come back as they went in.
-    """
-
-    kind: ClassVar[str]
-    correction: Tensor | None
-
-    def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
-        super().__init__()
-        self.logits = nn.Parameter(logits)
-        self.register_buffer("correction", correction)
-
-    def weights(self) -> Tensor:
-        """The float64 weights that define the circuit, shaped like the logits."""
-        logits = self.logits.double()
-        unnormalised = (logits - logits.detach().amax(1, keepdim=True)).exp()
-        if self.correction is not None:
-            unnormalised = unnormalised * self.correction
-        return unnormalised / unnormalised.sum(1, keepdim=True)
-
-    def training_weights(self, dtype: torch.dtype) -> Tensor:
-        """The same, as a softmax in the wider of `dtype` and the parameters' dtype."""
-        return self.logits.softmax(1, dtype=torch.promote_types(dtype, self.logits.dtype))
-
-    def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
-        """Turn a gradient in the weights into one in their logarithms, in place."""
-        return gradient.masked_fill_(weights == 0, 0).mul_(weights)
-
-    def gradient(self, flows: Tensor) -> Tensor:
-        """Turn flows into the gradient in the logits, in place if the dtypes allow."""
-        weights = self.logits.detach().to(flows.dtype).softmax(1)
-        return flows.addcmul_(weights, flows.sum(1, keepdim=True), value=-1).to(self.logits.dtype)
-
-    def spoiled(self) -> Tensor:
-        """[regions, components]: True where the logits define no distribution."""
-        return ~self.logits.detach().amax(1).isfinite()
-
-    def extra_repr(self) -> str:
-        return "regions={}, inputs={}, outputs={}".format(*self.logits.shape)
+from pcnum.circuit.weights import WeightTable
 
 
-def to_logits(weights: np.ndarray) -> tuple[Tensor, Tensor]:
-    """The logits and correction of a table with the given float64 weights [regions, components, outcomes]."""
-    ratios = torch.from_numpy(np.ascontiguousarray((weights / weights.max(-1, keepdims=True)).swapaxes(1, 2)))
-    logits = ratios.log()
-    return logits, torch.where(ratios > 0, ratios / logits.exp(), 1)
-
-
-def is_correction(factors: Tensor) -> bool:
-    """Whether these are factors near 1. Only a subnormal weight's is visibly different."""
-    return bool(((factors > 0) & (factors < 2)).all())
-
-
-class Layer(Table):
+class Layer(WeightTable):
     """Each region computes weighted sums of products of its children.
 
     The wiring lets a layer run as a few batched operations, with no padding: take `taken` from the earlier layers

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pcnum.circuit.circuit import Circuit, default_device
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.hardware import default_device
 from pcnum.circuit.limits import MAX_SEED, MAX_VARIABLES, require_memory, whole_number
 from pcnum.circuit.structures import Tree
 

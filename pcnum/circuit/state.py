@@ -1,6 +1,7 @@
 """State dicts: a mark of the structure that they came from, and the checks that precede loading one."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcnum.circuit.layers import Layer, Table, is_correction
-from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.layers import Layer
+from pcnum.circuit.leaves import Leaves
+from pcnum.circuit.weights import WeightTable, is_correction
 
 MARK = "_extra_state"  # torch's name for what `get_extra_state` returns
-_ASPECTS = ("tree", "kinds of layer", "scopes", "variance range")
+_ASPECTS = ("tree", "kinds of layer", "scopes", "variance range or other settings of the leaves")
 
 
 class StateMismatch(ValueError, RuntimeError):
     """A state dict does not fit this circuit. It is a RuntimeError too, since that is what torch raises."""
 
 
-def structure_mark(leaves: Table, layers: Sequence[Layer]) -> Tensor:
+def structure_mark(leaves: Leaves, layers: Sequence[Layer]) -> Tensor:
     """A row of fixed digits, then 16 hexadecimal digits of a hash for each of `_ASPECTS`.
 
     They are small whole numbers in the logits' dtype, so they survive when a state is cast, or averaged with another.
@@ -27,20 +29,21 @@ def structure_mark(leaves: Table, layers: Sequence[Layer]) -> Tensor:
     aspects = [
         [layer.child_regions.tolist() for layer in layers],
         [table.kind for table in (leaves, *layers)],
-        leaves.scopes.tolist() if isinstance(leaves, GaussianLeaves) else None,
-        list(map(float, leaves.variance_range or ())) if isinstance(leaves, GaussianLeaves) else None,
+        leaves.scopes.tolist(),
+        json.dumps({name: setting for name, setting in leaves.settings_as_json().items() if name != "scopes"}),
     ]
     rows = ["0123456789abcdef", *(hashlib.sha256(repr(aspect).encode()).hexdigest()[:16] for aspect in aspects)]
     digits = [[int(digit, 16) for digit in row] for row in rows]
     return torch.tensor(digits, dtype=leaves.logits.dtype, device=leaves.logits.device)
 
 
-def prepare_loading(state: dict[str, Any], prefix: str, leaves: Table, layers: Sequence[Layer]) -> None:
+def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: Sequence[Layer]) -> None:
     """Refuse a state of another structure. Otherwise, make `state` and the corrections fit, for torch to copy.
 
     A state without a mark is from the first release, and holds logits alone. Only its shapes can be checked.
     """
-    tables = {f"{prefix}leaves.": leaves} | {f"{prefix}inner.{n}.": layer for n, layer in enumerate(layers)}
+    tables: dict[str, WeightTable] = {f"{prefix}leaves.": leaves}
+    tables |= {f"{prefix}inner.{n}.": layer for n, layer in enumerate(layers)}
     mark, marked = structure_mark(leaves, layers), prefix + MARK in state
     if marked:
         _check_mark(state[prefix + MARK], mark)
@@ -69,7 +72,7 @@ def _check_mark(given: Any, own: Tensor) -> None:
         )
 
 
-def _check_tables(state: Mapping[str, Any], prefix: str, tables: Mapping[str, Table]) -> None:
+def _check_tables(state: Mapping[str, Any], prefix: str, tables: Mapping[str, WeightTable]) -> None:
     for key, given in state.items():
         name, _, field = key.rpartition(".")
         if field not in ("logits", "correction") or not key.startswith((f"{prefix}leaves.", f"{prefix}inner.")):

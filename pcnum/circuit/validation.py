@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.layers import LAYERS
-from pcnum.circuit.leaves import Gaussians
-from pcnum.circuit.limits import MAX_COMPONENTS, MAX_REAL, MAX_VARIABLES, whole_number
+from pcnum.circuit.limits import MAX_COMPONENTS, MAX_VARIABLES, whole_number
 from pcnum.circuit.scopes import OVERLAP, check_scopes
 from pcnum.circuit.structures import Tree
 
@@ -17,7 +15,8 @@ _MOST_FACTORS = 16
 def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
     """Check that the layers form one graph of regions, which is smooth and decomposable.
 
-    `shapes` are [regions, components, categories or parameters] for the leaves, then [regions, outputs, inputs].
+    `shapes` are [regions, components, parameters] for the leaves, then [regions, outputs, inputs].
+    Without `tree.scopes`, leaf v holds variable v.
     """
     if len(shapes[0]) != 3 or 0 in shapes[0]:
         raise ValueError(f"leaves must be [variables, components, categories], none of them 0, not {list(shapes[0])}")
@@ -67,7 +66,7 @@ def check_structure(shapes: Sequence[tuple[int, ...]], tree: Tree) -> None:
                 f"region {region} is nobody's child, so the scope of the root, region {root}, lacks {what}"
             )
     if tree.scopes is not None or may_share:  # otherwise one parent each is proof enough
-        check_scopes(tree, _leaf_scopes(tree, shapes[0]))
+        check_scopes(tree, np.arange(leaves)[:, None] if tree.scopes is None else tree.scopes)
 
 
 def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str) -> None:
@@ -80,61 +79,3 @@ def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str
         raise ValueError(f"{where}: weights must be [{len(rows)} regions, outputs, inputs], not {list(shape)}")
     if kind != "elementwise" and ((rows < 0).any() or rows.shape[-1] > _MOST_FACTORS):
         raise ValueError(f"{where}: an outer product takes 1 to {_MOST_FACTORS} children, and no padding")
-
-
-def _leaf_scopes(tree: Tree, shape: tuple[int, ...]) -> np.ndarray:
-    if tree.scopes is None:
-        return np.arange(shape[0])[:, None]
-    if tree.scopes.dtype.kind not in "iu" or tree.scopes.shape != (shape[0], shape[2] / 2):
-        raise ValueError(
-            f"scopes must be integers [{shape[0]} regions, width {shape[2] // 2}], "
-            f"not {tree.scopes.dtype} {list(tree.scopes.shape)}"
-        )
-    return tree.scopes
-
-
-def check_gaussians(given: Gaussians) -> Gaussians:
-    """The same leaves in float64, with the mean 0 and the variance 1 wherever a scope is padded."""
-    scopes, means, variances = (as_numpy(array, name) for name, array in given._asdict().items())
-    if means.ndim != 3 or means.shape != variances.shape or scopes.shape != means.shape[::2] or not means.size:
-        raise ValueError(
-            "Gaussian leaves need scopes [regions, width], and means and variances [regions, components, width], "
-            f"not {list(scopes.shape)}, {list(means.shape)} and {list(variances.shape)}"
-        )
-    real = scopes[:, None] >= 0
-    means, variances = np.where(real, means.astype(float), 0), np.where(real, variances.astype(float), 1)
-    bad = ~((np.abs(means) <= MAX_REAL) & (variances >= MAX_REAL**-2) & (variances <= MAX_REAL**2))
-    if bad.any():
-        place = tuple(np.argwhere(bad)[0])
-        raise ValueError(
-            f"region {place[0]} (a leaf), row {place[1]}: the mean is {means[place]} and the variance "
-            f"{variances[place]}, but a mean is within ±{MAX_REAL:g}, and a variance from {MAX_REAL**-2:g} to "
-            f"{MAX_REAL**2:g}"
-        )
-    return Gaussians(scopes, means, variances)
-
-
-def check_distributions(table: np.ndarray, first_region: int, layer: int) -> None:
-    """Check that each row of [regions, rows, n] is a distribution."""
-
-    def where(region: int, row: int) -> str:
-        place = f"layer {layer}" if layer else f"the leaf of variable {region}"
-        return f"region {first_region + region} ({place}), row {row}"
-
-    bad = ~(np.isfinite(table) & (table >= 0))
-    if bad.any():
-        region, row, column = np.argwhere(bad)[0]
-        raise ValueError(
-            f"{where(region, row)}: the weight {table[region, row, column]} in column {column} "
-            "is negative or not finite"
-        )
-    bad = unnormalised(table)
-    if bad.any():
-        region, row = np.argwhere(bad)[0]
-        total = table[region, row].sum()
-        raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1")
-
-
-def unnormalised(table: np.ndarray) -> np.ndarray:
-    """The rows whose sum is farther from 1 than float32 rounding leaves it."""
-    return np.abs(table.sum(-1) - 1) > (table.shape[-1] + 4) * 2.0**-24

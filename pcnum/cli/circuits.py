@@ -9,13 +9,14 @@ import torch
 from typer import Argument, Exit, Option
 
 import pcnum
+from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import as_dtype
-from pcnum.arithmetic.queries import make_query
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
 from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load_file, load_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
+from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.losses import warn_of_losses
 
@@ -209,8 +210,8 @@ def _score(
     path: str = "auto",
 ) -> torch.Tensor:
     """The rows' log-likelihoods, with a warning if the scheme lost some, or the circuit rules some out."""
-    evidence, circuit = Evidence(circuit, rows), circuit.on(device)
-    log_p = make_query(circuit, evidence, scheme, dtype, path).run()
+    evidence, circuit = Evidence(circuit, **as_arrays(circuit, rows)), circuit.on(device)
+    log_p = Query(circuit, evidence, scheme, dtype, path).run()
     if scheme and warn_of_losses(circuit, evidence, scheme, dtype, log_p=log_p):
         return log_p
     impossible = log_p.isneginf().all(1).nonzero()

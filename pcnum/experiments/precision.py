@@ -9,7 +9,8 @@ import torch
 
 from pcnum.arithmetic.queries import layer_values
 from pcnum.arithmetic.schemes import EdgeLogSumExp, LogSumExp, NoFlo, PowerOfTwo, Scheme
-from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 from pcnum.circuit.structures import image_tree
 from pcnum.datasets import Dataset

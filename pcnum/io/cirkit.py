@@ -11,7 +11,7 @@ import torch
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.leaves import Gaussians
-from pcnum.circuit.validation import unnormalised
+from pcnum.circuit.weights import unnormalised
 
 _INPUTS = ("TorchCategoricalLayer", "TorchGaussianLayer")
 _PRODUCTS = {"TorchHadamardLayer": "elementwise", "TorchKroneckerLayer": "outer"}

@@ -72,7 +72,8 @@ def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:
     crc = zlib.crc32(text.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data, crc)
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])  # one value may have any stride
+        crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
 
 

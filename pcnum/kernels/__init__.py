@@ -4,21 +4,20 @@ import warnings
 
 import torch
 
-from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
+from pcnum.arithmetic.paths import FAST_PATHS, check_path
+from pcnum.arithmetic.plain import Evaluator
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import one_of
 
-PATHS = ("auto", "plain", "fast")
 FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
 _OTHER_KINDS = "kernels serve categorical leaves under elementwise products only"
 _WIDEST_ON_GPU = 8192  # components; a wider row does not fit in the registers
 
 
-def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
-    """The fast evaluator if `path` allows it and there is one, else the plain one."""
+def fast_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator | None:
+    """The fast evaluator, if `path` allows it and there is one."""
     if not use_kernels(circuit, scheme, dtype, path):
-        return PlainEvaluator(circuit, scheme, dtype)
+        return None
     if circuit.device.type == "cuda":
         from pcnum.kernels.gpu.driver import GpuEvaluator
 
@@ -28,8 +27,7 @@ def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path:
     return CpuEvaluator(circuit, scheme)
 
 
-def check_path(path: str) -> str:
-    return one_of("path", path, PATHS)
+FAST_PATHS.append(fast_evaluator)
 
 
 def use_kernels(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str, obstacle: str | None = None) -> bool:
@@ -49,7 +47,7 @@ def _why_no_kernel(scheme: Scheme, dtype: torch.dtype) -> str | None:
 
 
 def _why_no_backend(circuit: Circuit) -> str | None:
-    if not circuit.short_form:
+    if not circuit.is_categorical_elementwise:
         return _OTHER_KINDS
     if circuit.device.type == "cpu":
         return None
@@ -66,7 +64,7 @@ def _why_no_backend(circuit: Circuit) -> str | None:
 
 def why_not_fusable(circuit: Circuit) -> str | None:
     """Why kernels cannot update this circuit's logits in place, or None if they can."""
-    if not circuit.short_form:
+    if not circuit.is_categorical_elementwise:
         return _OTHER_KINDS
     if all(p.dtype == torch.float32 and p.requires_grad and p.is_contiguous() for p in circuit.parameters()):
         return None

@@ -80,7 +80,7 @@ def _children(circuit: Circuit) -> list[list[int]]:
 
 def _places(circuit: Circuit) -> np.ndarray:
     """(x, y) of each region: a layer's regions are spread evenly from 0 to 1."""
-    if not circuit.short_form:
+    if not circuit.is_categorical_elementwise:
         raise ValueError("only categorical leaves under elementwise products can be drawn")
     if circuit.variables > _MOST_VARIABLES:
         raise ValueError(f"at most {_MOST_VARIABLES} variables can be drawn, and this circuit has {circuit.variables}")

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange, least_sure_sum
-from pcnum.arithmetic.gaussians import accuracy
 from pcnum.arithmetic.precision import as_dtype, unit_roundoff
 from pcnum.arithmetic.queries import POWER_OF_TWO, log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.referee.intervals import Interval
 
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
@@ -39,7 +37,7 @@ class Bound(Scheme):
 
     scheme: Scheme
     dtype: torch.dtype
-    density_error: tuple[float, float] = (0, 0)  # of a Gaussian leaf's float64 logarithm: relative, and absolute
+    density_error: tuple[float, float] = (0, 0)  # of a computed leaf's float64 logarithm: relative, and absolute
     underflow: bool = True  # False bounds rounding alone, as if the exponent had no lower limit
     upward: bool = False  # True bounds only how far the result can be above the truth
 
@@ -262,11 +260,15 @@ _BOUNDS: dict[type[Scheme], Any] = {
 }
 
 
-def bound_for(scheme: Scheme, dtype: torch.dtype, circuit: Circuit, **options: bool) -> Bound | None:
+def bound_for(
+    scheme: Scheme, dtype: torch.dtype, circuit: Circuit, *, underflow: bool = True, upward: bool = False
+) -> Bound | None:
     """None for a user's scheme or a subclass, whose steps are not known."""
+    if type(scheme) not in _BOUNDS:
+        return None
     leaves = circuit.leaves
-    error = accuracy(leaves.scopes, leaves.weights(), dtype) if isinstance(leaves, GaussianLeaves) else (0, 0)
-    return _BOUNDS[type(scheme)](scheme, dtype, error, **options) if type(scheme) in _BOUNDS else None
+    error = (0, 0) if leaves.tabulated else leaves.accuracy(leaves.weights(), dtype)
+    return _BOUNDS[type(scheme)](scheme, dtype, error, underflow, upward)
 
 
 def error_bound(

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name
 from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, PowerOfTwo, Scheme, check_scheme
@@ -19,7 +20,6 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import describe
 from pcnum.circuit.limits import positive_number, whole_number
-from pcnum.kernels import choose_evaluator
 from pcnum.referee.bounds import error_bound
 from pcnum.referee.probe import listed
 from pcnum.referee.timing import quartiles, race, timed
@@ -100,8 +100,9 @@ def choose_precision(
     evidence, tolerance = Evidence(circuit, x, observed), positive_number("tolerance", tolerance)
     evidence.require_inputs()
     plan = list(product(map(check_scheme, listed(schemes, "schemes")), map(as_dtype, listed(dtypes, "dtypes"))))
-    repeats, circuit, x, observed = whole_number("repeats", repeats), circuit.on(device), evidence.x, evidence.observed
-    truth, doubt, reference = _truth(circuit, x, observed, tolerance)
+    repeats, circuit = whole_number("repeats", repeats), circuit.on(device)
+    truth, doubt, reference = _truth(circuit, x, observed, len(evidence), tolerance)
+    x, observed = evidence.x, evidence.observed
     calls = [partial(log_likelihood, circuit, scheme=scheme, dtype=dtype) for scheme, dtype in plan]
     rows, seconds = [], {}
     for number, ((scheme, dtype), call) in enumerate(zip(plan, calls, strict=True)):
@@ -132,13 +133,13 @@ def choose_precision(
     return Choice(chosen[0], chosen[1], tolerance, table.reset_index(drop=True))
 
 
-def _truth(circuit: Circuit, x: np.ndarray, observed: Any, tolerance: float) -> tuple[Truth, float, str]:
+def _truth(circuit: Circuit, x: Any, observed: Any, rows: int, tolerance: float) -> tuple[Truth, float, str]:
     """On much data, float64 stands in for the reference if its proven bound is far below the tolerance."""
-    if len(x) * sum(layer.logits.numel() for layer in circuit.layers) > _CHEAP:
+    if rows * sum(layer.logits.numel() for layer in circuit.layers) > _CHEAP:
         with suppress(ExponentOverflow):
             doubt = float(error_bound(circuit, x, PowerOfTwo(), dtype=torch.float64, observed=observed).max())
             if doubt <= tolerance / 1000:
                 log_p = log_likelihood(circuit, x, PowerOfTwo(), torch.float64, observed)
-                high = log_p.view(len(x), -1).cpu().numpy()
+                high = log_p.view(rows, -1).cpu().numpy()
                 return Truth(high, np.zeros_like(high)), doubt, "PowerOfTwo in float64"
     return true_log_likelihood(circuit, x, observed), 0.0, "flint"

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
-from pcnum.arithmetic.queries import make_query
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.circuit import Circuit
@@ -36,8 +36,8 @@ def warn_of_losses(
     rounding = bound_for(scheme, dtype, circuit, underflow=False)
     if rounding is None or not len(evidence):
         return False
-    truth = make_query(circuit, evidence, None, torch.float32).run()
-    found = make_query(circuit, evidence, scheme, dtype).run() if log_p is None else log_p.to(truth).view_as(truth)
+    truth = Query(circuit, evidence, None, torch.float32).run()
+    found = Query(circuit, evidence, scheme, dtype).run() if log_p is None else log_p.to(truth).view_as(truth)
     errors = torch.where(found == truth, 0, found - truth).abs().nan_to_num(math.inf, math.inf)
     size = truth.abs().nan_to_num(posinf=0)
     slack = 2 * (Tolerance.nats + Tolerance.share * size)  # for the default's own error
@@ -47,7 +47,7 @@ def warn_of_losses(
         return False
     rows = suspects[:_JUDGED]
     observed = None if evidence.observed is None else evidence.observed[rows]
-    allowed = make_query(circuit, Evidence(circuit, evidence.x[rows], observed), rounding, torch.float64).run()
+    allowed = Query(circuit, Evidence(circuit, evidence.x[rows], observed), rounding, torch.float64).run()
     lost = (errors[rows] > allowed + slack[rows]) | errors[rows].isinf()
     if not lost.any():
         return False

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.plain import Evaluator, block_size, store_tables, stored_walk
+from pcnum.arithmetic.plain import Evaluator, block_size, walk_from_weights
 from pcnum.arithmetic.precision import round_to
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.values import Value, map_parts, parts
@@ -72,7 +72,7 @@ class Trial:
     def small_weights(self) -> Iterator[tuple[int, int]]:
         """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
         tables = self.standard.weights
-        if not self.circuit.categories:  # Gaussian leaves store none
+        if not self.circuit.leaves.tabulated:  # their weights stay in float64
             yield 0, 0
             tables = tables[1:]
         for table in tables:
@@ -131,8 +131,7 @@ class Trial:
 
     def _own_values(self, codes: Tensor) -> tuple[list[Value], list[Truth]]:
         """The scheme's float64 values, rounded, and what each layer should make of them, faulty as they may be."""
-        stored = store_tables(self.circuit, self.scheme, self.standard.weights, torch.float64)
-        wide = list(stored_walk(self.circuit, self.scheme, stored, codes))
+        wide = list(walk_from_weights(self.circuit, self.scheme, torch.float64, self.standard.weights, codes))
         logs, targets = [self.scheme.read(value) for value in wide], []
         for layer, weights in zip(self.circuit.layers, self.standard.weights[1:], strict=True):
             target = apply_layer(EdgeLogSumExp(), layer, weights.log(), logs).cpu().numpy()
@@ -144,7 +143,7 @@ class Trial:
         bound = bound_for(self.scheme, self.dtype, self.circuit)
         if bound is None:
             return (np.full((len(table), len(codes)), math.nan) for table in self.standard.weights)
-        intervals = stored_walk(self.circuit, bound, self.standard.weights, codes)
+        intervals = walk_from_weights(self.circuit, bound, torch.float64, self.standard.weights, codes)
         return (bound.read(interval).amax(-1).cpu().numpy() for interval in intervals)
 
 

@@ -11,17 +11,18 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name, strict
 from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import describe
 from pcnum.circuit.limits import MAX_DIGITS, one_of, whole_number
-from pcnum.kernels import choose_evaluator
 from pcnum.referee.measure import Trial
 from pcnum.referee.standard import establish
 from pcnum.referee.summary import input_table, layer_table, region_table, variable_table
 from pcnum.reference.exact import working_bits
+from pcnum.reference.inputs import read_inputs
 from pcnum.reference.truth import REFERENCES
 
 FEWEST_DIGITS = 25  # fewer would not leave the reference's own error far below float64's
@@ -143,7 +144,7 @@ def examine(
         context |= {"device": circuit.device.type, "hardware": describe(circuit.device)}
         for (_, scheme), dtype in plan:
             choose_evaluator(circuit, scheme, dtype, path)  # a path that does not exist fails before the long wait
-        standard = establish(circuit, evidence, reference, bits, progress)
+        standard = establish(circuit, read_inputs(circuit, x, observed), reference, bits, progress)
         for (name, scheme), dtype in tqdm(plan, "schemes", disable=not progress):
             with strict(circuit.device):
                 trial = Trial(

@@ -9,10 +9,8 @@ from tqdm import tqdm
 
 from pcnum.arithmetic.schemes import Exact
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import Gaussians
 from pcnum.circuit.limits import require_memory
-from pcnum.reference.exact import code_blocks, values_per_input
+from pcnum.reference.inputs import input_blocks, values_per_input
 from pcnum.reference.truth import Truth, true_flows, true_layers
 
 _BYTES_PER_VALUE, _BYTES_PER_WEIGHT = 80, 72  # at the peak, with one scheme's own share
@@ -48,27 +46,22 @@ class Standard:
     counts: list[torch.Tensor]
 
 
-def establish(circuit: Circuit, evidence: Evidence, reference: str, bits: int, progress: bool) -> Standard:
-    """Run the reference once. The result is kept whole, since every scheme and dtype reads it."""
-    size = _BYTES_PER_VALUE * len(evidence) * values_per_input(circuit)
+def establish(circuit: Circuit, x: np.ndarray, reference: str, bits: int, progress: bool) -> Standard:
+    """Run the reference once, on what `read_inputs` gives. Every scheme and dtype reads the result."""
+    size = _BYTES_PER_VALUE * len(x) * values_per_input(circuit)
     size += _BYTES_PER_WEIGHT * sum(table.logits.numel() for table in circuit.tables)
-    require_memory(size, f"probing {len(evidence):,} inputs")
+    require_memory(size, f"probing {len(x):,} inputs")
     arrays = circuit.to_arrays()
-    leaves = np.concatenate(arrays[0][1:], 2) if isinstance(arrays[0], Gaussians) else arrays[0]
-    weights = [leaves, *(layer[1] for layer in arrays[1])]
-    counts, blocks = [np.zeros_like(table) for table in weights], []
-    with tqdm(total=len(evidence), desc=reference, unit="input", disable=not progress) as bar:
-        for codes in code_blocks(circuit, evidence, bits):
-            truths = true_layers(arrays, codes, reference, bits)
-            flows = true_flows(arrays, codes, truths, counts)
+    weights = [table.weights().detach() for table in circuit.tables]
+    counts, blocks = [np.zeros(table.mT.shape) for table in weights], []
+    with tqdm(total=len(x), desc=reference, unit="input", disable=not progress) as bar:
+        for block in input_blocks(circuit, x, bits):
+            truths = true_layers(arrays, block, reference, bits)
+            flows = true_flows(arrays, block, truths, counts)
             blocks.append([(t.high, t.low, *t.binary(), flow) for t, flow in zip(truths, flows, strict=True)])
-            bar.update(len(codes))
+            bar.update(len(block))
     layers = [
         TrueLayer(*(np.concatenate(pieces, 1) for pieces in zip(*layer, strict=True)))
         for layer in zip(*blocks, strict=True)
     ]
-    return Standard(
-        layers,
-        [torch.from_numpy(table).mT.contiguous().to(circuit.device) for table in weights],
-        [torch.from_numpy(table).mT for table in counts],
-    )
+    return Standard(layers, weights, [torch.from_numpy(table).mT for table in counts])

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -12,10 +12,10 @@ import mpmath
 import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
-from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import Gaussians
-from pcnum.reference.exact import FAR, code_blocks, leaf_probabilities, working_bits
-from pcnum.reference.wiring import factors, observed_gaussians, partitions
+from pcnum.reference.exact import working_bits
+from pcnum.reference.inputs import input_blocks, read_inputs
+from pcnum.reference.leaves import FAR, twins
+from pcnum.reference.wiring import factors, partitions
 
 _PRECISION = threading.RLock()
 
@@ -60,26 +60,42 @@ class Enclosure:
         return mpmath.mpf(0) if self.lower == self.upper else self.upper - self.lower
 
 
-def ball_layers(arrays: Arrays, codes: np.ndarray) -> Iterator[list[list[Any]]]:
+class _Flint:
+    """`Numbers` at flint's working precision."""
+
+    def __init__(self) -> None:
+        from flint import arb
+
+        self.number, self.sqrt, self.pi = arb, arb.sqrt, arb.pi()
+
+    def exp(self, exponent: Callable[[], Any]) -> Any:
+        from flint import ctx
+
+        power = exponent()
+        if power > -FAR:
+            return power.exp()
+        mantissa, twos = power.mid().man_exp()
+        with flint_precision(ctx.prec + mantissa.bit_length() + int(twos)):
+            return exponent().exp()
+
+
+def ball_layers(arrays: Arrays, x: np.ndarray) -> Iterator[list[list[Any]]]:
     """Yield each layer's probabilities at flint's working precision: for each region, [components, batch] flattened."""
     from flint import arb, arb_mat
 
-    leaves, layers = arrays
-    if isinstance(leaves, Gaussians):
-        by_input = ([_densities(leaves, region, x) for x in codes] for region in range(len(leaves.scopes)))
-        regions = [list(chain(*zip(*region, strict=True))) for region in by_input]
-    else:
-        regions = [list(map(arb, leaf_probabilities(leaves, v, codes).ravel().tolist())) for v in range(len(leaves))]
+    (leaves, layers), numbers = arrays, _Flint()
+    by_input = ([leaf.values(row, numbers) for row in x] for leaf in twins(leaves))
+    regions = [list(chain(*zip(*region, strict=True))) for region in by_input]
     yield regions[:]
     for children, weights, *kind in layers:
         for groups, matrix in zip(map(partitions, children), weights, strict=True):
             products = []
             for group in groups:
-                product, *others = _aligned([regions[child] for child in group], len(codes), kind)
+                product, *others = _aligned([regions[child] for child in group], len(x), kind)
                 for other in others:
                     product = list(map(arb.__mul__, product, other))
                 products += product
-            regions.append((arb_mat(matrix.tolist()) * arb_mat(matrix.shape[1], len(codes), products)).entries())
+            regions.append((arb_mat(matrix.tolist()) * arb_mat(matrix.shape[1], len(x), products)).entries())
         yield regions[-len(children) :]
 
 
@@ -89,27 +105,6 @@ def _aligned(children: list[list[Any]], batch: int, kind: list[str]) -> list[lis
         return children
     components = [[child[start : start + batch] for start in range(0, len(child), batch)] for child in children]
     return [list(chain(*rows)) for rows in zip(*factors(components, kind), strict=True)]
-
-
-def _densities(leaves: Gaussians, region: int, x: np.ndarray) -> list[Any]:
-    from flint import arb, ctx
-
-    observed, components = observed_gaussians(leaves, region, x)
-    values, densities = list(map(arb, observed)), []
-
-    def exponent(means: list[float], variances: list[float]) -> Any:
-        return -sum(((x - m) * (x - m) / v for x, m, v in zip(values, means, variances, strict=True)), arb(0)) / 2
-
-    for means, variances in components:
-        power = exponent(means, variances)
-        if power > -FAR:
-            height = power.exp()
-        else:
-            mantissa, twos = power.mid().man_exp()
-            with flint_precision(ctx.prec + mantissa.bit_length() + int(twos)):
-                height = exponent(means, variances).exp()
-        densities.append(height * math.prod(variances, start=(2 * arb.pi()) ** len(values)).rsqrt())
-    return densities
 
 
 def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
@@ -129,12 +124,12 @@ def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, obse
         >>> pcnum.reference_log_likelihood(circuit, [[1]])[0] in pcnum.certified_log_likelihood(circuit, [[1]])[0]
         True
     """
-    evidence, bits = Evidence(circuit, x, observed), working_bits(digits)
+    x, bits = read_inputs(circuit, x, observed), working_bits(digits)
     arrays, results = circuit.to_arrays(), []
-    for codes in code_blocks(circuit, evidence, bits):
+    for block in input_blocks(circuit, x, bits):
         with flint_precision(bits):
-            *_, (root,) = ball_layers(arrays, codes)
-            results += [[_enclose(p, digits) for p in root[row :: len(codes)]] for row in range(len(codes))]
+            *_, (root,) = ball_layers(arrays, block)
+            results += [[_enclose(p, digits) for p in root[row :: len(block)]] for row in range(len(block))]
     return [heads[0] for heads in results] if circuit.heads == 1 else results
 
 

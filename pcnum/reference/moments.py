@@ -19,10 +19,10 @@ class Region(NamedTuple):
 
 
 def mpmath_moments(
-    arrays: Arrays, codes: np.ndarray, bits: int, rates: Sequence[float], masks: str, covariance: str
+    arrays: Arrays, x: np.ndarray, bits: int, rates: Sequence[float], masks: str, covariance: str
 ) -> Iterator[tuple[list[Region], list[Region]]]:
     """For one input, yield the products and the sums of each layer's regions. `covariance` is any but "lower"."""
-    leaves = next(mpmath_layers(arrays, codes[None], bits))
+    leaves = next(mpmath_layers(arrays, x[None], bits))
     context, regions = leaves[0, 0, 0].context, [Region(list(means), {}) for means in leaves[:, 0]]
     for (children, weights, *kind), p in zip(arrays[1], rates, strict=True):
         products = [

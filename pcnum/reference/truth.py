@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
-from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import Gaussians
 from pcnum.reference.certified import ball_layers, flint_precision
-from pcnum.reference.exact import code_blocks, mpmath_layers, working_bits
+from pcnum.reference.exact import mpmath_layers, working_bits
+from pcnum.reference.inputs import input_blocks, read_inputs
+from pcnum.reference.leaves import twins
 from pcnum.reference.wiring import factors, partitions
 
 REFERENCES = ("flint", "mpmath")
@@ -49,18 +49,18 @@ _LEAST_LOG = -(2.0**62)
 _LOG_2 = tuple(map(float.fromhex, ("0x1.62e42p-1", "0x1.fdf47p-22", "0x1.ef35793c7673p-45")))
 
 
-def true_layers(arrays: Arrays, codes: np.ndarray, reference: str, bits: int) -> list[Truth]:
+def true_layers(arrays: Arrays, x: np.ndarray, reference: str, bits: int) -> list[Truth]:
     """The truth in every layer for a block of inputs, from mpmath or from the midpoints of flint's balls."""
     if reference == "mpmath":
-        layers = mpmath_layers(arrays, codes, bits)
+        layers = mpmath_layers(arrays, x, bits)
         return [Truth(*_split(layer.flat, lambda p: p.context.ln(p)).reshape(2, *layer.shape)) for layer in layers]
     from flint import arb
 
     truths = []
     with flint_precision(bits):
-        for regions in ball_layers(arrays, codes):
+        for regions in ball_layers(arrays, x):
             pairs = _split((p for region in regions for p in region), arb.log)
-            truths.append(Truth(*pairs.reshape(2, len(regions), -1, len(codes)).swapaxes(2, 3).copy()))
+            truths.append(Truth(*pairs.reshape(2, len(regions), -1, len(x)).swapaxes(2, 3).copy()))
     return truths
 
 
@@ -69,10 +69,10 @@ def true_log_likelihood(circuit: Circuit, x: Any, observed: Any) -> Truth:
     from flint import arb
 
     arrays, bits, blocks = circuit.to_arrays(), working_bits(30), []
-    for codes in code_blocks(circuit, Evidence(circuit, x, observed), bits):
+    for block in input_blocks(circuit, read_inputs(circuit, x, observed), bits):
         with flint_precision(bits):
-            *_, (root,) = ball_layers(arrays, codes)
-            blocks.append(_split(root, arb.log).reshape(2, -1, len(codes)).mT)
+            *_, (root,) = ball_layers(arrays, block)
+            blocks.append(_split(root, arb.log).reshape(2, -1, len(block)).mT)
     return Truth(*np.concatenate(blocks, 1))
 
 
@@ -87,10 +87,10 @@ def _split(probabilities: Iterable[Any], log: Callable[[Any], Any]) -> np.ndarra
     return np.fromiter(map(pair, probabilities), np.dtype((np.float64, 2))).T.copy()
 
 
-def true_flows(arrays: Arrays, codes: np.ndarray, truths: list[Truth], edges: list[np.ndarray]) -> list[np.ndarray]:
+def true_flows(arrays: Arrays, x: np.ndarray, truths: list[Truth], edges: list[np.ndarray]) -> list[np.ndarray]:
     """How much the sum of the finite log p moves with the logarithm of each value, shaped like each layer's truth.
 
-    The same derivative for each weight, its expected count, is added to `edges`, shaped like the circuit's arrays.
+    The same derivative for each weight, its expected count, is added to `edges`, shaped like the transposed logits.
     A count is a sum of positive terms, so it is good to a few units in the last place of `Wide`.
     """
     leaves, layers = arrays
@@ -108,12 +108,8 @@ def true_flows(arrays: Arrays, codes: np.ndarray, truths: list[Truth], edges: li
             for group, share in zip(groups, np.split(inflow, len(groups), 1), strict=True):
                 for child, pick in zip(group, picks, strict=True):
                     flows[child] = flows.get(child, 0) + (share @ (pick[:, None] == components) if kind else share)
-    if isinstance(leaves, Gaussians):
-        _add_gaussian_flows(leaves, codes, np.array([flows[leaf] for leaf in range(region)]), edges[0])
-    else:
-        for variable, column in enumerate(codes.T):
-            seen = column < leaves.shape[2]
-            np.add.at(edges[0][variable].T, column[seen], flows[variable][seen])
+    for region, leaf in enumerate(twins(leaves)):
+        leaf.add_counts(x, flows[region], edges[0][region])
     ordered = (flows[region] for region in range(len(regions)))
     return [np.array([next(ordered) for _ in truth.high], np.float64) for truth in truths]
 
@@ -136,15 +132,6 @@ def _largest(high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     top = high.max(-1, keepdims=True)
     top_low = np.where(high == top, low, -np.inf).max(-1, keepdims=True)
     return np.where(top == -np.inf, 0, top).astype(Wide), top_low.astype(Wide)
-
-
-def _add_gaussian_flows(leaves: Gaussians, codes: np.ndarray, flows: np.ndarray, total: np.ndarray) -> None:
-    """The derivatives in each mean, and in the logarithm of each variance."""
-    for x, flow in zip(codes, flows.swapaxes(0, 1), strict=True):
-        values = np.where(leaves.scopes >= 0, x[leaves.scopes], np.nan)[:, None].astype(Wide)
-        distance = values - leaves.means
-        slopes = np.concatenate([distance / leaves.variances, (distance**2 / leaves.variances - 1) / 2], 2)
-        total += flow[..., None] * np.nan_to_num(slopes)
 
 
 def _distribute(flow: np.ndarray, weights: np.ndarray, log_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.circuit.leaves import Gaussians
-
 
 def partitions(children: np.ndarray) -> list[list[int]]:
     """One region's children, without padding, for each of its partitions. Only a mixture has more than one."""
@@ -17,11 +15,3 @@ def partitions(children: np.ndarray) -> list[list[int]]:
 def factors(vectors: Sequence[Sequence[Any]], kind: Sequence[str]) -> Iterator[tuple[Any, ...]]:
     """For each product, the component that it takes from each child. `kind` is empty for an elementwise layer."""
     return itertools.product(*vectors) if kind else zip(*vectors, strict=True)
-
-
-def observed_gaussians(leaves: Gaussians, region: int, x: np.ndarray) -> tuple[list[float], Iterator[tuple[Any, Any]]]:
-    """One input's observed values in a leaf's scope, and each component's means and variances for them."""
-    scope = leaves.scopes[region]
-    seen = (scope >= 0) & ~np.isnan(x[scope])
-    means, variances = (table[region][:, seen].tolist() for table in (leaves.means, leaves.variances))
-    return x[scope[seen]].tolist(), zip(means, variances, strict=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from pcnum.arithmetic.plain import PlainEvaluator, block_size, gradient_walk, read_root
+from pcnum.arithmetic.plain import PlainEvaluator, block_size, read_root, walk_from_weights
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
@@ -182,13 +182,13 @@ class _CrossEntropy:
         circuit, scheme, dtype = self.plan.circuit, self.plan.scheme, self.plan.dtype
         codes = self.plan.evidence.codes(rows)
         hidden = torch.from_numpy(rng.random(codes.shape, np.float32) < self.noise.hide)
-        codes = codes.masked_fill(hidden, circuit.categories or math.nan)
+        codes = codes.masked_fill(hidden, circuit.leaves.missing)
         classes = self.classes[rows].to(circuit.device)
         leaves, *inner, root = training_weights(circuit, dtype)
         weights = [leaves, *(self.noise.drop(table, rng) for table in inner), root]
 
         def block_loss(block: slice) -> Tensor:
-            heads = read_root(scheme, gradient_walk(circuit, scheme, dtype, weights, codes[block]))
+            heads = read_root(scheme, walk_from_weights(circuit, scheme, dtype, weights, codes[block]))
             return cross_entropy(heads, classes[block], reduction="sum") / len(codes)
 
         blocks = [slice(start, start + self.block) for start in range(0, len(codes), self.block)]

@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.training.plan import Plan
 
 _FAR = 10  # standard deviations, beyond which a value has no pull on a leaf
@@ -14,20 +13,20 @@ _MOST_NAMED = 8  # variables in one warning
 def warn_of_collapse(plan: Plan) -> None:
     """Name the variables on which a trained leaf without a variance range covers a single training value."""
     leaves = plan.circuit.leaves
-    if not isinstance(leaves, GaussianLeaves) or leaves.variance_range or not leaves.logits.requires_grad:
+    if leaves.all_discrete or leaves.variance_range or not leaves.logits.requires_grad:
         return
     scopes = leaves.scopes.cpu().numpy()
-    means, variances = np.split(leaves.weights().detach().cpu().numpy(), 2, axis=1)  # [regions, width, components]
+    means, heights = (part.cpu().numpy() for part in leaves.modes(leaves.weights().detach()))
     evidence = plan.evidence
     x = evidence.x.reshape(len(evidence), -1)
     observed = None if evidence.observed is None else evidence.observed.reshape(x.shape)
     found: dict[int, str] = {}
     for (region, place), variable in np.ndenumerate(scopes):
-        if variable < 0 or variable in found:
+        if variable < 0 or leaves.sizes[variable] or variable in found:
             continue
         rows = plan.train_rows if observed is None else plan.train_rows[observed[plan.train_rows, variable]]
         values = np.unique(x[rows, variable]).astype(np.float64)
-        collapse = _narrowest_collapse(values, means[region, place], np.sqrt(variances[region, place]))
+        collapse = _narrowest_collapse(values, means[region, place], 1 / (heights[region, place] * np.sqrt(2 * np.pi)))
         if collapse:
             name = f" ({plan.names[variable]!r})" if len(plan.names) == evidence.variables else ""
             found[variable] = f"variable {variable}{name} {collapse}"

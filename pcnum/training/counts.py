@@ -6,10 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.plain import Evaluator
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
-from pcnum.kernels import choose_evaluator, use_kernels, why_not_fusable
+from pcnum.kernels import use_kernels, why_not_fusable
 
 
 class Counter(Protocol):

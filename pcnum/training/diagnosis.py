@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from pcnum.arithmetic.plain import block_size, read_root, store_tables, stored_walk
+from pcnum.arithmetic.plain import block_size, walk_from_weights
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.arithmetic.schemes import EdgeLogSumExp
+from pcnum.arithmetic.trusted import ExtendedEvaluator
 from pcnum.circuit.circuit import Circuit
 from pcnum.training.plan import Plan, batches
 from pcnum.training.steppers import training_weights
@@ -34,7 +34,7 @@ class NotFinite(Exception):
 
 def invalid_layer(circuit: Circuit) -> int | None:
     """The first layer with a row of logits that defines no distribution."""
-    return next((n for n, table in enumerate(circuit.tables) if table.spoiled().any()), None)
+    return next((n for n, table in enumerate(circuit.tables) if table.invalid().any()), None)
 
 
 @torch.no_grad()
@@ -45,10 +45,10 @@ def find_cause(plan: Plan, rows: np.ndarray) -> str:
     invalid = invalid_layer(circuit)
     if invalid is not None:
         return f"an update by {who} left weights in layer {invalid} that are not finite"
-    stored = store_tables(circuit, scheme, training_weights(circuit, dtype), dtype)
+    weights = training_weights(circuit, dtype)
     for block in batches(rows, block_size(circuit, scheme)):
         codes = plan.evidence.codes(block)
-        layers = [scheme.read(value) for value in stored_walk(circuit, scheme, stored, codes)]
+        layers = [scheme.read(value) for value in walk_from_weights(circuit, scheme, dtype, weights, codes)]
         failed = (~layers[-1][0].isfinite().all(1)).nonzero()
         if not len(failed):
             continue
@@ -61,15 +61,7 @@ def find_cause(plan: Plan, rows: np.ndarray) -> str:
             where = f"layer {number} (region {circuit.starts[number] + offset}) for x[{block[place]}]"
             if largest[offset] != -math.inf:
                 return f"{who} gives {float(largest[offset])} in {where}"
-            if _impossible(circuit, codes[place, None]):
+            if (ExtendedEvaluator(circuit).root(codes[place, None]) == -math.inf).any():
                 return f"{who} gives probability 0 in {where}, as the weights rule that input out"
             return f"{who} underflows to 0 in {where}"
     return f"{who} gave it in layer {len(circuit.layers)}, the root, but the plain walk does not repeat it"
-
-
-def _impossible(circuit: Circuit, codes: torch.Tensor) -> bool:
-    log_weights = [table.logits.double().log_softmax(1) for table in circuit.tables]
-    if not circuit.categories:
-        log_weights[0] = circuit.leaves.weights()
-    log_p = read_root(EdgeLogSumExp(), stored_walk(circuit, EdgeLogSumExp(), log_weights, codes))
-    return bool((log_p == -math.inf).any())

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pcnum.arithmetic.paths import check_path, choose_evaluator
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import positive_number, whole_number
 from pcnum.io.files import StrPath
-from pcnum.kernels import check_path, choose_evaluator
 from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NotFinite, find_cause
@@ -174,8 +174,10 @@ def _check_options(circuit: Circuit, lr: float, em: EM | None, smoothing: Smooth
         raise ValueError(
             f"fit trains a density, whose root has one output; this root has {circuit.heads}. See fit_classifier"
         )
-    if (em or smoothing) and not circuit.categories:
-        raise ValueError("EM and smoothing need categorical leaves, and these are Gaussian")
+    if (em or smoothing) and not circuit.leaves.tabulated:
+        raise ValueError(
+            f"EM and smoothing need categorical leaves, one for each variable, and these are {circuit.leaves.kind}"
+        )
     for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing)):
         if not (option is None or isinstance(option, kind)):
             raise ValueError(f"{name} must be None or made by pcnum.{kind.__name__}(), not {option!r}")

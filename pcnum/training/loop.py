@@ -11,8 +11,8 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import dtype_name, strict
-from pcnum.arithmetic.queries import make_query
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory
 from pcnum.referee.losses import warn_of_losses
@@ -111,7 +111,7 @@ def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
         evidence = Evidence(circuit, evidence.x[::stride], observed)
         when += f"and with the sample x[::{stride}] as x, "
     try:
-        log_p = make_query(circuit, evidence, plan.scheme, plan.dtype, path).run()
+        log_p = Query(circuit, evidence, plan.scheme, plan.dtype, path).run()
         warn_of_losses(circuit, evidence, plan.scheme, plan.dtype, log_p=log_p, when=when)
     except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # it may need more memory than training does
         warnings.warn(f"{when}the check for lost values could not run: {error}", RuntimeWarning, stacklevel=4)

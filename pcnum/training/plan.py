@@ -12,11 +12,12 @@ import torch
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import Scheme, check_scheme
-from pcnum.circuit.circuit import Circuit, resolve_device
+from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import MAX_SEED, whole_number
 from pcnum.io.files import StrPath
-from pcnum.io.tables import training_data
+from pcnum.io.tables import as_arrays, training_data
 
 
 class Plan:
@@ -41,7 +42,7 @@ class Plan:
     ) -> None:
         data, self.columns = training_data(circuit, x)
         self.circuit = circuit
-        self.evidence = Evidence(circuit, data, observed)
+        self.evidence = Evidence(circuit, **as_arrays(circuit, data, observed=observed))
         self.names = list(x.columns) if isinstance(x, pd.DataFrame) else []
         _check_trainable(circuit)
         self.scheme = check_scheme(scheme)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.io.files import checksum, read_tensors, write_tensors
 from pcnum.io.tables import set_columns
 from pcnum.training.plan import Plan
@@ -171,9 +170,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
     for rows in evidence.slices(1024):
         data = zlib.crc32(evidence.codes(rows).numpy().data, data)
     wiring = {str(n): torch.tensor(layer.child_regions, device="cpu") for n, layer in enumerate(circuit.layers)}
-    if isinstance(circuit.leaves, GaussianLeaves):
-        wiring["scopes"] = circuit.leaves.scopes
-        wiring["range"] = torch.tensor(circuit.leaves.variance_range or (), device="cpu")
+    wiring |= circuit.leaves.fingerprint()
     sizes = ", ".join(f"{dtype_name(table.logits.dtype)} {list(table.logits.shape)}" for table in circuit.tables)
     return {
         "circuit": f"{sizes}, on the tree {checksum(wiring)}",

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.plain import block_size, gradient_walk, read_root
+from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
@@ -43,7 +43,8 @@ def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: A
         from pcnum.kernels.cpu.driver import CpuStepper
 
         return CpuStepper(circuit, scheme, adam)
-    if path == "auto" and not obstacle and circuit.device.type == "cpu" and dtype != torch.float64:
+    sums_out = type(scheme).marginal is Scheme.marginal  # which the fused optimiser takes for granted
+    if path == "auto" and not obstacle and circuit.device.type == "cpu" and dtype != torch.float64 and sums_out:
         from pcnum.kernels.cpu.driver import WalkStepper
 
         return WalkStepper(circuit, scheme, dtype, adam)
@@ -70,7 +71,7 @@ class PlainStepper:
         weights = training_weights(circuit, self.dtype)
 
         def block_loss(block: Tensor) -> Tensor:
-            log_p = read_root(scheme, gradient_walk(circuit, scheme, self.dtype, weights, block))
+            log_p = read_root(scheme, walk_from_weights(circuit, scheme, self.dtype, weights, block))
             return -log_p.sum() / len(codes)
 
         loss, gradients = accumulate_gradients(circuit, block_loss, codes.split(self.block))

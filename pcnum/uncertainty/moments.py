@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import Extended, ExtendedRange
+from pcnum.arithmetic.paths import check_path
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import as_dtype, dtype_name, strict
 from pcnum.arithmetic.trusted import row_blocks
@@ -16,9 +17,7 @@ from pcnum.arithmetic.values import join
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import MEDIUM, block_rows, one_of, require_memory
-from pcnum.kernels import check_path
 from pcnum.uncertainty import quick
 from pcnum.uncertainty.doubt import Rounding
 from pcnum.uncertainty.far import far_carrier, log_ratios
@@ -210,7 +209,5 @@ class LeafPrior:
         """The leaves' log(1 + R) as [regions, batch, components], or None if that is 0 throughout."""
         if not self.table.any():
             return None
-        leaves, seen = self.circuit.leaves, ~self.evidence.missing(codes).T.to(self.circuit.device)
-        if isinstance(leaves, GaussianLeaves):
-            seen = (seen[leaves.scopes] & (leaves.scopes >= 0)[..., None]).any(1)
+        seen = ~self.circuit.leaves.inputs(codes.to(self.circuit.device)).isnan().all(2)
         return torch.from_numpy(np.log1p(self.table)).to(seen.device)[:, None] * seen[..., None]

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.paths import check_path
 from pcnum.arithmetic.precision import strict
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
-from pcnum.kernels import check_path
 from pcnum.uncertainty.doubt import Rounding
 from pcnum.uncertainty.far import FarSampler
 from pcnum.uncertainty.masks import Dropout, draw_mask, streams

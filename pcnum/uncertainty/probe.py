@@ -18,6 +18,7 @@ from pcnum.circuit.hardware import describe
 from pcnum.circuit.limits import MAX_DIGITS, one_of, whole_number
 from pcnum.referee.probe import FEWEST_DIGITS, listed
 from pcnum.reference.exact import working_bits
+from pcnum.reference.inputs import read_inputs
 from pcnum.reference.moments import Region, mpmath_moments
 from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.moments import working_dtype
@@ -78,7 +79,8 @@ def probe_moments(
     inputs = [
         [(_read(nodes, False), _read(sums, covariance == "exact")) for nodes, sums in layers]
         for layers in (
-            mpmath_moments(arrays, row, bits, dropout.rates(circuit), masks, covariance) for row in codes.numpy()
+            mpmath_moments(arrays, row, bits, dropout.rates(circuit), masks, covariance)
+            for row in read_inputs(circuit, x, observed)
         )
     ]
     formulas = {"relative": TREATMENTS[covariance](dropout)}

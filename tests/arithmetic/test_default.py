@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import pcnum
-from pcnum.arithmetic.queries import make_query
+from pcnum.arithmetic.gradients import Query
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.trusted import watched_root
 from pcnum.circuit.evidence import Evidence
 from pcnum.cli import app
-from pcnum.kernels import choose_evaluator
 from pcnum.referee.losses import warn_of_losses
 
 each_dtype = each("dtype", [torch.float32, torch.float64])
@@ -193,7 +193,7 @@ def test_roundings_that_all_have_one_sign_do_not_add_up(path):
 def test_ordinary_rows_keep_the_bits_of_power_of_two(path):
     circuit = pcnum.Circuit.random(pcnum.image_tree(7, 7), 19, 16)
     x = np.random.default_rng(0).integers(16, size=(20, 49))
-    query = make_query(circuit, Evidence(circuit, x), None, torch.float32, path)
+    query = Query(circuit, Evidence(circuit, x), None, torch.float32, path)
     assert torch.equal(query.run()[:, 0], pcnum.log_likelihood(circuit, x, pcnum.PowerOfTwo(), path=path))
     assert [len(rows) for rows in query.answered] == [20]
 

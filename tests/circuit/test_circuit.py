@@ -161,7 +161,7 @@ def test_random_refuses_bad_arguments(options, message):
 
 
 @pytest.mark.parametrize("logit", [math.nan, math.inf, -math.inf])
-def test_spoiled_parameters_are_named_wherever_they_are_used(logit, tmp_path):
+def test_invalid_parameters_are_named_wherever_they_are_used(logit, tmp_path):
     circuit, x = pcnum.Circuit.random(pcnum.table_tree(4), 2, 2), np.zeros((4, 4), int)
     circuit.tables[1].logits.data[1, :, 0] = logit
     for use in (

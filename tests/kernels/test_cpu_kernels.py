@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcnum
+from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.values import map_parts, parts
-from pcnum.kernels import choose_evaluator
 from pcnum.kernels.adam import BETA_1
 from pcnum.kernels.cpu import driver, elementary, workspace
 from pcnum.kernels.cpu.driver import CpuEvaluator, CpuStepper, WalkStepper

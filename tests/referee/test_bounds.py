@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcnum
-from pcnum.circuit.evidence import Evidence
 from pcnum.referee.bounds import bound_for
+from pcnum.reference.inputs import read_inputs
 from pcnum.reference.truth import true_layers
 
 FAST = [pcnum.LogSumExp(), pcnum.NoFlo(), pcnum.PowerOfTwo(), pcnum.PowerOfTwo(compensated=False)]
@@ -20,7 +20,7 @@ FAST = [pcnum.LogSumExp(), pcnum.NoFlo(), pcnum.PowerOfTwo(), pcnum.PowerOfTwo(c
 
 def check_every_value(circuit, x, observed, trials, device="cpu"):
     """Returns the share of the bounds that are finite."""
-    truths = true_layers(circuit.to_arrays(), Evidence(circuit, x, observed).codes().numpy(), "flint", 140)
+    truths = true_layers(circuit.to_arrays(), read_inputs(circuit, x, observed), "flint", 140)
     finite = []
     for scheme, dtype, path in trials:
         bound = bound_for(scheme, dtype, circuit)

@@ -11,9 +11,9 @@ import torch
 from circuits import all_states, each, random_circuit
 
 import pcnum
-from pcnum.circuit.evidence import Evidence
 from pcnum.referee import measure
 from pcnum.reference import exact
+from pcnum.reference.inputs import read_inputs
 from pcnum.reference.truth import true_flows, true_layers
 
 F32, F64 = torch.float32, torch.float64
@@ -78,7 +78,7 @@ def test_both_references_and_any_block_size_give_the_same_table(monkeypatch):
     circuit = random_circuit(1, variables=4, components=3, categories=2, zeros=0.3, heads=2, ragged=True)
     arguments = circuit, all_states(circuit), [pcnum.LogSumExp(), pcnum.PowerOfTwo()], [F32]
     whole = pcnum.examine(*arguments, gradients=False)
-    monkeypatch.setattr(exact, "_BLOCK_VALUES", 100)
+    monkeypatch.setattr("pcnum.reference.inputs.MEDIUM", 50)
     monkeypatch.setattr(measure, "_COPIES", 10**9)
     pieces = pcnum.examine(*arguments, gradients=False, reference="mpmath")
     for name, table in vars(whole).items():
@@ -204,7 +204,7 @@ def test_a_gradient_that_overflows_or_does_not_exist_is_reported(patches):
 
 def test_true_gradients_equal_finite_differences_in_mpmath():
     circuit = random_circuit(5, variables=3, components=2, categories=2, zeros=0.2, spread=300, heads=2)
-    codes = Evidence(circuit, all_states(circuit), np.arange(24).reshape(8, 3) % 5 > 0).codes().numpy()
+    codes = read_inputs(circuit, all_states(circuit), np.arange(24).reshape(8, 3) % 5 > 0)
     leaves, layers = arrays = circuit.to_arrays()
     tables = [leaves, *(weights for _, weights in layers)]
     counts = [np.zeros_like(table) for table in tables]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcnum
-from pcnum.reference import certified, exact
+from pcnum.reference import certified
 from pcnum.reference.truth import true_layers, true_log_likelihood
 
 REFERENCES = [pcnum.reference_log_likelihood, pcnum.certified_log_likelihood, pcnum.reference_layers]
@@ -138,7 +138,7 @@ def test_blocks_change_nothing(reference, monkeypatch):
     circuit = random_circuit(0, variables=3, components=2, categories=2, heads=2)
     x = all_states(circuit)
     expected = reference(circuit, x)
-    monkeypatch.setattr(exact, "_BLOCK_VALUES", 3 * exact.values_per_input(circuit))
+    monkeypatch.setattr("pcnum.reference.inputs.block_rows", lambda *_, **__: 3)
     assert reference(circuit, x) == expected
     assert reference(circuit, x[:0]) == []
 

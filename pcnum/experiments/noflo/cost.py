@@ -15,7 +15,7 @@ from pcnum.bench.contestants import Ours
 from pcnum.bench.fresh import run_fresh, training_memory
 from pcnum.bench.heats import time_steps
 from pcnum.bench.workload import DATASET, Workload
-from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.hardware import resolve_device
 from pcnum.datasets import load_dataset
 from pcnum.experiments.noflo.operations import cycles, paper_operations
 from pcnum.experiments.noflo.recipes import BATCH_SIZES

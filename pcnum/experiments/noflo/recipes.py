@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.io.tables import as_arrays
 from pcnum.training.em import EM
 from pcnum.training.plan import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies
@@ -52,7 +53,7 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
         >>> from pcnum.experiments.noflo.recipes import start_from_images
         >>> start_from_images(circuit, [[0, 10, 200, 255]])
     """
-    evidence, generator = Evidence(circuit, x), torch.Generator("cpu").manual_seed(seed)
+    evidence, generator = Evidence(circuit, **as_arrays(circuit, x)), torch.Generator("cpu").manual_seed(seed)
     siblings = torch.tensor(circuit.layers[0].child_regions[:, :2], device="cpu")
     pairs = evidence.codes().cpu()[:, siblings].flatten(0, 1)
     pairs = pairs[pairs.any(1)]

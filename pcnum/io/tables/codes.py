@@ -33,7 +33,8 @@ class Encoder:
         """The categories [rows, variables], and a mask that is False where a cell is missing."""
         assert cells.names
         shape = len(cells.rows), len(cells.columns)
-        x, observed = np.zeros(shape, _code_type(self.categories)), np.ones(shape, bool)
+        x: np.ndarray = np.zeros(shape, _code_type(self.categories))
+        observed = np.ones(shape, bool)
         marks, complaint = Marks(self.columns), ""
         for variable, (name, column) in enumerate(zip(cells.names, cells.columns, strict=True)):
             labels = self.columns.labels[variable] if self.columns.labels else ()

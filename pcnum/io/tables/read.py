@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.arrays import to_array, values_and_mask
-from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.circuit import Circuit, check_circuit
 from pcnum.circuit.columns import MISSING, Columns
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_FILE, check_array, one_of, whole_number
 from pcnum.circuit.structures import TABLE_TREES, image_tree, table_tree
@@ -127,8 +127,8 @@ def read_data(
         >>> data.x.tolist()
         [[1, 1], [0, 0], [1, 0]]
     """
-    if circuit is not None and not isinstance(circuit, Circuit):
-        raise ValueError(f"expected a pcnum.Circuit, not a {type(circuit).__name__}")
+    if circuit is not None:
+        check_circuit(circuit)
     if separator == r"\t":  # as a shell passes it
         separator = "\t"
     if separator is not None and (not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n'):

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.plain import block_size, read_root, stored_one
+from pcnum.arithmetic.plain import block_size, read_root
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
-from pcnum.arithmetic.walk import gather_leaves, walk
+from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import LARGE, block_rows, require_memory
 from pcnum.kernels.adam import AdamState
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
@@ -233,11 +234,10 @@ class WalkStepper(_FusedAdam):
         weights = [logits.softmax(1).requires_grad_() for logits in layers]
         for block in codes.split(block_size(circuit, scheme)):
             seen = (circuit.categories > block.T)[..., None]
-            picked = (gather_leaves(leaves, block, -math.inf) - shift).exp_().mul_(inverse).requires_grad_()
+            picked = (look_up(leaves, block, -math.inf) - shift).exp_().mul_(inverse).requires_grad_()
             with torch.enable_grad():
-                stored, *rest = (scheme.store(table, self.dtype) for table in (picked, *weights))
-                if not seen.all():
-                    stored = torch.where(seen, stored, stored_one(scheme, stored))
+                filled = picked if seen.all() else picked.masked_fill(~seen, 1)
+                stored, *rest = (scheme.store(table, self.dtype) for table in (filled, *weights))
                 share = read_root(scheme, walk(circuit, scheme, scheme.leaf(stored), rest)).sum() / len(codes)
             loss -= share.item()
             if not math.isfinite(loss):

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.gaussians import gaussian_terms
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -29,7 +28,7 @@ class OuterKernel:
         self.circuit = circuit
         self.block = TILE * block_rows(TILE * circuit.variables, room=2 * MEDIUM)
         self.limits = np.array([*window, 1 / unit_roundoff(torch.float32)], np.float32)
-        means, precisions, constants = gaussian_terms(circuit.leaves.scopes, circuit.leaves.weights())
+        means, precisions, constants = circuit.leaves.terms(circuit.leaves.weights())
         terms = torch.stack([means.mT, -precisions.mT, constants.mT], 3).numpy()
         widths = np.repeat([table.logits.shape[2] for table in circuit.tables], np.diff(circuit.starts))
         self.slots, leaves = _starts((1 + 3 * widths) * TILE), circuit.starts[1]

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from pcnum.circuit.circuit import resolve_device
+from pcnum.circuit.hardware import resolve_device
 from pcnum.kernels.gpu.evaluator import GpuEvaluator
 from pcnum.kernels.gpu.selfcheck import Mismatch, self_check
 from pcnum.kernels.gpu.stepper import GpuStepper

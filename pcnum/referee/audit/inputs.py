@@ -49,15 +49,12 @@ def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     rng, shape = np.random.default_rng(seed), evidence.x.shape[1:]
     draws = _draws(circuit, _DRAWS, rng)
     own = {DRAW: draws}
-    if circuit.categories:
-        own |= _categorical(circuit, rng)
-    else:
-        own[HARD] = _noisy(circuit, evidence, rng)
+    own |= _tabulated(circuit, rng) if circuit.leaves.tabulated else _computed(circuit, evidence, rng)
     masks = {kind: np.ones(x.shape, bool) for kind, x in own.items()}
     if evidence.observed is not None:
         masks[MASKED] = _masks(circuit.variables, rng)
         own[MASKED] = draws[rng.integers(len(draws), size=len(masks[MASKED]))]
-    x = _like(np.concatenate(list(own.values())), evidence).reshape(-1, *shape)
+    x = _like(np.concatenate(list(own.values())), evidence.x.dtype, circuit.leaves.sizes).reshape(-1, *shape)
     observed = np.concatenate(list(masks.values())).reshape(-1, *shape)
     given_mask = np.ones(evidence.x.shape, bool) if evidence.observed is None else evidence.observed
     # If one value, such as NaN, stands for every missing cell of the user's, it stands for the audit's too.
@@ -68,12 +65,11 @@ def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     return Inputs(np.concatenate([evidence.x, x]), np.concatenate([given_mask, observed]), kind)
 
 
-def _like(x: np.ndarray, evidence: Evidence) -> np.ndarray:
+def _like(x: np.ndarray, kind: np.dtype, sizes: np.ndarray) -> np.ndarray:
     """`x` in the type of the user's inputs, if that holds it."""
-    kind = evidence.x.dtype
-    if evidence.categories:
+    if sizes.all():
         return x.astype(kind if (x.astype(kind) == x).all() else np.int64)
-    if kind.kind != "f":
+    if kind.kind != "f" or sizes.max() > 1 / np.finfo(kind).eps:
         kind = np.dtype(np.float64)
     limit = min(MAX_REAL / 2, float(np.finfo(kind).max))
     return x.clip(-limit, limit).astype(kind)
@@ -94,23 +90,41 @@ def _masks(variables: int, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate([np.zeros((1, variables), bool), one, ~one, rng.random((len(shares), variables)) < shares])
 
 
-def _noisy(circuit: Circuit, evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
-    """Copies of the user's first inputs, with noise of 1, 4 and 16 standard deviations of a typical leaf."""
-    rows = np.nan_to_num(evidence.codes(slice(0, 4)).cpu().numpy())
-    _, variances = np.split(circuit.leaves.weights().cpu().numpy(), 2, 1)
-    spread = math.sqrt(np.median(variances))
-    return np.concatenate([rows + far * spread * rng.standard_normal(rows.shape) for far in (1, 4, 16)])
+def _computed(circuit: Circuit, evidence: Evidence, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Every state if they are few. Otherwise the user's first inputs, with noise.
+
+    A real number moves by 1, 4 and 16 standard deviations of a typical leaf. The discrete variables take their first
+    values, their last, and any.
+    """
+    leaves, sizes = circuit.leaves, circuit.leaves.sizes
+    if leaves.all_discrete and _few_states(circuit, sizes):
+        return {STATE: _states(sizes)}
+    rows, spread = np.nan_to_num(evidence.codes(slice(0, 4)).numpy()), 0.0
+    if not leaves.all_discrete:
+        scopes, heights = leaves.scopes.cpu().numpy(), leaves.modes(leaves.weights()).heights.cpu().numpy()
+        spread = 1 / (math.sqrt(2 * math.pi) * np.median(heights[(scopes >= 0) & (sizes[scopes] == 0)]))
+    real = [rows + far * spread * rng.standard_normal(rows.shape) for far in (1, 4, 16)]
+    discrete = [0 * sizes, sizes - 1, np.floor(rng.random(rows.shape) * sizes)]
+    return {HARD: np.concatenate([np.where(sizes > 0, *pair) for pair in zip(discrete, real, strict=True)])}
 
 
-def _categorical(circuit: Circuit, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _few_states(circuit: Circuit, sizes: np.ndarray) -> bool:
+    work = sum(layer.logits.numel() for layer in circuit.layers)
+    return bool(np.log2(sizes).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)))
+
+
+def _states(sizes: np.ndarray) -> np.ndarray:
+    return np.arange(sizes.prod())[:, None] // (sizes.prod() // sizes.cumprod()) % sizes
+
+
+def _tabulated(circuit: Circuit, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Every state if they are few. Otherwise constant, likely and rare inputs, and noise with every category."""
     leaves = circuit.leaves.weights().cpu().numpy()  # [variables, categories, components]
     likely = leaves.sum(2)
     # A variable's last categories may be padding, which another library does not have.
     counts = circuit.categories - (likely[:, ::-1] > 0).argmax(1)
-    work = sum(layer.logits.numel() for layer in circuit.layers)
-    if np.log2(counts).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)):
-        return {STATE: np.arange(counts.prod())[:, None] // (counts.prod() // counts.cumprod()) % counts}
+    if _few_states(circuit, counts):
+        return {STATE: _states(counts)}
     turns = np.arange(min(max(circuit.categories, 16), _MOST_NOISE))[:, None].repeat(circuit.variables, 1)
     noise = (rng.permuted(turns, axis=0) + rng.integers(counts)) % counts
     real = np.arange(circuit.categories) < counts[:, None]

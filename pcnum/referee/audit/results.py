@@ -9,9 +9,9 @@ import torch
 
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
+from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.validation import as_numpy
 from pcnum.referee.audit import tolerance
 from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE, audit_inputs
 from pcnum.reference.truth import true_log_likelihood

@@ -14,7 +14,8 @@ from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import block_rows
 from pcnum.referee.audit.inputs import Inputs
 from pcnum.referee.bounds import bound_for
 
@@ -41,7 +42,7 @@ def rounding(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray
     """
     u = unit_roundoff(dtype)
     regions, terms = _sizes(circuit)
-    weights = 16 * regions * u + terms * min(u, _U32) + u * _squares(circuit, inputs)
+    weights = 16 * regions * u + terms * min(u, _U32) + u * _cancellation(circuit, inputs)
     return _OTHER_ORDERS * _largest(circuit, inputs, dtype, _SCALED, underflow=False) + weights
 
 
@@ -54,7 +55,7 @@ def underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool
 def float32_weights(circuit: Circuit, inputs: Inputs, size: np.ndarray) -> np.ndarray:
     """How far a log-likelihood of this size moves if the weights, or their logarithms, were made in float32."""
     regions, _ = _sizes(circuit)
-    return _U32 * (4 * regions + 2 * size + _squares(circuit, inputs))
+    return _U32 * (4 * regions + 2 * size + _cancellation(circuit, inputs))
 
 
 def scheme_results(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> np.ndarray:
@@ -91,21 +92,14 @@ def _largest(
 
 def _sizes(circuit: Circuit) -> tuple[int, int]:
     """The number of regions that hold distributions, and of the terms in one distribution from each."""
-    tables = circuit.layers if isinstance(circuit.leaves, GaussianLeaves) else circuit.tables
+    tables = circuit.tables
     shapes = [table.logits.shape for table in tables]
     return sum(shape[0] for shape in shapes), sum(shape[0] * shape[1] for shape in shapes)
 
 
-def _squares(circuit: Circuit, inputs: Inputs) -> np.ndarray:
-    """[inputs, 1]: the error of Gaussian leaves in unit roundoffs, if their squares are multiplied out."""
-    leaves, total = circuit.leaves, np.zeros((len(inputs), 1))
-    if not isinstance(leaves, GaussianLeaves):
-        return total
-    scopes, (means, variances) = leaves.scopes.cpu().numpy(), np.split(leaves.weights().cpu().numpy(), 2, 1)
-    for row in range(len(inputs)):
-        values, seen = inputs.x[row].ravel().astype(np.float64), inputs.observed[row].ravel()
-        size = np.abs(values[scopes])[..., None] + np.abs(means)
-        terms = size**2 / variances + np.abs(np.log(variances)) + 2
-        counted = np.where((seen[scopes] & (scopes >= 0))[..., None], terms, 0)
-        total[row] = (scopes.shape[1] + 8) * counted.sum(1).max(1).sum()
-    return total
+def _cancellation(circuit: Circuit, inputs: Inputs) -> np.ndarray:
+    """[inputs, 1]: the error of the leaves in unit roundoffs, if they are computed in the dtype itself."""
+    leaves, evidence = circuit.leaves, Evidence(circuit, inputs.x, inputs.observed)
+    weights, blocks = leaves.weights(), evidence.slices(block_rows(leaves.logits.numel(), circuit.device))
+    errors = [leaves.cancellation(weights, evidence.codes(rows).to(circuit.device)) for rows in blocks]
+    return torch.cat(errors).cpu().numpy()[:, None]

@@ -1,0 +1,28 @@
+"""The choice between the plain path and a fast copy of it. This is all that the core knows of the kernels."""
+
+from collections.abc import Callable
+
+import torch
+
+from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of
+
+PATHS = ("auto", "plain", "fast")
+
+FAST_PATHS: list[Callable[[Circuit, Scheme, torch.dtype, str], Evaluator | None]] = []
+"""Each gives its evaluator if it serves the call and `path` allows it. `pcnum.kernels` adds its own."""
+
+
+def check_path(path: str) -> str:
+    return one_of("path", path, PATHS)
+
+
+def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
+    """The fast evaluator if `path` allows it and there is one, else the plain one."""
+    for offer in FAST_PATHS:
+        evaluator = offer(circuit, scheme, dtype, check_path(path))
+        if evaluator is not None:
+            return evaluator
+    return PlainEvaluator(circuit, scheme, dtype)

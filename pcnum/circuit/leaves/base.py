@@ -1,0 +1,155 @@
+"""What a kind of leaf must say about itself. Nothing outside its class asks which kind it is."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.weights import WeightTable
+
+U64 = 2.0**-53  # the unit roundoff of float64
+
+
+class Modes(NamedTuple):
+    """Each distribution's likeliest value, and its probability or density there: [regions, width, components]."""
+
+    values: Tensor
+    heights: Tensor
+
+
+class Leaves(WeightTable, ABC):
+    """Layer 0. Each region holds some distributions, its components, over the variables of its scope.
+
+    `logits` is [regions, parameters, components], and `scopes` is [regions, width], padded with -1. The methods take
+    the result of `weights()` as an argument, so that the caller decides whether autograd follows it. Their `codes` are
+    inputs [batch, variables], in which `missing` stands for a marginalised variable.
+    """
+
+    arrays_type: ClassVar[type]
+    """The class in which `from_arrays` takes these leaves."""
+
+    tabulated: ClassVar[bool] = False
+    """True if the weights are the leaves' values, which a scheme then stores. Otherwise it is given logarithms."""
+
+    variance_range: tuple[float, float] | None = None
+    scopes: Tensor
+
+    def __init__(self, logits: Tensor, correction: Tensor | None, scopes: Any) -> None:
+        super().__init__(logits, correction)
+        scopes = as_numpy(scopes, "scopes")
+        if scopes.dtype.kind not in "iu" or scopes.ndim != 2 or len(scopes) != len(logits):
+            raise ValueError(
+                f"scopes must be integers [{len(logits)} regions, width], not {scopes.dtype} {list(scopes.shape)}"
+            )
+        self.register_buffer("scopes", torch.tensor(scopes, dtype=torch.int64, device=logits.device), persistent=False)
+
+    @classmethod
+    def from_arrays(cls, given: Any, first_region: int) -> Self:
+        """Check a user's `arrays_type`, and make float64 leaves of it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def to_arrays(self, weights: Tensor) -> Any:
+        """The leaves as `Circuit.from_arrays` takes them."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What a file holds besides the logits: the constructor's other arguments, as tensors or as JSON."""
+
+    @abstractmethod
+    def region_sizes(self) -> np.ndarray:
+        """For each region, how many values its variables take, or 0 for real numbers."""
+
+    @abstractmethod
+    def log_values(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        """Float64 logarithms [regions, batch, components], good enough to be rounded to `dtype`.
+
+        A marginalised variable adds nothing to them.
+        """
+
+    @abstractmethod
+    def draw(self, chosen: Tensor, rng: torch.Generator) -> Tensor:
+        """Float64 draws [regions, count, width], from the chosen components' weights [regions, count, parameters]."""
+
+    @abstractmethod
+    def modes(self, weights: Tensor) -> Modes: ...
+
+    @abstractmethod
+    def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """(r, a) such that a result y of `log_values` is within r |y| + a of the truth. See docs/bounds.md."""
+
+    def cancellation(self, weights: Tensor, codes: Tensor) -> Tensor:
+        """[batch]: the unit roundoffs that other code may lose, if it computes these logarithms in its own dtype."""
+        return weights.new_zeros(len(codes))
+
+    def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
+        """One component's logarithm with all its decimals, if it can be so large that float64 has none."""
+        return None
+
+    @property
+    def categories(self) -> int:
+        """The length of the table, if the leaves are `tabulated`, and else 0."""
+        return self.logits.shape[1] if self.tabulated else 0
+
+    @property
+    def missing(self) -> float:
+        """The code of a marginalised variable. Codes are int32 for `tabulated` leaves, and else float64."""
+        return self.categories if self.tabulated else math.nan
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """For each variable, how many values it takes, or 0 if it is a real number."""
+        scopes, region_sizes = as_numpy(self.scopes, "scopes"), self.region_sizes()
+        regions, variables = np.nonzero(scopes >= 0)[0], scopes[scopes >= 0]
+        sizes = np.zeros(variables.max() + 1, np.int64)
+        sizes[variables] = region_sizes[regions]
+        differing = variables[sizes[variables] != region_sizes[regions]]
+        if len(differing):
+            found = np.unique(region_sizes[regions[variables == differing[0]]])
+            texts = [f"0 to {size - 1}" if size else "real numbers" for size in found]
+            raise ValueError(f"the leaves of variable {differing[0]} disagree on its values: {', or '.join(texts)}")
+        return sizes
+
+    @property
+    def all_discrete(self) -> bool:
+        return bool(self.sizes.all())
+
+    def inputs(self, codes: Tensor) -> Tensor:
+        """Each region's own inputs, float64 [regions, batch, width], with NaN where marginalised and for padding."""
+        picked = codes.T[self.scopes].mT
+        return picked.double().masked_fill((picked == self.missing) | (self.scopes < 0)[:, None], math.nan)
+
+    def marginalised(self, codes: Tensor) -> Tensor:
+        """[regions, batch, width]: True for the variables that are not observed."""
+        return self.inputs(codes).isnan() & (self.scopes >= 0)[:, None]
+
+    def settings_as_json(self) -> dict[str, Any]:
+        return {name: part.tolist() if isinstance(part, Tensor) else part for name, part in self.settings().items()}
+
+    def fingerprint(self) -> dict[str, Tensor]:
+        """What tells a checkpoint of these leaves from one of others with the same shape."""
+        text = json.dumps([self.kind, self.settings_as_json()])
+        return {"leaves": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+
+
+def one_variable_each(variables: Any, regions: int) -> np.ndarray:
+    """The scopes of regions that each hold one variable."""
+    variables = as_numpy(variables, "variables")
+    if variables.dtype.kind not in "iu" or variables.shape != (regions,):
+        raise ValueError(
+            f"variables must be {regions} integers, one for each region, not {variables.dtype} {list(variables.shape)}"
+        )
+    return variables[:, None]
+
+
+def log_of(probabilities: Tensor) -> Tensor:
+    """The logarithm, whose gradient at 0 is 0."""
+    zero = probabilities == 0
+    return probabilities.masked_fill(zero, 1).log().masked_fill(zero, -math.inf)

@@ -1,0 +1,111 @@
+"""Weights that are kept as logits: the parameters of a layer, or of the leaves."""
+
+import copy
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class WeightTable(nn.Module):
+    """Distributions as logits [regions, outcomes, components], normalised over the outcomes.
+
+    A logarithm near -700 has lost nine bits of its weight. Tables made from given weights keep those bits in
+    `correction`, a factor within 1e-13 of 1, so that the weights come back as they went in.
+    """
+
+    kind: ClassVar[str]
+    fault: ClassVar[str] = "the logits hold NaN or +inf, or are all -inf"  # what `invalid` finds
+    correction: Tensor | None
+
+    def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
+        super().__init__()
+        self.logits = nn.Parameter(logits)
+        self.register_buffer("correction", correction)
+
+    def weights(self) -> Tensor:
+        """The float64 weights that define the circuit, shaped like the logits."""
+        logits = self.logits.double()
+        unnormalised = (logits - logits.detach().amax(1, keepdim=True)).exp_()
+        if self.correction is not None:
+            unnormalised = unnormalised * self.correction
+        return unnormalised / unnormalised.sum(1, keepdim=True)
+
+    def training_weights(self, dtype: torch.dtype) -> Tensor:
+        """The same, as a softmax in the wider of `dtype` and the parameters' dtype."""
+        return self.logits.softmax(1, dtype=torch.promote_types(dtype, self.logits.dtype))
+
+    def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
+        """Turn a gradient in the weights into one in their logarithms, in place."""
+        return gradient.masked_fill_(weights == 0, 0).mul_(weights)
+
+    def gradient(self, flows: Tensor) -> Tensor:
+        """Turn flows into the gradient in the logits, in place if the dtypes allow."""
+        weights = self.logits.detach().to(flows.dtype).softmax(1)
+        return flows.addcmul_(weights, flows.sum(1, keepdim=True), value=-1).to(self.logits.dtype)
+
+    def invalid(self) -> Tensor:
+        """[regions, components]: True where the logits define no distribution."""
+        return ~self.logits.detach().amax(1).isfinite()
+
+    def holding(self, logits: Tensor, correction: Tensor | None) -> Self:
+        """A shallow copy that reads these tensors, so that its gradients flow back to them."""
+        twin = copy.copy(self)
+        buffers = {name: buffer.to(logits.device) for name, buffer in self.named_buffers()}
+        vars(twin).update(_parameters={"logits": logits}, _buffers=buffers | {"correction": correction})
+        return twin
+
+    def extra_repr(self) -> str:
+        return "regions={}, inputs={}, outputs={}".format(*self.logits.shape)
+
+
+def to_logits(weights: np.ndarray, first_region: int, place: str) -> tuple[Tensor, Tensor]:
+    """The logits and the correction for given distributions [regions, components, outcomes].
+
+    An error names the region, counted from `first_region`, and its `place`, in which "{}" stands for its number.
+    """
+    weights = weights.astype(np.float64)
+
+    def where(region: int, row: int) -> str:
+        return f"region {first_region + region} ({place.format(first_region + region)}), row {row}"
+
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        region, row, column = np.argwhere(bad)[0]
+        weight = weights[region, row, column]
+        raise ValueError(f"{where(region, row)}: the weight {weight} in column {column} is negative or not finite")
+    bad = unnormalised(weights)
+    if bad.any():
+        region, row = np.argwhere(bad)[0]
+        total = weights[region, row].sum()
+        raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1")
+    ratios = torch.from_numpy(np.ascontiguousarray((weights / weights.max(-1, keepdims=True)).swapaxes(1, 2)))
+    logits = ratios.log()
+    return logits, torch.where(ratios > 0, ratios / logits.exp(), 1)
+
+
+def unnormalised(weights: np.ndarray) -> np.ndarray:
+    """The rows whose sum is farther from 1 than float32 rounding leaves it."""
+    return np.abs(weights.sum(-1) - 1) > (weights.shape[-1] + 4) * 2.0**-24
+
+
+def is_correction(factors: Tensor) -> bool:
+    """Whether these are factors near 1. Only a subnormal weight's is visibly different."""
+    return bool(((factors > 0) & (factors < 2)).all())
+
+
+def select(table: Tensor, index: Tensor) -> Tensor:
+    """The rows `index` of `table`, with a gradient that is the same in every run.
+
+    Where an index repeats, CUDA adds up the gradient of `index_select` in any order, and that of indexing after a sort.
+    """
+    return table[index].contiguous() if table.is_cuda else table.index_select(0, index)
+
+
+def draw_outcome(log_weights: Tensor, rng: torch.Generator) -> Tensor:
+    """Draw a place along the last axis. The weights need not sum to 1."""
+    cumulative = log_weights.softmax(-1).cumsum(-1)
+    total = cumulative[..., -1:]
+    uniform = torch.rand(total.shape, generator=rng, dtype=total.dtype, device=total.device)
+    return (cumulative < (1 - uniform) * total).sum(-1)

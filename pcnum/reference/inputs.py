@@ -1,0 +1,37 @@
+"""The reference's own reading of `x` and its mask, so that a fault in the walk's cannot cancel out."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pcnum.circuit.arrays import as_numpy, values_and_mask
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
+
+
+def read_inputs(circuit: Circuit, x: Any, observed: Any) -> np.ndarray:
+    """The inputs as float64 [batch, variables], with NaN for each marginalised value."""
+    Evidence(circuit, x, observed)  # only to refuse bad input in the same words
+    values, present = values_and_mask(x, "x")
+    values = values.reshape(len(values), circuit.variables).astype(np.float64)
+    for mask in (present, observed):
+        if mask is not None:
+            values = np.where(as_numpy(mask, "observed").reshape(-1, circuit.variables), values, np.nan)
+    return values
+
+
+def values_per_input(circuit: Circuit) -> int:
+    return sum(table.logits[:, 0].numel() for table in circuit.tables)
+
+
+def input_blocks(circuit: Circuit, x: np.ndarray, bits: int) -> Iterator[np.ndarray]:
+    """Blocks of inputs whose values, at this precision, fit in some hundred megabytes."""
+    size = block_rows(values_per_input(circuit) * max(bits, 256) // 512, room=MEDIUM)
+    require_room(circuit, min(size, len(x)), bits)
+    return (x[start : start + size] for start in range(0, len(x), size))
+
+
+def require_room(circuit: Circuit, inputs: int, bits: int) -> None:
+    require_memory(inputs * values_per_input(circuit) * (250 + bits // 7), f"the reference for {inputs:,} inputs")
