@@ -49,7 +49,7 @@ from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
 from pcnum.training.fit import fit
 from pcnum.training.smoothing import Smoothing
-from pcnum.uncertainty.moments import DropoutMoments
+from pcnum.uncertainty.one_pass import DropoutMoments
 from pcnum.uncertainty.posteriors import Posterior, lognormal_posterior, taylor_posterior
 
 __all__ = [

@@ -24,28 +24,29 @@ from torch import Tensor
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.circuit.limits import positive_number
 from pcnum.uncertainty.logarithms import outer_sum
-from pcnum.uncertainty.masks import Sums
-from pcnum.uncertainty.scaled import window
-from pcnum.uncertainty.treatments import Moments, Paired, Partitions
+from pcnum.uncertainty.mantissas import Window, window
+from pcnum.uncertainty.masks import LayerWeights
+from pcnum.uncertainty.treatments import CovarianceArithmetic, Moments, Partitions
 
 DAMPING = 0.7
+"""The default factor on the variance that masks add."""
 
 
 class Shares(NamedTuple):
     """Each input's share s of its sum, [regions, batch, outputs, inputs], and the place of the largest.
 
-    `left` is log(1 - s) for that leader, however near s is to 1, or 0 for a sum with no other input above 0.
-    `differences` holds left[a] - left[b] for every pair of sums.
+    `log_rest` is log(1 - s) for the largest, however near s is to 1, or 0 for a sum with no other input above 0.
+    `differences` holds log_rest[a] - log_rest[b] for every pair of sums.
     """
 
     shares: Tensor
-    leader: Tensor
-    left: Tensor
+    largest: Tensor
+    log_rest: Tensor
     differences: Tensor
 
 
 @dataclass(frozen=True)
-class LogMoments(Paired):
+class LogMoments(CovarianceArithmetic):
     """A value is the mean of the logarithm, and its noise. A sum's last input above 0 is never dropped."""
 
     damping: float = DAMPING
@@ -55,47 +56,48 @@ class LogMoments(Paired):
     def __post_init__(self) -> None:
         object.__setattr__(self, "damping", positive_number("damping", self.damping))
 
-    def layer_sums(self, stored: Sums, products: Any) -> Moments:
+    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments:
         partitions = self.partitions(products)
         inputs = torch.cat([outer_sum([factor.log_mean for factor in factors]) for factors in partitions], 2)
         shift = scale_of(inputs, -math.inf, 0)
         total, shares = _shares(stored.weights[:, None] + (inputs - shift).to(stored.weights.dtype)[:, :, None])
         lift, spread = self.noise(shares, partitions, stored.p)
-        return Moments(shift + total + stored.p * shares.left + lift, spread)
+        return Moments(shift + total + stored.p * shares.log_rest + lift, spread)
 
     def noise(self, shares: Shares, partitions: Partitions, p: float) -> tuple[Tensor, Tensor]:
-        """What noise adds to the sums' log means, besides p × `left`, and their spread. It overwrites the shares."""
+        """What noise adds to the log means, besides p × `log_rest`, and the spread. It overwrites the shares."""
         lift, spread = _inherited(shares.shares, partitions)
         if not p:
             return lift, spread
         q = 1 - p
-        dropped = shares.shares.neg().log1p_().scatter_(3, shares.leader, 0)
+        dropped = shares.shares.neg().log1p_().scatter_(3, shares.largest, 0)
         effects = shares.shares.mul_(p / q).log1p_().sub_(dropped)
         lift += math.log1p(-p) + q * effects.sum(3) + dropped.sum(3)
         return lift, spread.add_(self._of_masks(effects, shares), alpha=self.damping * p * q)
 
     def _of_masks(self, effects: Tensor, shares: Shares) -> Tensor:
-        """The spread that masks of variance 1 give. The leader's effect is its entry in `effects`, less `left`."""
-        _, leader, left, differences = shares
-        own = effects.gather(3, leader)
-        of_leader = left * (left - 2 * own[..., 0])
+        """The spread that masks of variance 1 give. The largest input's `effects` still lack `log_rest`."""
+        _, largest, log_rest, differences = shares
+        own = effects.gather(3, largest)
+        of_largest = log_rest * (log_rest - 2 * own[..., 0])
         if self.dropout.masks == "edge":
-            variances = effects.square_().sum(3) + of_leader
+            variances = effects.square_().sum(3) + of_largest
             return _with_diagonal(_pair_sums(variances), variances)
         products = effects @ effects.mT
         squares = products.diagonal(0, 2, 3)
-        excess = own - effects.gather(3, leader.mT.expand_as(products)).mT  # a's effect less b's, at a's leader
-        apart = left[..., None] * (left[..., None] - 2 * excess)
-        leaders = torch.where(leader == leader.mT, differences * (differences - 2 * excess), apart + apart.mT)
-        return _with_diagonal(_pair_sums(squares) - 2 * products + leaders, squares + of_leader)
+        excess = own - effects.gather(3, largest.mT.expand_as(products)).mT  # a's effect less b's, at a's largest input
+        apart = log_rest[..., None] * (log_rest[..., None] - 2 * excess)
+        both = torch.where(largest == largest.mT, differences * (differences - 2 * excess), apart + apart.mT)
+        return _with_diagonal(_pair_sums(squares) - 2 * products + both, squares + of_largest)
 
 
 def variances_of_differences(spread: Tensor) -> Tensor:
-    """Var[a - b] for every pair of components."""
+    """From a `LogMoments` spread, Var[a - b] for every pair of components."""
     return _with_diagonal(spread.clone(), spread.new_zeros(()))
 
 
 def covariances(spread: Tensor) -> Tensor:
+    """The covariance matrices that a `LogMoments` spread stands for."""
     return (_pair_sums(spread.diagonal(0, -2, -1)) - variances_of_differences(spread)) / 2
 
 
@@ -135,13 +137,13 @@ def _inherited(shares: Tensor, partitions: Partitions) -> tuple[Tensor, Tensor]:
 
 def _shares(terms: Tensor) -> tuple[Tensor, Shares]:
     """From a sum's log terms, which it overwrites: its logarithm, and its shares."""
-    unit = window(terms.dtype, 0)._replace(top=1.0)
-    first, leader = terms.max(3, keepdim=True)
-    second = scale_of(terms.scatter_(3, leader, -math.inf), -math.inf, 0)
+    unit = Window(top=1.0, bottom=window(terms.dtype, 0).bottom)
+    first, largest = terms.max(3, keepdim=True)
+    second = scale_of(terms.scatter_(3, largest, -math.inf), -math.inf, 0)
     others = unit.exp(terms.sub_(second))
-    rest = others.sum(3, keepdim=True).log() + second
-    total, alone = torch.logaddexp(first, rest), rest == -math.inf
+    log_others = others.sum(3, keepdim=True).log() + second
+    total, alone = torch.logaddexp(first, log_others), log_others == -math.inf
     shares = unit.flush(others.mul_(unit.exp((second - total).masked_fill_(alone, 0))))
-    shares.scatter_(3, leader, (first - total).exp().nan_to_num_(0))
-    left = (rest - total).masked_fill_(alone, 0)
-    return total[..., 0], Shares(shares, leader, left[..., 0], left - left.mT)
+    shares.scatter_(3, largest, (first - total).exp().nan_to_num_(0))
+    log_rest = (log_others - total).masked_fill_(alone, 0)
+    return total[..., 0], Shares(shares, largest, log_rest[..., 0], log_rest - log_rest.mT)

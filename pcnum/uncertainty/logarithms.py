@@ -1,4 +1,4 @@
-"""Sums and differences of numbers that are held as logarithms, written so that nothing cancels."""
+"""LayerWeights and differences of numbers that are held as logarithms, written so that nothing cancels."""
 
 import math
 from collections.abc import Sequence

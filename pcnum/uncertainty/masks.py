@@ -1,4 +1,4 @@
-"""What dropout drops, and what its arithmetics share."""
+"""Dropout's settings and masks, and the products that its arithmetics share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Dropout:
         return [self.p] * (len(circuit.layers) - 1) + [self.p if self.root else 0.0]
 
 
-class Sums(NamedTuple):
+class LayerWeights(NamedTuple):
     """One layer's weights [regions, outputs, inputs], as an arithmetic keeps them, and its rate of dropout."""
 
     weights: Tensor
@@ -46,12 +46,12 @@ def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape
     return torch.from_numpy(rng.random(size, np.float32) >= p if p else np.ones(size, bool))
 
 
-def streams(circuit: Circuit, seed: int, key: int) -> list[np.random.Generator]:
-    """One for each layer, so that the masks depend on neither the sizes of the blocks nor the device."""
-    return [np.random.default_rng([seed, number, key]) for number in range(len(circuit.layers))]
+def mask_generators(circuit: Circuit, seed: int, stream: int) -> list[np.random.Generator]:
+    """A generator for each layer, so that the masks depend on neither the sizes of the blocks nor the device."""
+    return [np.random.default_rng([seed, number, stream]) for number in range(len(circuit.layers))]
 
 
-class Factored:
+class FactoredProducts:
     """An arithmetic that leaves an outer product as its factors, for the sums to take in."""
 
     def outer(self, children: Sequence[Value]) -> list[list[Value]]:

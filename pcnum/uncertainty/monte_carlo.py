@@ -14,13 +14,11 @@ from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
-from pcnum.uncertainty.doubt import Rounding
-from pcnum.uncertainty.far import FarSampler
-from pcnum.uncertainty.masks import Dropout, draw_mask, streams
-from pcnum.uncertainty.moments import working_dtype
-from pcnum.uncertainty.posteriors import Posterior, log_priors
-from pcnum.uncertainty.quick import has_dropout_kernel
-from pcnum.uncertainty.sampled import KernelSampler, PlainSampler
+from pcnum.uncertainty.fast_variances import has_dropout_kernel
+from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators
+from pcnum.uncertainty.posteriors import Posterior, checked_log_priors
+from pcnum.uncertainty.rounding import Rounding, working_dtype
+from pcnum.uncertainty.samplers import ExtendedSampler, KernelSampler, PlainSampler
 
 
 @torch.no_grad()
@@ -102,7 +100,7 @@ def monte_carlo_posterior(
         [[0.7, 0.3]]
     """
     evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
-    prior = log_priors(priors, circuit.heads).to(circuit.device)
+    prior = checked_log_priors(priors, circuit.heads).to(circuit.device)
     run = _MonteCarlo(circuit, evidence, Dropout(p, masks, root), passes, seed, shared, dtype, path, prior)
     mean, squares = (prior.new_zeros(len(evidence), circuit.heads) for _ in range(2))
     defined = prior.new_zeros(len(evidence), 1)
@@ -125,7 +123,7 @@ def monte_carlo_posterior(
 class _MonteCarlo:
     """One call's passes. What the first sampler leaves in doubt is done again, more safely, under the same masks.
 
-    With `log_weights` [heads], it gives weighted heads, less a constant for each pass and row.
+    With `log_priors` [heads], it gives the log heads plus those, less a constant for each pass and row.
     """
 
     def __init__(
@@ -138,14 +136,12 @@ class _MonteCarlo:
         shared: bool,
         dtype: torch.dtype,
         path: str,
-        log_weights: Tensor | None = None,
+        log_priors: Tensor | None = None,
     ) -> None:
         self.circuit, self.evidence, self.dropout, self.shared = circuit, evidence, dropout, shared
-        self.passes, self.seed = (
-            whole_number("passes", passes, most=MAX_PASSES),
-            whole_number("seed", seed, 0, MAX_SEED),
-        )
-        dtype, self.log_weights = working_dtype(dtype), log_weights
+        self.passes = whole_number("passes", passes, most=MAX_PASSES)
+        self.seed = whole_number("seed", seed, 0, MAX_SEED)
+        dtype, self.log_priors = working_dtype(dtype), log_priors
         circuit.check_parameters()
         size = 40 * sum(table.logits.numel() for table in circuit.tables)
         require_memory(size, "masking this circuit's weights", circuit.device)
@@ -157,12 +153,12 @@ class _MonteCarlo:
         self.kernels = fast and self.dtype == dtype
 
     @cached_property
-    def wide(self) -> PlainSampler:
+    def _float64(self) -> PlainSampler:
         return PlainSampler(self.circuit, self.dropout, torch.float64)
 
     @cached_property
-    def far(self) -> FarSampler:
-        return FarSampler(self.circuit, self.log_weights)
+    def _extended(self) -> ExtendedSampler:
+        return ExtendedSampler(self.circuit, self.log_priors)
 
     def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
@@ -171,32 +167,32 @@ class _MonteCarlo:
         shapes, rates = [layer.logits.mT.shape for layer in circuit.layers], dropout.rates(circuit)
         size = sum(shape.numel() // (1 if dropout.masks == "edge" else shape[1]) for shape in shapes)
         for rows in self.evidence.slices(sampler.block if self.shared else 1):
-            heads = sampler.start(self.evidence, rows)
-            rngs = streams(circuit, self.seed, 0 if self.shared else rows.start + 1)
+            rngs = mask_generators(circuit, self.seed, 0 if self.shared else rows.start + 1)
             outputs = (rows.stop - rows.start) * circuit.heads
             step = min(block_rows(size, room=2 * LARGE), block_rows(outputs, room=2 * MEDIUM))
             for first in range(0, self.passes, step):
                 count, layers = min(step, self.passes - first), zip(rngs, rates, shapes, strict=True)
                 masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
-                yield slice(first, first + count), rows, self._settle(heads(masks), rows.start, masks)
+                logs = sampler.log_heads(self.evidence, rows, masks)
+                yield slice(first, first + count), rows, self._redo_if_in_doubt(logs, rows.start, masks)
 
-    def _settle(self, logs: Tensor, start: int, masks: Sequence[Tensor]) -> Tensor:
+    def _redo_if_in_doubt(self, logs: Tensor, start: int, masks: Sequence[Tensor]) -> Tensor:
         doubt = self.rounding.in_doubt(logs, self.rounding.error(self.dtype))
         if self.dtype == torch.float32 and doubt.any():
-            self._redo(self.wide, logs, doubt, start, masks)
+            self._redo(self._float64, logs, doubt, start, masks)
             doubt &= self.rounding.in_doubt(logs, self.rounding.error(torch.float64))
-        if self.log_weights is not None:
-            logs += self.log_weights
+        if self.log_priors is not None:
+            logs += self.log_priors
         if doubt.any():
-            self._redo(self.far, logs, doubt, start, masks)
+            self._redo(self._extended, logs, doubt, start, masks)
         return logs
 
     def _redo(
-        self, sampler: PlainSampler | FarSampler, logs: Tensor, doubt: Tensor, start: int, masks: Sequence[Tensor]
+        self, sampler: PlainSampler | ExtendedSampler, logs: Tensor, doubt: Tensor, start: int, masks: Sequence[Tensor]
     ) -> None:
         """Replace the `logs` [passes, rows, heads] that are in `doubt`. The first of them is row `start` of x."""
         for rows in row_blocks(np.flatnonzero(doubt.any(0).tolist()), sampler.block):
             passes = doubt[:, rows].any(1).nonzero()
-            found = sampler.start(self.evidence, start + rows)([mask[passes[:, 0].cpu()] for mask in masks])
+            found = sampler.log_heads(self.evidence, start + rows, [mask[passes[:, 0].cpu()] for mask in masks])
             places = passes, torch.as_tensor(rows, device=logs.device)
             logs[places] = torch.where(doubt[places][..., None], found, logs[places])

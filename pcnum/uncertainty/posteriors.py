@@ -10,16 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.queries import weighted_heads
 from pcnum.arithmetic.schemes import Scheme, scale_of
+from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows
+from pcnum.uncertainty.head_moments import HeadMoments
 from pcnum.uncertainty.log_moments import DAMPING, LogMoments, covariances, variances_of_differences
 from pcnum.uncertainty.logarithms import log_others
 from pcnum.uncertainty.masks import Dropout
-from pcnum.uncertainty.moments import DropoutMoments, HeadMoments, working_dtype
+from pcnum.uncertainty.one_pass import DropoutMoments
+from pcnum.uncertainty.rounding import working_dtype
 
 _POINTS = 128
 _RESOLVED = 1e11  # the largest variance beside which float64 still resolves one of size 1 to the tolerance
@@ -83,7 +87,7 @@ def posterior(
         [[0.75, 0.25]]
     """
     evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
-    log_weights = log_priors(priors, circuit.heads).to(circuit.device)
+    log_weights = checked_log_priors(priors, circuit.heads).to(circuit.device)
     mean = _possible(weighted_heads(circuit, evidence, log_weights, scheme, dtype, path, tf32)).softmax(1)
     return Posterior(mean, torch.zeros_like(mean))
 
@@ -96,7 +100,8 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
         priors: A weight for each class, by default equal.
 
     Returns:
-        A `Posterior` whose mean sums to 1, and may leave [0, 1].
+        A `Posterior` whose mean sums to 1, and may leave [0, 1]. Its terms are as large as the relative covariance R,
+        and a RuntimeWarning says if they cancel so far that the rounding of the moments could matter.
 
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
@@ -106,7 +111,7 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
     # With the plain posterior π, class a has the mean π[a] - gᵀ R π and the variance gᵀ R g, where g = π[a] (1[a] - π).
     # R may overflow where π underflows, so each side takes its part of R's size while it is still a logarithm.
     log_plain = _joint(moments.log_mean, moments.log_ratios, priors).log_softmax(1)
-    spread = moments.log1p_relative_covariance
+    spread = moments.log1p_relative_covariance.double()
     half = spread.diagonal(0, 1, 2) / 2
     log_size = half[:, :, None] + half[:, None]
     relative = torch.where(spread > 1, (spread - log_size).exp() * -(-spread).expm1(), spread.expm1() / log_size.exp())
@@ -116,8 +121,17 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
     slopes = torch.where(own, slopes, -slopes)
     plain, log_plain_size = _scaled((log_plain + half)[:, None])
     through = slopes @ relative
-    correction = _times_exp((through * plain).sum(2), log_slope_size + log_plain_size)
-    return Posterior(log_plain.exp() - correction, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
+    mean = log_plain.exp() - _times_exp((through * plain).sum(2), log_slope_size + log_plain_size)
+    terms = _times_exp((slopes.abs() @ relative.abs() * plain).sum(2), log_slope_size + log_plain_size)
+    errors = unit_roundoff(torch.float64) * (1 + 2 * half.amax(1))
+    if moments.rounding_errors is not None:
+        errors = errors + moments.rounding_errors
+    _warn_of_rows(
+        errors * terms.amax(1) > Tolerance.nats * mean.abs().amax(1).clamp_min(1),
+        "the expansion's terms cancel so far that rounding may have changed its mean by more than 1e-4; "
+        "take the moments in float64, a smaller p, or lognormal_posterior",
+    )
+    return Posterior(mean, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
 
 
 def _scaled(logs: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +159,7 @@ def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Poste
         >>> pcnum.lognormal_posterior(pcnum.dropout_moments(circuit, [[0]], p=0.2)).mean.round(decimals=2).tolist()
         [[0.73, 0.27]]
     """
-    covariance = moments.log1p_relative_covariance
+    covariance = moments.log1p_relative_covariance.double()
     if not covariance.isfinite().all():
         raise ValueError("no log-normal has a relative covariance of -1 or NaN; take covariance='exact'")
     return _average(_joint(moments.log_mean, moments.log_ratios, priors) - covariance.diagonal(0, 1, 2) / 2, covariance)
@@ -184,7 +198,11 @@ def dropout_posterior(
     heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
     differences = variances_of_differences(heads.spread)
     found = _average(_joint(heads.log_mean, heads.log_ratios, priors), -differences / 2)  # once centred, the covariance
-    _warn_if_unresolved(found.mean, differences)
+    _warn_of_rows(
+        _unresolved(found.mean, differences),
+        "the log heads' variances span more than float64 resolves, so the split between some classes is unreliable; "
+        "take monte_carlo_posterior",
+    )
     return found
 
 
@@ -200,18 +218,36 @@ def log_moments(
     observed: Any = None,
     device: str | torch.device | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The mean [batch, heads] and covariance of the log heads, as `dropout_posterior` estimates them."""
+    """The mean and covariance of the log heads under dropout, as `dropout_posterior` estimates them.
+
+    Args:
+        circuit, x, p, masks, root, damping, dtype, observed, device: As in `dropout_posterior`.
+
+    Returns:
+        The mean [batch, heads] and the covariance [batch, heads, heads], in float64.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5], [0.5, 0.5]]], [([[0]], [[[0.5, 0.5]]])])
+        >>> mean, covariance = pcnum.uncertainty.posteriors.log_moments(circuit, [[0]], p=0.2)
+        >>> round(mean.item(), 3), round(covariance.item(), 3)
+        (-1.005, 0.147)
+    """
     heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
     return heads.log_mean, covariances(heads.spread)
 
 
 @torch.no_grad()
 def _log_heads(
-    circuit: Circuit, x: Any, carrier: LogMoments, dtype: torch.dtype, observed: Any, device: str | torch.device | None
+    circuit: Circuit,
+    x: Any,
+    arithmetic: LogMoments,
+    dtype: torch.dtype,
+    observed: Any,
+    device: str | torch.device | None,
 ) -> HeadMoments:
     evidence, dtype, circuit = Evidence(circuit, x, observed), working_dtype(dtype), circuit.on(device)
     circuit.check_parameters()
-    heads = HeadMoments(circuit, evidence, carrier, 0)
+    heads = HeadMoments(circuit, evidence, arithmetic, 0)
     heads.compute(dtype)
     overflowed = (~heads.spread.isfinite()).nonzero()
     if len(overflowed):
@@ -221,21 +257,22 @@ def _log_heads(
     return heads
 
 
-def _warn_if_unresolved(mean: Tensor, differences: Tensor) -> None:
-    """Two classes that move together cannot be told apart beside a third whose noise is far larger."""
+def _unresolved(mean: Tensor, differences: Tensor) -> Tensor:
+    """[batch]: True where two likely classes move together, beside a third whose noise is far larger."""
     largest, likely = differences.amax((1, 2), keepdim=True), mean > 0
     close = (differences * _RESOLVED < largest) & likely[:, :, None] & likely[:, None]
-    rows = (close.triu(1) & (largest > _RESOLVED)).any((1, 2)).nonzero()
+    return (close.triu(1) & (largest > _RESOLVED)).any((1, 2))
+
+
+def _warn_of_rows(affected: Tensor, message: str) -> None:
+    rows = affected.nonzero()
     if len(rows):
-        warnings.warn(
-            f"at {len(rows):,} of {len(mean):,} inputs, first x[{int(rows[0])}], the log heads' variances span more "
-            "than float64 resolves, so the split between some classes is unreliable; take monte_carlo_posterior",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+        where = f"at {len(rows):,} of {len(affected):,} inputs, first x[{int(rows[0])}]"
+        warnings.warn(f"{where}, {message}", RuntimeWarning, stacklevel=3)
 
 
-def log_priors(priors: Any, classes: int) -> Tensor:
+def checked_log_priors(priors: Any, classes: int) -> Tensor:
+    """The logarithms of a user's priors, or zeros for None."""
     if classes == 1:
         raise ValueError("a posterior needs a head for each class, and this root has one output")
     weights = np.ones(classes) if priors is None else as_numpy(priors, "priors").astype(np.float64)
@@ -246,7 +283,7 @@ def log_priors(priors: Any, classes: int) -> Tensor:
 
 def _joint(log_heads: Tensor, log_ratios: Tensor | None, priors: Any) -> Tensor:
     """The log heads plus the log priors. With `log_ratios`, they are relative to the best head that has a prior."""
-    prior = log_priors(priors, log_heads.shape[1]).to(log_heads.device)
+    prior = checked_log_priors(priors, log_heads.shape[1]).to(log_heads.device)
     joint = _possible(log_heads + prior)
     if log_ratios is None:
         return joint

@@ -24,7 +24,7 @@ from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
 from pcnum.uncertainty.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
-from pcnum.uncertainty.masks import Dropout, Factored, Sums
+from pcnum.uncertainty.masks import Dropout, FactoredProducts, LayerWeights
 
 
 class Moments(NamedTuple):
@@ -38,7 +38,7 @@ Partitions = Sequence[Sequence[Moments]]
 
 
 @dataclass(frozen=True)
-class Carrier(Factored, ABC):
+class MomentArithmetic(FactoredProducts, ABC):
     """An arithmetic of moments. Unless it says otherwise, it carries variances alone: `spread` is [..., 1]."""
 
     dropout: Dropout
@@ -49,13 +49,14 @@ class Carrier(Factored, ABC):
     def check(self, circuit: Circuit) -> None:
         """Refuse a circuit that it cannot serve."""
 
-    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[Sums]:
+    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[LayerWeights]:
+        """Each layer's log weights in `dtype`, with its rate of dropout."""
         self.check(circuit)
         layers = zip(circuit.layers, self.dropout.rates(circuit), strict=True)
-        return [Sums(round_to(layer.weights().log(), dtype).mT.contiguous(), p) for layer, p in layers]
+        return [LayerWeights(round_to(layer.weights().log(), dtype).mT.contiguous(), p) for layer, p in layers]
 
     def walk(
-        self, circuit: Circuit, stored: Sequence[Sums], log_leaves: Tensor, spread: Tensor | None
+        self, circuit: Circuit, stored: Sequence[LayerWeights], log_leaves: Tensor, spread: Tensor | None
     ) -> Iterator[Moments]:
         """Every layer's moments, from the leaves' logarithms and log(1 + R). Leaves are independent.
 
@@ -66,9 +67,11 @@ class Carrier(Factored, ABC):
         return walk(circuit, self, Moments(log_leaves, self.independent(spread)), stored)
 
     def independent(self, spread: Tensor) -> Tensor:
+        """The spread of components that are independent, from each one's own."""
         return spread[..., None]
 
     def diagonal(self, spread: Tensor) -> Tensor:
+        """Each component's own spread, without the covariances."""
         return spread
 
     def product(self, children: Sequence[Moments]) -> Moments:
@@ -81,14 +84,14 @@ class Carrier(Factored, ABC):
         return Moments(torch.cat(means, 2), torch.cat(spreads, 2))
 
     @abstractmethod
-    def layer_sums(self, stored: Sums, products: Any) -> Moments: ...
+    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments: ...
 
     @abstractmethod
     def matrix(self, spread: Tensor) -> Tensor:
         """The spread of every pair of components."""
 
 
-class Paired(Carrier):
+class CovarianceArithmetic(MomentArithmetic):
     """It carries covariances. The regions form a tree, so only a region's own components have any."""
 
     def check(self, circuit: Circuit) -> None:
@@ -108,10 +111,10 @@ class Paired(Carrier):
         return spread
 
 
-class Treatment(Carrier):
+class Treatment(MomentArithmetic):
     """The slides' moments, with one way to treat the covariances of a sum's inputs."""
 
-    def layer_sums(self, stored: Sums, products: Any) -> Moments:
+    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments:
         partitions = self.partitions(products)
         nodes = self.nodes(partitions)
         log_total, shares = log_shares(stored.weights, nodes.log_mean)
@@ -119,6 +122,7 @@ class Treatment(Carrier):
         return Moments(log_total + math.log1p(-stored.p), spread)
 
     def spread_of_sums(self, shares: Tensor, nodes: Tensor, partitions: Partitions, p: float) -> Tensor:
+        """`spread` at the rate p."""
         return self.spread(shares, nodes, math.log(p) - math.log1p(-p) if p else -math.inf, partitions)
 
     @abstractmethod
@@ -175,8 +179,7 @@ class Lower(Treatment):
     def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
         low, high = nodes.unbind(3)
         own, crossed = _alone(shares, low, -math.inf), _crossed(shares, high)
-        inherited = torch.where(own > crossed, crossed + log_expm1(own - crossed), -math.inf)
-        inherited = torch.where(crossed == -math.inf, own, inherited)
+        inherited = torch.where(own > crossed, own + (-(crossed - own).expm1()).log(), -math.inf)
         lower = softplus(torch.logaddexp(inherited, log_odds + (2 * shares + low[:, :, None]).logsumexp(3)))
         upper = Upper(self.dropout).spread(shares, high[..., None], log_odds, partitions)
         return torch.cat([lower[..., None], upper], 3)
@@ -186,7 +189,7 @@ class Lower(Treatment):
         return torch.where(bound < 0, (-bound.exp()).log1p(), -math.inf).diagonal_scatter(spread[..., 0], 0, -2, -1)
 
 
-class Exact(Paired, Treatment):
+class Exact(CovarianceArithmetic, Treatment):
     """Every covariance, from the structure."""
 
     def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:

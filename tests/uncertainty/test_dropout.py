@@ -9,7 +9,7 @@ import torch
 from circuits import each, random_circuit, random_rat
 
 import pcnum
-from pcnum.uncertainty import quick, scaled
+from pcnum.uncertainty import fast_variances, mantissas
 from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.posteriors import log_moments
 
@@ -222,8 +222,8 @@ def test_a_small_covariance_survives_beside_variances_past_the_range():
     ("p", "spread", "prior"), [(0.2, 1, 0), (1e-9, 1, 0), (0.999, 1, 0), (0.2, 30, 0), (0.2, 8, 0.5), (0.2, 1, 1e30)]
 )
 def test_the_fast_path_equals_the_plain_one_even_past_its_range(dtype, p, spread, prior, monkeypatch):
-    monkeypatch.setattr(scaled, "MEDIUM", 2**12)
-    monkeypatch.setattr(scaled, "CACHED", 2**10)
+    monkeypatch.setattr(mantissas, "MEDIUM", 2**12)
+    monkeypatch.setattr(mantissas, "CACHED", 2**10)
     circuit = random_rat(0, variables=40, depth=4, repetitions=3, sums=3, leaves=2, heads=4, spread=spread)
     x = np.random.default_rng(0).normal(size=(37, 40)) * np.geomspace(0.1, 30, 37)[:, None]
     for root in (True, False):
@@ -240,7 +240,11 @@ def test_the_fast_path_is_sure_of_ordinary_inputs():
     circuit, dropout = pcnum.rat_spn(784, sums=3, leaves=3), Dropout(0.2, "node", False)
     logs = -200 * torch.rand(160, 9, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        assert quick.heads(circuit, quick.store(circuit, dropout, torch.float32), logs, None).log_mean.isfinite().all()
+        assert (
+            fast_variances.heads(circuit, fast_variances.store(circuit, dropout, torch.float32), logs, None)
+            .log_mean.isfinite()
+            .all()
+        )
 
 
 @each_mask
@@ -264,10 +268,10 @@ def test_masks_depend_on_the_seed_and_not_on_the_blocks(masks, monkeypatch):
     assert not torch.equal(whole, pcnum.dropout_samples(circuit, x, 0.2, masks, 30, seed=6))
     single = pcnum.dropout_samples(circuit, x, 0.2, masks, 30, seed=5, dtype=torch.float32)
     np.testing.assert_allclose(single, whole, atol=1e-4)
-    monkeypatch.setattr(scaled, "MEDIUM", 2**9)
-    monkeypatch.setattr("pcnum.uncertainty.sampled.MEDIUM", 2**9)
+    monkeypatch.setattr(mantissas, "MEDIUM", 2**9)
+    monkeypatch.setattr("pcnum.uncertainty.samplers.MEDIUM", 2**9)
     monkeypatch.setattr("pcnum.uncertainty.monte_carlo.LARGE", 2**9)
-    monkeypatch.setattr(scaled, "CACHED", 2**7)
+    monkeypatch.setattr(mantissas, "CACHED", 2**7)
     np.testing.assert_allclose(
         pcnum.dropout_samples(circuit, x[3:], 0.2, masks, 11, seed=5), whole[:11, 3:], rtol=1e-12
     )

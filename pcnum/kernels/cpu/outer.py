@@ -1,4 +1,4 @@
-"""A RAT-SPN under dropout in float32, a tile of inputs at a time: the twins are `Quick` and `Sampled`.
+"""A RAT-SPN under dropout in float32, a tile of inputs at a time: the twins are `FastVariances` and `MaskedNoFlo`.
 
 A region's slot has rows of TILE floats: what underflow may have cost its values, then each component's mean, its
 square, and its variance. Moments use no first row, and passes with masks no squares or variances. The region's log

@@ -23,6 +23,7 @@ class Window(NamedTuple):
     bottom: float
 
     def flush(self, mantissas: Tensor) -> Tensor:
+        """Set those up to `bottom` to 0, in place."""
         return torch.threshold_(mantissas, self.bottom, 0)
 
     def exp(self, logs: Tensor) -> Tensor:
@@ -37,14 +38,14 @@ def window(dtype: torch.dtype, headroom: int) -> Window:
     return Window(2.0**-headroom / bottom, bottom)
 
 
-def widest(circuit: Circuit) -> int:
+def widest_layer(circuit: Circuit) -> int:
     """The most values that one input has in a layer, or in one region's products."""
     return max(max(table.logits[:, 0].numel(), table.logits.shape[1]) for table in circuit.tables)
 
 
-def scaled_block(circuit: Circuit) -> int:
+def rows_per_block(circuit: Circuit) -> int:
     """How many inputs to take at once: a whole number of vector registers, if memory allows."""
-    size = block_rows(widest(circuit), circuit.device, MEDIUM // 2)
+    size = block_rows(widest_layer(circuit), circuit.device, MEDIUM // 2)
     return size // 16 * 16 or size
 
 

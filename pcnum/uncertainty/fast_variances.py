@@ -18,14 +18,15 @@ from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.uncertainty.masks import Dropout, Factored
-from pcnum.uncertainty.scaled import Window, outer_sums, window
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.uncertainty.mantissas import Window, outer_sums, window
+from pcnum.uncertainty.masks import Dropout, FactoredProducts
 from pcnum.uncertainty.treatments import Moments
 
 HEADROOM = 12  # bits, for variances that exceed the largest squared mean
 
 
-class Scaled(NamedTuple):
+class ScaledMoments(NamedTuple):
     """[regions, 1, components, batch], in units that make the largest mean and the largest square `Window.top`.
 
     The `log_scale` is float64, and shared by a region's components.
@@ -37,13 +38,15 @@ class Scaled(NamedTuple):
     log_scale: Tensor
 
 
-class Stored(NamedTuple):
+class LinearWeights(NamedTuple):
+    """One layer's weights [regions, 1, outputs, inputs], their squares, and its rate of dropout."""
+
     weights: Tensor
     squares: Tensor
     p: float
 
 
-def serves(circuit: Circuit) -> bool:
+def has_fast_path(circuit: Circuit) -> bool:
     """True for a tree in which every layer takes outer products of pairs from one earlier layer."""
     return circuit.is_tree and all(
         not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
@@ -53,18 +56,24 @@ def serves(circuit: Circuit) -> bool:
 
 def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
     """True for a RAT-SPN with Gaussian leaves, in float32 on the CPU."""
-    return circuit.device.type == "cpu" and dtype == torch.float32 and not circuit.categories and serves(circuit)
+    return (
+        circuit.device.type == "cpu"
+        and dtype == torch.float32
+        and isinstance(circuit.leaves, GaussianLeaves)
+        and has_fast_path(circuit)
+    )
 
 
-def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[Stored]:
+def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[LinearWeights]:
+    """Each layer's weights, as `heads` takes them."""
     weights = [round_to(layer.weights(), dtype).mT.contiguous()[:, None] for layer in circuit.layers]
-    return [Stored(table, table.square(), p) for table, p in zip(weights, dropout.rates(circuit), strict=True)]
+    return [LinearWeights(table, table.square(), p) for table, p in zip(weights, dropout.rates(circuit), strict=True)]
 
 
-def heads(circuit: Circuit, stored: Sequence[Stored], log_leaves: Tensor, spread: Tensor | None) -> Moments:
+def heads(circuit: Circuit, stored: Sequence[LinearWeights], log_leaves: Tensor, spread: Tensor | None) -> Moments:
     """The root's moments, as `Ignored` gives them, with NaN for the mean of a doubtful input."""
     dtype = stored[0].weights.dtype
-    arithmetic = Quick(window(dtype, HEADROOM))
+    arithmetic = FastVariances(window(dtype, HEADROOM))
     leaves = arithmetic.from_log(log_leaves.mT[:, None], None if spread is None else spread.mT[:, None].expm1(), dtype)
     *_, root = walk(circuit, arithmetic, leaves, stored)
     return read(root, arithmetic.window)
@@ -79,10 +88,11 @@ def kernel_heads(circuit: Circuit, evidence: Evidence, dropout: Dropout) -> Iter
     for rows in evidence.slices(kernel.block):
         log_scale, values = kernel.moments(evidence, rows)
         mean, square, variance = values[:, None].chunk(3, 2)
-        yield rows, read(Scaled(mean, square, variance, log_scale[:, None]), limits)
+        yield rows, read(ScaledMoments(mean, square, variance, log_scale[:, None]), limits)
 
 
-def read(root: Scaled, limits: Window) -> Moments:
+def read(root: ScaledMoments, limits: Window) -> Moments:
+    """The same moments as logarithms. A mean or a variance that was flushed puts its input in doubt."""
     log_mean = (root.mean.double() / limits.top).log() + root.log_scale
     relative = root.variance.double() / root.square
     log_mean.masked_fill_(~(relative.log() + log_mean).isfinite(), math.nan)
@@ -90,27 +100,27 @@ def read(root: Scaled, limits: Window) -> Moments:
 
 
 @dataclass(frozen=True)
-class Quick(Factored):
+class FastVariances(FactoredProducts):
     """E[S] = q W E[N] and Var[S] = q W² (Var[N] + p E[N]²), where Var[N] = Var[l] E[r²] + E[l]² Var[r] for N = l r."""
 
     window: Window
 
-    def from_log(self, logs: Tensor, relative: Tensor | None, dtype: torch.dtype) -> Scaled:
+    def from_log(self, logs: Tensor, relative: Tensor | None, dtype: torch.dtype) -> ScaledMoments:
         """Without a `relative` variance, the value has no variances at all."""
         shift = scale_of(logs.mT, -math.inf, 0).mT
         logs = logs - shift
         variance = logs[:, :, :0] if relative is None else self.window.exp(2 * logs + relative.log())
         mean = self.window.exp(logs).to(dtype)
         square = self.window.flush(mean * (1 / self.window.top) * mean)
-        return Scaled(mean, square, variance.to(dtype), shift)
+        return ScaledMoments(mean, square, variance.to(dtype), shift)
 
-    def product(self, children: Sequence[Scaled]) -> Scaled:
+    def product(self, children: Sequence[ScaledMoments]) -> ScaledMoments:
         raise ValueError("there is no fast path for elementwise products")
 
-    def layer_sums(self, stored: Stored, products: Any) -> Scaled:
+    def layer_sums(self, stored: LinearWeights, products: Any) -> ScaledMoments:
         count, q, top = len(products), 1 - stored.p, self.window.top
         pieces = zip(stored.weights.chunk(count, 3), stored.squares.chunk(count, 3), products, strict=True)
-        sums = [self._partition(Stored(weights, squares, stored.p), *pair) for weights, squares, pair in pieces]
+        sums = [self._partition(LinearWeights(weights, squares, stored.p), *pair) for weights, squares, pair in pieces]
         if count > 1:
             return self._mix(q, *map(torch.stack, zip(*sums, strict=True)))
         means, variances, floor, log_scale = sums[0]
@@ -121,9 +131,11 @@ class Quick(Factored):
         variance = variances.mul_(factor / q).div_(ratio)
         log_scale = torch.where(sure, log_scale + (ratio.double() * q).log(), math.nan)
         flush = self.window.flush
-        return Scaled(flush(means), flush(square), flush(variance), log_scale)
+        return ScaledMoments(flush(means), flush(square), flush(variance), log_scale)
 
-    def _partition(self, stored: Stored, left: Scaled, right: Scaled) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _partition(
+        self, stored: LinearWeights, left: ScaledMoments, right: ScaledMoments
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The sums of means and of variances, the least at which they are sure, and their scale."""
         terms, ceiling = [(left.square, right.square * stored.p)], torch.full_like(left.mean[:, :, :1], self.window.top)
         if left.variance.numel():
@@ -135,7 +147,7 @@ class Quick(Factored):
         means = outer_sums(stored.weights, [(left.mean, right.mean)])
         return means, outer_sums(stored.squares, terms), floor, left.log_scale + right.log_scale
 
-    def _mix(self, q: float, means: Tensor, variances: Tensor, floors: Tensor, log_scales: Tensor) -> Scaled:
+    def _mix(self, q: float, means: Tensor, variances: Tensor, floors: Tensor, log_scales: Tensor) -> ScaledMoments:
         """The sum over partitions, which lie along the first axis."""
         shift, unit = log_scales.amax(0), self.window.top**-2
         offsets = log_scales - shift

@@ -21,7 +21,7 @@ from pcnum.reference.exact import working_bits
 from pcnum.reference.inputs import read_inputs
 from pcnum.reference.moments import Region, mpmath_moments
 from pcnum.uncertainty.masks import Dropout
-from pcnum.uncertainty.moments import working_dtype
+from pcnum.uncertainty.rounding import working_dtype
 from pcnum.uncertainty.treatments import TREATMENTS, Ignored, Moments, Partitions, Treatment
 
 MAX_OPERATIONS = 10**8  # of mpmath, which does some hundred thousand a second
@@ -63,11 +63,29 @@ def probe_moments(
     digits: int = 50,
     source: str = "unspecified",
 ) -> pd.DataFrame:
-    """A row for each formula, dtype and layer, with the error of the plain path of `dropout_moments`.
+    """Measure the rounding error of the moments' formulas in every layer, against mpmath.
 
-    `log_mean_error` is the largest in nats. The others are relative errors of log(1 + R), which is about R while R is
-    small: over the sums' variances and covariances, and over the products' variances. With covariances ignored, the
-    formula "printed" stands beside "relative", which is ours.
+    Here every logarithm is held in the dtype and no row is redone, so the errors are those of the formulas. They can
+    be far larger than those of `dropout_moments`.
+
+    Args:
+        circuit, x, p, masks: As in `dropout_moments`.
+        covariance: "ignored", "exact" or "upper".
+        dtypes: The formats to measure, out of float32 and float64.
+        root, observed, device: As in `dropout_moments`.
+        digits: The digits of the reference.
+        source: What the inputs are, for the table's column of that name.
+
+    Returns:
+        A row for each formula, dtype and layer. The formula "relative" is ours, and with covariances ignored the
+        slides' "printed" stands beside it. `log_mean_error` is the largest in nats. The other errors are relative
+        errors of log(1 + R), over the sums' variances and covariances, and over the products' variances.
+
+    Example:
+        >>> circuit = pcnum.rat_spn(4, 2, depth=2, repetitions=1, sums=2, leaves=2)
+        >>> table = pcnum.probe_moments(circuit, np.ones((1, 4)), dtypes=[torch.float64])
+        >>> table["formula"].unique().tolist(), bool(table["log_mean_error"].max() < 1e-12)
+        (['relative', 'printed'], True)
     """
     evidence, dropout = Evidence(circuit, x, observed), Dropout(p, masks, root)
     one_of("covariance", covariance, ("exact", "upper", "ignored"))

@@ -1,4 +1,4 @@
-"""Which rows of a quick computation could be off by more than the tolerance, and so need a safer one."""
+"""Estimates of rounding error, which tell the rows that need a safer computation from those that do not."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.precision import as_dtype, dtype_name, unit_roundoff
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
-from pcnum.uncertainty.treatments import Carrier, Moments
+from pcnum.uncertainty.treatments import MomentArithmetic, Moments
 
-FOR_POSTERIORS = 2 * Tolerance.nats
-"""If every log head is off by at most this much, every probability is off by at most half of it."""
-_FOR_FLOAT64 = Tolerance.nats / 10  # the part of the tolerance that large float64 logarithms may take
+_MOST_NATS = 2 * Tolerance.nats  # if each log head is off by at most this, each probability is off by at most half
+_MOST_OF_SIZE = Tolerance.nats / 10  # the part of the tolerance that large float64 logarithms may take
 _HUGE = 1e20  # no sum of smaller logarithms overflows float32
+
+
+def working_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    """`dtype`, if it is one that the dropout functions compute in."""
+    dtype = as_dtype(dtype)
+    if dtype.itemsize < 4:
+        raise ValueError(f"dropout is computed in float32 or float64, not {dtype_name(dtype)}")
+    return dtype
 
 
 class Rounding:
@@ -43,22 +50,29 @@ class Rounding:
 
     def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
         """Those that are worth trying, from `dtype` up."""
-        if dtype == torch.float32 and self.error(dtype) <= FOR_POSTERIORS:
+        if dtype == torch.float32 and self.error(dtype) <= _MOST_NATS:
             return [dtype, torch.float64]
         return [torch.float64]
 
-    def in_doubt(self, log_heads: Tensor, error: float | Tensor) -> Tensor:
-        """For log heads [..., heads] that rounding has cost at most `error` nats. A NaN is in doubt."""
-        sizes = log_heads.abs()
-        of_logarithms = sizes.masked_fill(log_heads == -math.inf, 0).amax(-1)
-        of_logarithms *= (self.count + self.circuit.variables) * unit_roundoff(torch.float64)
-        allowed = (Tolerance.share * sizes.amin(-1)).clamp(Tolerance.nats, FOR_POSTERIORS)
-        return ~((of_logarithms <= _FOR_FLOAT64) & (of_logarithms + error <= allowed))
+    def typical(self, error: float | Tensor) -> float | Tensor:
+        """What is left of a worst-case error when the roundings have random signs."""
+        return error / math.sqrt(self.count)
 
-    def of_logarithms(self, carrier: Carrier, values: Sequence[Moments]) -> Tensor:
+    def of_size(self, log_heads: Tensor) -> Tensor:
+        """The error of carrying logarithms as large as these [..., heads] in float64."""
+        largest = log_heads.abs().masked_fill(log_heads == -math.inf, 0).amax(-1)
+        return largest * (self.count + self.circuit.variables) * unit_roundoff(torch.float64)
+
+    def in_doubt(self, log_heads: Tensor, error: float | Tensor) -> Tensor:
+        """True where log heads [..., heads] are NaN, or could miss the tolerance with `error` nats of rounding."""
+        of_size = self.of_size(log_heads)
+        allowed = (Tolerance.share * log_heads.abs().amin(-1)).clamp(Tolerance.nats, _MOST_NATS)
+        return ~((of_size <= _MOST_OF_SIZE) & (of_size + error <= allowed))
+
+    def of_walk(self, arithmetic: MomentArithmetic, values: Sequence[Moments]) -> Tensor:
         """[batch]: the error of a walk that held shares and spreads as logarithms, from its values in every layer."""
         dtype, leaves = values[0].spread.dtype, values[0].log_mean
-        errors = _Errors(carrier, unit_roundoff(dtype))
+        errors = _Errors(arithmetic, unit_roundoff(dtype))
         huge = (leaves.isfinite() & (leaves.abs() > _HUGE)).any(2, keepdim=True)
         first = _Error(errors.of_spread(values[0]).masked_fill(huge, math.inf), leaves.amax(2, keepdim=True))
         *_, root = walk(self.circuit, errors, first, values[1:])
@@ -75,8 +89,8 @@ class _Error(NamedTuple):
 class _Errors:
     """An arithmetic of errors. A rounded logarithm is off by the unit roundoff times its own size."""
 
-    def __init__(self, carrier: Carrier, unit: float) -> None:
-        self.carrier, self.unit = carrier, unit
+    def __init__(self, arithmetic: MomentArithmetic, unit: float) -> None:
+        self.arithmetic, self.unit = arithmetic, unit
 
     def product(self, children: Sequence[_Error]) -> _Error:
         return _Error(*(reduce(torch.add, part) for part in zip(*children, strict=True)))
@@ -94,4 +108,5 @@ class _Errors:
         return _Error(nats, stored.log_mean.amax(2, keepdim=True))
 
     def of_spread(self, value: Moments) -> Tensor:
-        return self.unit * self.carrier.sensitivity * value.spread.amax((2, 3)).double()[..., None]
+        """What rounding a layer's spreads can cost."""
+        return self.unit * self.arithmetic.sensitivity * value.spread.amax((2, 3)).double()[..., None]
