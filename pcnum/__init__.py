@@ -31,7 +31,6 @@ from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.sampling import sample
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.columns import Columns, DataWarning
 from pcnum.circuit.hardware import describe
 from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians
 from pcnum.circuit.ratspn import rat_spn
@@ -40,6 +39,7 @@ from pcnum.datasets import load_dataset, load_photos
 from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.tables import Data, circuit_for, read_data
+from pcnum.io.tables.columns import Columns, DataWarning
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.probe import Examination

@@ -23,6 +23,7 @@ MOVED = {
     "limits": "circuit.limits",
     "model": "circuit",
     "model.cirkit": "io.cirkit",
+    "model.columns": "io.tables.columns",
     "notebook": "publishing.notebook",
     "probing": "referee",
     "results": "io.results",

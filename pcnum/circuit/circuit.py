@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from pcnum.circuit.arrays import as_numpy
-from pcnum.circuit.columns import Columns
 from pcnum.circuit.hardware import default_device, resolve_device
 from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList
 from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Leaves, leaves_from_arrays
@@ -69,7 +68,7 @@ class Circuit(nn.Module):
         self.variables = len(leaves.sizes)
         self.image_shape = _image_shape(tree.image_shape, self.variables)
         self.notes: dict[str, Any] = {}
-        self.columns: Columns | None = None
+        self.columns: Any = None  # a pcnum.Columns
         self.starts = [0, *accumulate(len(logits) for logits, _ in tables)]  # layer n: starts[n] to starts[n + 1]
         starts = np.array(self.starts)
         self.inner = LayerList(

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.columns import Columns
 from pcnum.circuit.layers import LAYERS
 from pcnum.circuit.leaves import restore_leaves
 from pcnum.circuit.structures import Tree
 from pcnum.io.files import StrPath, read_tensors, write_tensors
+from pcnum.io.tables.columns import Columns
 
 FORMAT, VERSION = "pcnum circuit", 1
 AnyCircuit = TypeVar("AnyCircuit", bound=Circuit)

@@ -17,7 +17,7 @@ from circuits import all_states
 import pcnum
 from pcnum.circuit import limits
 
-pytestmark = pytest.mark.filterwarnings("ignore::pcnum.circuit.columns.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::pcnum.io.tables.columns.DataWarning")
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame({
     "Colour": RNG.choice(["red", "green", "navy, dark", "None"], 60),

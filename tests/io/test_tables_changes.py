@@ -11,10 +11,10 @@ import torch
 from circuits import MASKED
 
 import pcnum
-from pcnum.circuit.columns import DataWarning
+from pcnum.io.tables.columns import DataWarning
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::pcnum.circuit.columns.DataWarning"),
+    pytest.mark.filterwarnings("error::pcnum.io.tables.columns.DataWarning"),
     pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors"),
 ]
 PETS = pd.DataFrame({"pet": ["cat", "dog", "dog"] * 10, "legs": [4, 3] * 15})

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pcnum.circuit.columns import Columns, key
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_COLUMNS
+from pcnum.io.tables.columns import Columns, key
 
 Cell = int | float | str | None
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pcnum.circuit.columns import listing, warn
+from pcnum.io.tables.columns import listing, warn
 
 HEADER_ADVICE = "give the header's line, or 0 if there is none (header=, or --header)"
 _MESSAGES = {

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.circuit.columns import TRUTHS, Columns, key
 from pcnum.circuit.limits import block_rows
 from pcnum.io.tables.cells import Cell, Cells, Column, Marks, parse
 from pcnum.io.tables.changes import Changes
+from pcnum.io.tables.columns import TRUTHS, Columns, key
 from pcnum.io.tables.labels import is_code, quoted
 
 _MISSING, _UNSEEN = math.inf, -math.inf  # in place of a code; no cell is read as an infinite number

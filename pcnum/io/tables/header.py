@@ -7,9 +7,9 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from pcnum.circuit.columns import Columns, key
 from pcnum.io.tables.cells import Cell, Marks, parse
 from pcnum.io.tables.changes import HEADER_ADVICE
+from pcnum.io.tables.columns import Columns, key
 
 _MOST_TITLES, _FEW = 20, 10  # lines
 _LONG_RUN, _UNLIKELY = 8, 0.01  # of a first row that counts, as 0, 1, 2 does: its length, and its chance as data

@@ -6,8 +6,8 @@ import pandas as pd
 
 from pcnum.circuit.arrays import TableValues, as_numpy
 from pcnum.circuit.circuit import Circuit, check_circuit
-from pcnum.circuit.columns import Columns, key, listing, warn
 from pcnum.circuit.evidence import Evidence
+from pcnum.io.tables.columns import Columns, key, listing, warn
 from pcnum.io.tables.read import SOURCES, read_data
 
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from pcnum.circuit.columns import Columns, key, listing
 from pcnum.io.tables.cells import Cell, Cells, Column, Marks, check_label_count, parse
 from pcnum.io.tables.changes import Changes
+from pcnum.io.tables.columns import Columns, key, listing
 
 GREY_LEVELS = 256
 _WITH_COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?")

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from pcnum.circuit.arrays import to_array, values_and_mask
 from pcnum.circuit.circuit import Circuit, check_circuit
-from pcnum.circuit.columns import MISSING, Columns
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_FILE, check_array, one_of, whole_number
 from pcnum.circuit.structures import TABLE_TREES, image_tree, table_tree
 from pcnum.io.idx import parse_idx
@@ -24,6 +23,7 @@ from pcnum.io.tables.arrays import read_npy, read_npz
 from pcnum.io.tables.cells import Cells, frame_cells, is_numbering
 from pcnum.io.tables.changes import Changes
 from pcnum.io.tables.codes import Encoder
+from pcnum.io.tables.columns import MISSING, Columns
 from pcnum.io.tables.labels import GREY_LEVELS, learn_labels, shared_categories, variable_places
 from pcnum.io.tables.text import text_cells
 

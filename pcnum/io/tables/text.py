@@ -12,10 +12,10 @@ from typing import IO
 import numpy as np
 import pandas as pd
 
-from pcnum.circuit.columns import Columns, key, listing
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_LINE, MAX_ROWS, MAX_TEXT, require_memory
 from pcnum.io.tables.cells import Cells, Column, check_label_count, check_width, is_numbering
 from pcnum.io.tables.changes import Changes
+from pcnum.io.tables.columns import Columns, key, listing
 from pcnum.io.tables.header import Record, Row, find_header
 
 _HEAD, _HEAD_CELLS = 500, 2**20  # how much of a file shows its layout
