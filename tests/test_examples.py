@@ -1,7 +1,9 @@
-"""The example in every docstring runs, and prints what it says."""
+"""Every public name is documented, and the examples in the docstrings and in the manual run."""
 
 import doctest
 import importlib
+import inspect
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +23,32 @@ MODULES = [
 
 @pytest.mark.parametrize("name", MODULES)
 def test_the_examples_run(name, tmp_path, monkeypatch):
+    if name == "pcnum.io.cirkit":
+        pytest.importorskip("cirkit")
     monkeypatch.chdir(tmp_path)
     names = {"pcnum": pcnum, "torch": torch, "np": np, "pd": pd}
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     failed, attempted = doctest.testmod(importlib.import_module(name), globs=names, optionflags=flags)
     assert attempted and not failed
+
+
+@pytest.mark.parametrize("name", [name for name in pcnum.__all__ if callable(getattr(pcnum, name))])
+def test_a_public_name_has_its_arguments_its_result_and_an_example(name):
+    thing = getattr(pcnum, name)
+    text = inspect.getdoc(thing)
+    assert ">>> " in text
+    if isinstance(thing, type) and issubclass(thing, Exception):
+        return
+    signature = inspect.signature(thing)
+    for parameter in signature.parameters.values():
+        assert parameter.kind != parameter.VAR_KEYWORD and re.search(rf"\b{parameter.name}\b", text), parameter
+    assert isinstance(thing, type) or signature.return_annotation is None or "Returns:" in text
+
+
+@pytest.mark.parametrize("page", ["api", "bounds", "contributing", "default", "formats", "probe", "schemes"])
+def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": __name__})

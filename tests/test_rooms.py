@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,8 @@ def test_the_reference_shares_no_arithmetic_with_the_walk():
 @pytest.mark.parametrize("old", MOVED)
 def test_an_old_path_imports_the_new_module(old):
     assert importlib.import_module(f"pcnum.{old}") is importlib.import_module(f"pcnum.{MOVED[old]}")
+
+
+def test_the_picture_shows_every_room():
+    picture = (Path(__file__).parents[1] / "docs" / "rooms.svg").read_text()
+    assert sorted(re.findall(r">(\w+)/<", picture)) == sorted(ROOMS)

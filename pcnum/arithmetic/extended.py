@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pcnum.arithmetic.precision import round_to
+from pcnum.arithmetic.precision import FORMATS, round_to
 from pcnum.arithmetic.schemes import Exact, Scheme, log
 from pcnum.arithmetic.values import join
 from pcnum.circuit.limits import MEDIUM, block_rows
@@ -95,7 +95,7 @@ class ExtendedRange(Scheme):
 
 def least_sure_sum(dtype: torch.dtype) -> float:
     """Of inputs below 2. What underflows in a sum of this size is far below its last place."""
-    return math.sqrt(torch.finfo(dtype).tiny)
+    return math.sqrt(FORMATS[dtype].smallest_normal)
 
 
 def normalised(values: Tensor, exponent: Tensor) -> Extended:

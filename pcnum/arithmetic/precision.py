@@ -1,13 +1,57 @@
 """The floating-point formats: rounding into them, and holding torch to them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+@dataclass(frozen=True)
+class Format:
+    """All that the bounds, the probe and the default arithmetic know of a number format."""
+
+    unit_roundoff: float
+    """u: the largest relative error of one rounding, in the normal range."""
+
+    smallest_normal: float
+    """Below it, a number has fewer digits."""
+
+    largest: float
+    """Above it, a number overflows."""
+
+    accumulator: torch.dtype
+    """The format in which a matrix product adds up its terms."""
+
+    flushes: bool = False
+    """True if some hardware treats a subnormal number as 0."""
+
+    @property
+    def log_underflow_error(self) -> float:
+        """log η: the largest absolute error of one rounding below the normal range."""
+        return math.log(self.smallest_normal) + (0 if self.flushes else math.log(self.unit_roundoff))
+
+
+def _native(dtype: torch.dtype, accumulator: torch.dtype, flushes: bool = False) -> Format:
+    limits = torch.finfo(dtype)
+    return Format(limits.eps / 2, limits.tiny, limits.max, accumulator, flushes)
+
+
+FORMATS = {
+    torch.float64: _native(torch.float64, accumulator=torch.float64),
+    torch.float32: _native(torch.float32, accumulator=torch.float32),
+    torch.bfloat16: _native(torch.bfloat16, accumulator=torch.float32, flushes=True),
+    torch.float16: _native(torch.float16, accumulator=torch.float32),
+}
+DTYPES = tuple(FORMATS)
+_NARROW_SUMS_ON_CUDA = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -23,8 +67,12 @@ def as_dtype(dtype: torch.dtype | str) -> torch.dtype:
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
-    """u: the largest relative error of one rounding, in the normal range."""
-    return torch.finfo(dtype).eps / 2
+    return FORMATS[dtype].unit_roundoff
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """True for a format below float32, whose sums accumulate in a wider one."""
+    return FORMATS[dtype].accumulator != dtype
 
 
 def round_to(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,7 +81,7 @@ def round_to(values: Tensor, dtype: torch.dtype) -> Tensor:
     torch takes float64 to a 16-bit format by way of float32, which rounds twice. Rounding that first step to odd
     makes the second one correct.
     """
-    if values.dtype != torch.float64 or dtype.itemsize > 2:
+    if values.dtype != torch.float64 or not is_narrow(dtype):
         return values.to(dtype)
     single = values.float()
     near, exact = single.detach(), values.detach()
@@ -62,8 +110,7 @@ def strict(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
             backends[1].fp32_precision = "ieee"  # "high" reaches the CPU too, and `tf32` is for a GPU alone
         if device.type == "cuda":
-            for flag in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction",
-                         "allow_fp16_accumulation"):  # fmt: skip
+            for flag in _NARROW_SUMS_ON_CUDA:
                 if getattr(cuda, flag):
                     stack.callback(setattr, cuda, flag, True)
                     setattr(cuda, flag, False)

@@ -10,7 +10,7 @@ from torch import Tensor
 from pcnum.arithmetic.extended import log_ratio, relative_logs
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.precision import as_dtype, is_narrow, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
 from pcnum.arithmetic.trusted import FAR, ExtendedEvaluator, Tolerance, is_far, rounding_error, row_blocks
 from pcnum.arithmetic.values import Value
@@ -110,7 +110,7 @@ def conditional_log_likelihood(
             ", so there is no conditional on them"
         )
     result = Query(circuit, above, scheme, dtype, path, tf32).run(x) - denominator
-    if scheme is None and as_dtype(dtype).itemsize > 2:
+    if scheme is None and not is_narrow(as_dtype(dtype)):
         sure = Tolerance().allows(2 * rounding_error(circuit, as_dtype(dtype)), result) & (denominator.abs() < FAR)
         rows = np.flatnonzero((~sure & (result > -math.inf)).any(1).tolist())
         if len(rows):

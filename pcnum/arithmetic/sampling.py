@@ -14,7 +14,7 @@ from pcnum.arithmetic.walk import products
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.limits import MAX_SEED, require_memory, whole_number
+from pcnum.circuit.limits import MAX_SEED, block_rows, require_memory, whole_number
 from pcnum.circuit.weights import draw_outcome
 
 _BLOCK_VALUES = 2**22  # the same on every device, since the draws of a seed depend on it
@@ -69,7 +69,7 @@ def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, hea
     kind = torch.int64 if circuit.leaves.all_discrete else torch.float64
     drawn = torch.empty(len(evidence), circuit.variables, dtype=kind, device=circuit.device)
     widest = max(table.logits[..., 0].numel() for table in circuit.tables)
-    for rows in evidence.slices(max(1, _BLOCK_VALUES // widest)):
+    for rows in evidence.slices(block_rows(widest, room=_BLOCK_VALUES)):
         codes = evidence.codes(rows).to(circuit.device)
         missing = (codes == evidence.missing) | codes.isnan()
         # Without evidence every value is log 1, whatever the input.

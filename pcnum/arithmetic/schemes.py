@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import round_to
+from pcnum.arithmetic.precision import is_narrow, round_to, unit_roundoff
 from pcnum.arithmetic.values import Value, repeat_components
 from pcnum.circuit.leaves import Leaves
 
@@ -30,7 +30,22 @@ class Exact(NamedTuple):
 class Scheme(ABC):
     """How to make a leaf value, a product and a weighted sum, and how to read a value.
 
-    A scheme computes in the dtype of the tensors that it is given, and never mixes regions or inputs.
+    A scheme computes in the dtype of the tensors that it is given, and never mixes regions or inputs. A subclass
+    needs `leaf`, `product`, `weighted_sum` and `read`. docs/schemes.md lists what each takes and returns.
+
+    Example:
+        >>> class Bits(pcnum.Scheme):  # logarithms to the base 2
+        ...     def leaf(self, stored):
+        ...         return stored.log2()
+        ...     def product(self, children):
+        ...         return sum(children)
+        ...     def weighted_sum(self, weights, value):
+        ...         return (value.exp2() @ weights.mT).log2()
+        ...     def read(self, value):
+        ...         return value.double() * np.log(2)
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
+        >>> round(circuit([[0]], Bits()).exp().item(), 4)
+        0.25
     """
 
     per_edge: ClassVar[bool] = False
@@ -96,7 +111,16 @@ class Scheme(ABC):
 
 
 def log(probabilities: Tensor) -> Tensor:
-    """The logarithm, with log 0 = -inf and a gradient of 0 there in place of NaN."""
+    """The logarithm, with log 0 = -inf and a gradient of 0 there in place of NaN.
+
+    Args:
+        probabilities: A tensor of numbers that are not negative.
+    Returns:
+        Their natural logarithms, in the same dtype.
+    Example:
+        >>> pcnum.log(torch.tensor([0.0, 1.0])).tolist()
+        [-inf, 0.0]
+    """
     return _Log.apply(probabilities)
 
 
@@ -131,7 +155,13 @@ def scale_of(values: Tensor, zero: float, one: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Linear(Scheme):
-    """Probabilities as they are: p = W (a ⊙ b). Fails below the dtype's smallest number, e^-103 in float32."""
+    """Probabilities as they are: p = W (a ⊙ b). Fails below the dtype's smallest number, e^-103 in float32.
+
+    Example:
+        >>> coins = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 200, [([range(200)], [[[1.0]]])])
+        >>> round(coins([[0] * 200], pcnum.Linear()).item(), 2)
+        -inf
+    """
 
     def leaf(self, stored: Tensor) -> Tensor:
         return stored
@@ -169,6 +199,11 @@ class LogSumExp(_LogDomain):
     """The paper's Algorithm 1, with one shift a region: log(W exp(λ - α)) + α, where α = max λ.
 
     Fails where a weight, or a component relative to the region's largest, is below the dtype's smallest number.
+
+    Example:
+        >>> coins = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 200, [([range(200)], [[[1.0]]])])
+        >>> round(coins([[0] * 200], pcnum.LogSumExp()).item(), 2)
+        -138.63
     """
 
     def leaf(self, stored: Tensor) -> Tensor:
@@ -184,6 +219,11 @@ class EdgeLogSumExp(_LogDomain):
     """One shift an output, on log weights: log Σ exp(t - α) + α, where t = log W + λ and α = max t.
 
     It takes an exponential for every edge, and fails only where a logarithm overflows (-65504 in float16).
+
+    Example:
+        >>> coins = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 200, [([range(200)], [[[1.0]]])])
+        >>> round(coins([[0] * 200], pcnum.EdgeLogSumExp()).item(), 2)
+        -138.63
     """
 
     per_edge: ClassVar[bool] = True
@@ -212,6 +252,11 @@ class NoFlo(Scheme):
     """The paper's Algorithm 2: π = W (a ⊙ b), γ = max π, and the value is (π / γ, β_a + β_b + log γ).
 
     Fails where a weight, or a product of mantissas, is below the dtype's smallest number.
+
+    Example:
+        >>> coins = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 200, [([range(200)], [[[1.0]]])])
+        >>> round(coins([[0] * 200], pcnum.NoFlo()).item(), 2)
+        -138.63
     """
 
     def rescale(self, values: Tensor, log_scale: Tensor | float) -> LogScaled:
@@ -249,7 +294,7 @@ class ExponentOverflow(ValueError):
 
 
 class BinaryScaled(NamedTuple):
-    """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1], or int64 above Gaussian leaves."""
+    """mantissa * 2**exponent. The exponent is int32 [regions, batch, 1], or int64 above computed leaves."""
 
     mantissa: Tensor
     exponent: Tensor
@@ -265,6 +310,13 @@ class PowerOfTwo(Scheme):
     in place of one, all in the dtype. The 16-bit dtypes skip it, since torch accumulates them in float32.
 
     Fails where NoFlo does.
+
+    Args:
+        compensated: Whether to take the compensated sum.
+    Example:
+        >>> coins = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 200, [([range(200)], [[[1.0]]])])
+        >>> round(coins([[0] * 200], pcnum.PowerOfTwo(), torch.float16).item(), 2)
+        -138.63
     """
 
     compensated: bool = field(default=True, kw_only=True)
@@ -300,10 +352,10 @@ class PowerOfTwo(Scheme):
 
     def weighted_sum(self, weights: Tensor, value: BinaryScaled) -> BinaryScaled:
         p, w = value.mantissa, weights.mT
-        if not self.compensated or p.dtype.itemsize < 4:
+        if not self.compensated or is_narrow(p.dtype):
             return self.rescale(p @ w, value.exponent)
         # Every partial sum of p_high @ w_high is a multiple of the dtype's epsilon, and below 2.
-        bits = round(-math.log2(torch.finfo(p.dtype).eps))
+        bits = round(-math.log2(2 * unit_roundoff(p.dtype)))
         p_high, w_high = _truncate(p, bits // 2), _truncate(w, bits - bits // 2)
         return self.rescale(p_high @ w_high + (p_high @ (w - w_high) + (p - p_high) @ w), value.exponent)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from pcnum.arithmetic.extended import Extended, ExtendedRange
 from pcnum.arithmetic.far import far_leaves
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator, leaf_values
-from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.precision import FORMATS, is_narrow, unit_roundoff
 from pcnum.arithmetic.schemes import BinaryScaled, ExponentOverflow, PowerOfTwo
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
@@ -55,7 +55,7 @@ def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
 
 def least_sure_exponent(dtype: torch.dtype) -> int:
     """Of a sum, in units of the most that its products can be. A quarter of the dtype's range is the margin."""
-    return round(math.log2(torch.finfo(dtype).tiny) * 3 / 4)
+    return round(math.log2(FORMATS[dtype].smallest_normal) * 3 / 4)
 
 
 class _Ceilings:
@@ -145,7 +145,7 @@ def settle(
     left, answered = np.arange(len(evidence)), []
     for evaluator, working in attempts(circuit, first, dtype):
         sure = np.zeros(len(evidence), bool)
-        error = rounding_error(circuit, working) if working.itemsize > 2 else 0.0
+        error = 0.0 if is_narrow(working) else rounding_error(circuit, working)
         if isinstance(evaluator, ExtendedEvaluator):
             for rows in row_blocks(left, evaluator.block):
                 log_p[rows], sure[rows] = evaluator.root(evidence.codes(rows)), True

@@ -240,21 +240,42 @@ class Circuit(nn.Module):
         return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
 
     def scopes(self) -> list[list[int]]:
-        """The variables under each region. On a chain, this answer itself grows with the square of the depth."""
+        """The variables under each region. On a chain, this answer itself grows with the square of the depth.
+
+        Returns:
+            A sorted list of variables for each region, leaves first.
+        Example:
+            >>> pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).scopes()
+            [[0], [1], [0, 1]]
+        """
         scopes = self.leaf_scopes()
         for layer in self.layers:
             scopes += [sorted({v for child in row[row >= 0] for v in scopes[child]}) for row in layer.child_regions]
         return scopes
 
     def on(self, device: str | torch.device | None) -> Self:
-        """This circuit if it is on `device`, else a copy there whose gradients flow back to this one."""
+        """Use the circuit on a device, without moving it.
+
+        Args:
+            device: "cpu", "cuda", or None for where it is.
+        Returns:
+            This circuit if it is there already, and else a copy whose gradients flow back to this one.
+        Example:
+            >>> circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2)
+            >>> circuit.on("cpu") is circuit
+            True
+        """
         target = resolve_device(device, self.device)
         if target == self.device:
             return self
         return copy.deepcopy(self, {id(part): part.to(target) for part in (*self.parameters(), *self.buffers())})
 
     def check_parameters(self) -> None:
-        """Refuse logits that define no distribution: NaN, +inf, or -inf throughout."""
+        """Raise a ValueError that names the region, if some logits define no distribution.
+
+        Example:
+            >>> pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).check_parameters()
+        """
         for number, table in enumerate(self.tables):
             bad = table.invalid()
             if bad.any():

@@ -101,7 +101,7 @@ class Evidence:
         value, size, columns, hint = x[row, *place], sizes[*place], circuit.columns, ""
         rule = f"a category is a whole number from 0 to {size - 1}"
         if not size:
-            rule = f"a Gaussian leaf takes a number within ±{MAX_REAL:g}"
+            rule = f"a real number must be within ±{MAX_REAL:g}"
         if np.isnan(value):
             hint = "; to marginalise a missing value (NaN), mark it False in `observed`"
         elif columns and (columns.labels or columns.has_two_readings):

@@ -26,11 +26,12 @@ class WeightTable(nn.Module):
 
     def weights(self) -> Tensor:
         """The float64 weights that define the circuit, shaped like the logits."""
-        logits = self.logits.double()
-        unnormalised = (logits - logits.detach().amax(1, keepdim=True)).exp_()
+        largest = self.logits.detach().amax(1, keepdim=True)
+        unnormalised = self.logits.to(torch.float64, copy=True).sub_(largest).exp_()
         if self.correction is not None:
             unnormalised = unnormalised * self.correction
-        return unnormalised / unnormalised.sum(1, keepdim=True)
+        total = unnormalised.sum(1, keepdim=True)
+        return unnormalised / total if torch.is_grad_enabled() else unnormalised.div_(total)
 
     def training_weights(self, dtype: torch.dtype) -> Tensor:
         """The same, as a softmax in the wider of `dtype` and the parameters' dtype."""

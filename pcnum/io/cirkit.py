@@ -37,6 +37,22 @@ def from_cirkit(compiled: Any, *, image_shape: tuple[int, int] | None = None) ->
 
     It takes categorical or Gaussian inputs under `cp`, `cp-t`, `tucker` and mixing layers, folded and optimised or not,
     with normalised weights. Any other layer is refused by its name.
+
+    Args:
+        compiled: What `cirkit.pipeline.compile` returns.
+        image_shape: (height, width), if the variables are pixels.
+    Returns:
+        The circuit, on the CPU.
+    Example:
+        >>> from cirkit.pipeline import compile
+        >>> from cirkit.templates import data_modalities, utils
+        >>> softmax = utils.Parameterization(activation="softmax", initialization="normal")
+        >>> symbolic = data_modalities.image_data(
+        ...     (1, 2, 2), "quad-tree-2", input_layer="categorical", num_input_units=2,
+        ...     sum_product_layer="cp", num_sum_units=2, sum_weight_param=softmax,
+        ... )
+        >>> pcnum.from_cirkit(compile(symbolic)).variables
+        4
     """
     if not hasattr(compiled, "address_book"):
         raise ValueError(

@@ -6,7 +6,7 @@ from pathlib import Path
 from pcnum.experiments.recorded import SHIPPED
 from pcnum.io.files import StrPath, atomic
 
-_FILES = ("notebooks/*.ipynb", "data/results/*.csv", "data/README.md", "docs/*.md")
+_FILES = ("notebooks/*.ipynb", "data/results/*.csv", "data/README.md", "docs/*.md", "docs/*.svg")
 
 
 def copy_out(folder: StrPath) -> tuple[list[Path], list[Path]]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange, least_sure_sum
-from pcnum.arithmetic.precision import as_dtype, unit_roundoff
+from pcnum.arithmetic.precision import FORMATS, as_dtype, is_narrow, unit_roundoff
 from pcnum.arithmetic.queries import POWER_OF_TWO, log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
@@ -42,10 +42,8 @@ class Bound(Scheme):
     upward: bool = False  # True bounds only how far the result can be above the truth
 
     def eta(self, dtype: torch.dtype) -> float:
-        """log η, the absolute error of one rounding below the normal range. Matrix units flush bfloat16 subnormals."""
-        if not self.underflow:
-            return _NEVER
-        return math.log(torch.finfo(dtype).tiny) + (0 if dtype == torch.bfloat16 else math.log(unit_roundoff(dtype)))
+        """log η, the absolute error of one rounding below the normal range."""
+        return FORMATS[dtype].log_underflow_error if self.underflow else _NEVER
 
     @property
     def u(self) -> float:
@@ -53,7 +51,7 @@ class Bound(Scheme):
 
     @property
     def accumulator(self) -> torch.dtype:
-        return torch.promote_types(self.dtype, torch.float32)
+        return FORMATS[self.dtype].accumulator
 
     def stored(self, value: Interval) -> Interval:
         """Rounded to the dtype, with a rounding to spare."""
@@ -85,7 +83,7 @@ class _LogDomain(Bound):
         """A stored logarithm, which may itself be subnormal, or overflow to -inf."""
         floor = roundings * math.exp(self.eta(self.dtype))
         value = value.logarithmic(roundings * self.u, origin).widened(floor, floor)
-        return value.widened(0, torch.where(value.true - value.down < torch.finfo(self.dtype).min / 2, math.inf, 0))
+        return value.widened(0, torch.where(value.true - value.down < -FORMATS[self.dtype].largest / 2, math.inf, 0))
 
     def product(self, children: Sequence[Interval]) -> Interval:
         return reduce(lambda a, b: self.rounded(a.times(b)), children)
@@ -141,7 +139,7 @@ class _Linear(Bound):
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         """A density can overflow."""
-        ceiling = math.log(torch.finfo(self.dtype).max)
+        ceiling = math.log(FORMATS[self.dtype].largest)
         return value.widened(torch.where((value.top > ceiling) | (most > ceiling), math.inf, 0), 0)
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
@@ -191,7 +189,8 @@ class _Scaled(_Linear):
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
         value = self.exponential(log_density).logarithmic(4 * _U64)
-        value = value.widened(*[4 * _U64 * value.top.abs()] * 2).relative(2 * self.u)  # taking out the scale; rounding
+        of_scale = 4 * _U64 * value.top.abs()  # the error of taking it out
+        value = value.widened(of_scale, of_scale).relative(2 * self.u)
         value = self.added_scales(value, value.bottom, value.top)
         return value.absolute(self.eta(self.dtype) + math.log(2) + value.top)
 
@@ -205,7 +204,7 @@ class _NoFlo(_Scaled):
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         size = torch.maximum(least.abs(), most.abs()) + value.drift
         drift = value.drift + self.u * size + math.exp(self.eta(self.dtype))
-        return value._replace(drift=drift.masked_fill(~(size < torch.finfo(self.dtype).max / 2), math.inf))
+        return value._replace(drift=drift.masked_fill(~(size < FORMATS[self.dtype].largest / 2), math.inf))
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         log_largest = torch.maximum((value.top - least).abs(), (value.bottom - most).abs())
@@ -215,7 +214,7 @@ class _NoFlo(_Scaled):
 
 class _PowerOfTwo(_Scaled):
     def dot(self, weights: Tensor, value: Interval) -> Interval:
-        if not getattr(self.scheme, "compensated", False) or self.dtype.itemsize < 4:
+        if not getattr(self.scheme, "compensated", False) or is_narrow(self.dtype):
             return super().dot(weights, value)
         bits, error = round(-math.log2(2 * self.u)), math.log(self.accumulation(2 * weights.shape[-1]))
         total = (value.true + value.up).logsumexp(-1, keepdim=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.plain import Evaluator, block_size, walk_from_weights
-from pcnum.arithmetic.precision import round_to
+from pcnum.arithmetic.precision import FORMATS, round_to
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.values import Value, map_parts, parts
 from pcnum.arithmetic.walk import apply_layer
@@ -162,4 +162,4 @@ def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
 def _subnormal(values: Tensor) -> Tensor:
     if not values.is_floating_point():
         return torch.zeros_like(values, dtype=torch.bool)
-    return (values != 0) & (values.abs() < torch.finfo(values.dtype).tiny)
+    return (values != 0) & (values.abs() < FORMATS[values.dtype].smallest_normal)

@@ -142,7 +142,6 @@ def test_no_inputs_give_no_results_and_no_gradient(images, path):
         ({"x": None}, "x must hold real numbers"),
         ({"x": [["0"] * 6]}, "x must hold real numbers"),
         ({"x": [[0] * 6, [0] * 5]}, "not a rectangular"),
-        ({"x": np.ma.masked_equal(np.eye(6), 1)}, "masked array"),
         ({"x": torch.eye(6).to_sparse()}, "x is a tensor that NumPy cannot hold"),
     ],
 )

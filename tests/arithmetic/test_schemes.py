@@ -273,7 +273,8 @@ def test_no_operation_of_the_walk_leaves_the_dtype(scheme, dtype):
     walk = evaluator.values(torch.tensor([[0, 1, 2, 0, 1, 2, 0]], dtype=torch.int32))
     with Watch():
         list(walk)
-    assert seen == {table.dtype for table in evaluator.stored} == {dtype}
+    leaves, *layers = evaluator.stored
+    assert seen == {table.dtype for table in (*leaves, *layers)} == {dtype}
 
 
 @each_dtype

@@ -207,3 +207,13 @@ def test_far_gaussians_keep_every_digit(far, variance):
             assert abs(pcnum.reference_layers(circuit, [x], digits)[-1].item() / p - 1) < 10.0**-digits
         root = true_log_likelihood(circuit, [x], None)
         assert abs(mpmath.mpf(root.high.item()) + root.low.item() - truth) < 1e-30 * abs(truth)
+
+
+def test_a_fault_in_the_walks_masks_does_not_reach_the_reference(monkeypatch):
+    circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]], [[0.5, 0.5]]], [([[0, 1]], [[[1.0]]])])
+    monkeypatch.setattr("pcnum.circuit.evidence.Evidence.mask", lambda self, given, name: ~np.array(given))
+    x, observed = [[1, 0]], [[True, False]]
+    for reference in (pcnum.reference_log_likelihood, pcnum.certified_log_likelihood):
+        assert float(reference(circuit, x, observed=observed)[0]) == pytest.approx(np.log(0.75))
+    found = pcnum.examine(circuit, x, [pcnum.Linear()], ["float64"], observed=observed)
+    assert found.inputs["error"].item() == pytest.approx(np.log(0.5 / 0.75))
