@@ -17,6 +17,7 @@ dependencies:
   - python-flint>=0.8
   - pytest>=8
   - hypothesis>=6.100
+  - hatchling>=1.27
   - pip
   - pip:  # pcnum itself, and the small packages that are not named above
       - --editable .[notebooks]
