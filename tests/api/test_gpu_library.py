@@ -32,6 +32,16 @@ def rat(heads=2):
     return pcnum.rat_spn(4, heads, depth=2, repetitions=2, sums=2, leaves=2)
 
 
+def mixed():
+    """A categorical, a Binomial and two Gaussian variables. `CODES` are valid inputs."""
+    leaves = [
+        pcnum.Categoricals([0], [[[0.2, 0.3, 0.5], [0.6, 0.3, 0.1]]]),
+        pcnum.Binomials([1], 2, [[0.3, 0.8]]),
+        pcnum.Gaussians([[2, 3]], [[[0.0, 1.0], [2.0, 0.5]]], np.ones((1, 2, 2))),
+    ]
+    return pcnum.Circuit.from_arrays(leaves, [([[0, 1, 2]], [[[0.4, 0.6]]])])
+
+
 def weights(circuit):
     return [logits.detach().cpu() for logits in circuit.parameters()]
 
@@ -58,6 +68,7 @@ RECIPES = {
     "smoothing": lambda: trained(table().double(), device="cuda", smoothing=pcnum.Smoothing(taper=math.inf)),
     "Gaussians": lambda: trained(rat(1), REALS, device="cuda"),
     "classifier": lambda: trained(rat(), REALS, device="cuda"),
+    "mixed leaves": lambda: trained(mixed(), device="cuda"),
 }
 
 
@@ -73,6 +84,13 @@ def test_a_gradient_repeats_where_three_partitions_share_their_regions():
     circuit = pcnum.Circuit.from_arrays(leaves, [mixture]).cuda()
     first, second = (gradients(circuit, CODES[:, :2], dtype=torch.float64) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+def test_the_gradient_of_an_input_repeats_where_many_regions_hold_its_variable():
+    circuit = pcnum.rat_spn(4, 1, depth=2, repetitions=8, sums=2, leaves=2).cuda()
+    x = torch.tensor(REALS, device="cuda", requires_grad=True)
+    first, second = (torch.autograd.grad(circuit(x).sum(), x)[0] for _ in range(2))
+    assert torch.equal(first, second)
 
 
 def test_transposed_logits_train_the_same_on_another_device_and_come_home():
@@ -250,12 +268,15 @@ CALLS = {
     "table_tree rat_spn": lambda to, _: [to(table()), to(rat())],
     "image_tree": lambda to, _: to(pcnum.Circuit.random(pcnum.image_tree(2, 3), 2, 2)),
     "read_data circuit_for": lambda to, _: [pcnum.read_data(FRAME).x, to(pcnum.circuit_for(FRAME, 2))],
-    "files": lambda to, folder: [reloaded(to(table()), folder), reloaded(to(rat()), folder)],
+    "files": lambda to, folder: [reloaded(to(make()), folder) for make in (table, rat, mixed)],
     "write_results read_results": lambda _, folder: results_reread(folder),
     "load_dataset": lambda *_: pcnum.load_dataset("fashion-mnist-sample").test.x[:2],
     "log": lambda *_: pcnum.log(torch.tensor([0.0, 0.5])),
     "log_likelihood": lambda to, _: [to(table())(CODES), gradients(to(table()), CODES, observed=SEEN)],
     "log_likelihood of Gaussians": lambda to, _: [to(rat())(30 * REALS), gradients(to(rat()), 30 * REALS)],
+    "log_likelihood of mixed leaves": lambda to, _: [to(mixed())(CODES), gradients(to(mixed()), CODES, observed=SEEN)],
+    "impute mixed leaves": lambda to, _: pcnum.impute(to(mixed()), CODES, SEEN).cpu().numpy()[SEEN],
+    "probe mixed leaves": lambda to, _: pcnum.probe(to(mixed()), CODES[:2], **ONE_SCHEME)["max_error"],
     "conditional_log_likelihood": lambda to, _: pcnum.conditional_log_likelihood(to(rat()), 30 * REALS, given=SEEN),
     "layer_values": lambda to, _: [pcnum.layer_values(to(table()), CODES, s, path="plain") for s in pcnum.SCHEMES],
     "bits_per_dimension": lambda to, _: pcnum.bits_per_dimension(to(rat(1))(REALS), 4),

@@ -12,6 +12,7 @@ from torch import Tensor
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.leaves.base import U64, Leaves, Modes
 from pcnum.circuit.limits import CACHED, MAX_REAL, block_rows
+from pcnum.circuit.weights import select
 
 
 class Gaussians(NamedTuple):
@@ -135,7 +136,7 @@ class GaussianLeaves(Leaves):
         tables = (self.scopes.clamp_min(0), centres, means.mT, precisions.mT, constants.mT)
         for scope, centre, mean, precision, constant in zip(*(table.split(step) for table in tables), strict=True):
             # [regions, width, batch]. Padding picks some variable, and gives it no weight.
-            picked = columns.index_select(0, scope.flatten()).view(*scope.shape, len(codes))
+            picked = select(columns, scope.flatten()).view(*scope.shape, len(codes))
             if expand:
                 picked = picked - centre
             if missing:
