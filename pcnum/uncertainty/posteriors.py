@@ -130,6 +130,7 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
         errors * terms.amax(1) > Tolerance.nats * mean.abs().amax(1).clamp_min(1),
         "the expansion's terms cancel so far that rounding may have changed its mean by more than 1e-4; "
         "take the moments in float64, a smaller p, or lognormal_posterior",
+        stacklevel=3,
     )
     return Posterior(mean, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
 
@@ -202,6 +203,7 @@ def dropout_posterior(
         _unresolved(found.mean, differences),
         "the log heads' variances span more than float64 resolves, so the split between some classes is unreliable; "
         "take monte_carlo_posterior",
+        stacklevel=4,  # past the wrapper that takes tables
     )
     return found
 
@@ -264,11 +266,11 @@ def _unresolved(mean: Tensor, differences: Tensor) -> Tensor:
     return (close.triu(1) & (largest > _RESOLVED)).any((1, 2))
 
 
-def _warn_of_rows(affected: Tensor, message: str) -> None:
+def _warn_of_rows(affected: Tensor, message: str, stacklevel: int) -> None:
     rows = affected.nonzero()
     if len(rows):
         where = f"at {len(rows):,} of {len(affected):,} inputs, first x[{int(rows[0])}]"
-        warnings.warn(f"{where}, {message}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{where}, {message}", RuntimeWarning, stacklevel=stacklevel)
 
 
 def checked_log_priors(priors: Any, classes: int) -> Tensor:
