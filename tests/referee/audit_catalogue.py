@@ -4,7 +4,6 @@
 """
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
@@ -14,30 +13,37 @@ import torch
 
 import pcnum
 
-VARIABLES, COMPONENTS, CATEGORIES = 12, 3, 4
-CHILDREN = (np.arange(12).reshape(4, 3), np.array([[12, 13], [14, 15]]), np.array([[16, 17]]))
-KINDS = ("dense", "sparse", "Gaussian")
-SETTINGS = {"both dtypes": (torch.float32, torch.float64), "float32 alone": (torch.float32,)}
+COMPONENTS, CATEGORIES = 3, 4
+KINDS = ("dense", "sparse", "wide", "Gaussian")
+SETTINGS = {"Both dtypes": (torch.float32, torch.float64), "float32 alone": (torch.float32,)}
+MARKS = {"passed": "P", "inconclusive": "?", "failed": "F", "no effect": "-"}
 
 
 @cache
 def problem(kind):
-    """A circuit and eight draws from it. The sparse one has peaked weights, of which a third are 0."""
+    """A circuit and eight draws from it. docs/audit.md describes each kind."""
     rng = np.random.default_rng(0)
+    variables = 96 if kind == "wide" else 12
 
-    def distributions(*shape):
-        logits = rng.standard_normal(shape)
-        if kind == "sparse":
-            dropped = (rng.random(shape) < 0.5) & (logits < logits.max(-1, keepdims=True))
-            logits = np.where(dropped, -np.inf, 6 * logits)
-        return scipy.special.softmax(logits, -1)
+    def distributions(*shape, zeros):
+        logits = rng.standard_normal(shape) * (6 if kind in ("sparse", "wide") else 1)
+        dropped = (rng.random(shape) < 0.5) & (logits < logits.max(-1, keepdims=True)) & zeros
+        return scipy.special.softmax(np.where(dropped, -np.inf, logits), -1)
 
     if kind == "Gaussian":
-        shape = (VARIABLES, COMPONENTS, 1)
-        leaves = pcnum.Gaussians(np.arange(VARIABLES)[:, None], rng.normal(size=shape), rng.uniform(0.3, 2, shape))
+        shape = (variables, COMPONENTS, 1)
+        leaves = pcnum.Gaussians(np.arange(variables)[:, None], rng.normal(size=shape), rng.uniform(0.3, 2, shape))
     else:
-        leaves = distributions(VARIABLES, COMPONENTS, CATEGORIES)
-    layers = [(rows, distributions(len(rows), COMPONENTS if len(rows) > 1 else 1, COMPONENTS)) for rows in CHILDREN]
+        leaves = distributions(variables, COMPONENTS, CATEGORIES, zeros=kind == "sparse")
+    children = [
+        np.arange(variables).reshape(4, -1),
+        variables + np.array([[0, 1], [2, 3]]),
+        [[variables + 4, variables + 5]],
+    ]
+    layers = [
+        (rows, distributions(len(rows), outputs, COMPONENTS, zeros=kind in ("sparse", "wide")))
+        for rows, outputs in zip(children, (COMPONENTS, COMPONENTS, 1), strict=True)
+    ]
     circuit = pcnum.Circuit.from_arrays(leaves, layers)
     return circuit, pcnum.sample(circuit, 8)
 
@@ -81,7 +87,7 @@ class Logs:
         if isinstance(leaves, pcnum.Gaussians):
             means, variances = cast(leaves.means, dtype).mT, cast(leaves.variances, dtype).mT
             return self.density(x.T.to(dtype)[..., None], means, variances)
-        return self.log_leaf(self.weights(leaves, dtype).mT[torch.arange(VARIABLES)[:, None], x.T])
+        return self.log_leaf(self.weights(leaves, dtype).mT[torch.arange(len(leaves))[:, None], x.T])
 
     def regions(self, dtype):
         for children, weights in self.circuit.to_arrays()[1]:
@@ -215,6 +221,10 @@ FAULTS = {
     "1e-8 added to every weight": logs(weights=lambda a, dtype: cast(a + 1e-8, dtype)),
     "Weights below 1e-4 dropped": logs(weights=lambda a, dtype: cast(a * (a >= 1e-4), dtype)),
     "Results clamped at −20": logs(finish=lambda result, x: result.clamp_min(-20)),
+    "Sums clamped at the smallest normal number": shifted(log=lambda s: s.clamp_min(torch.finfo(s.dtype).tiny).log()),
+    "Log-weights clamped at −30": logs(mix=lambda v, w: (v[:, None] + w.log().clamp_min(-30)).logsumexp(2)),
+    "−∞ below −60": logs(finish=lambda result, x: result.masked_fill(result < -60, -math.inf)),
+    "One shift for the whole batch": shifted(shift=lambda values: largest(values.flatten())),
     "−1e30 for −∞": logs(finish=lambda result, x: result.nan_to_num(neginf=-1e30)),
     "A shift that may be −∞": shifted(shift=lambda values: values.amax(1, keepdim=True)),
     "The dtype ignored": always(torch.float32),
@@ -223,12 +233,12 @@ FAULTS = {
     "Products rounded to bfloat16": logs(product=lambda c: sum(c).bfloat16().to(c[0].dtype)),
     "A maximum for each sum": logs(mix=lambda v, w: (v[:, None] + w.log()).amax(2)),
     "The last term left out of each sum": logs(mix=lambda v, w: edge_sum(v[:, :-1], w[:, :-1])),
-    "The third child left out": logs(product=lambda children: sum(children[:2])),
+    "Children after the second left out": logs(product=lambda children: sum(children[:2])),
     "Square matrices transposed": logs(mix=lambda v, w: edge_sum(v, w.T if len(w) > 1 else w)),
     "Softmax taken twice": logs(weights=lambda a, dtype: cast(a, dtype).softmax(-1)),
     "The shift not added back": logs(mix=lambda v, w: shifted_sum(v, w) - largest(v)),
-    "Two variables swapped": logs(read=lambda x: x[:, [1, 0, *range(2, VARIABLES)]]),
-    "One variable clipped at 2": logs(read=lambda x: torch.where(torch.arange(VARIABLES) == 5, x.clamp_max(2), x)),
+    "Two variables swapped": logs(read=lambda x: x[:, [1, 0, *range(2, x.shape[1])]]),
+    "One variable clipped at 2": logs(read=lambda x: torch.where(torch.arange(x.shape[1]) == 5, x.clamp_max(2), x)),
     "50 nats lost on a rare value": logs(finish=lambda result, x: result - 50 * rare(x)),
     "−∞ on a rare value": logs(finish=lambda result, x: result.masked_fill(rare(x), -math.inf)),
     "Every result 0.001 too high": logs(finish=lambda result, x: result + 1e-3),
@@ -239,44 +249,54 @@ FAULTS = {
 }
 
 
-def outcome(make, kind, dtypes, faulty):
-    """The audit's outcome, or "no effect" if a fault changed none of the results that the audit asked for."""
+@dataclass(frozen=True)
+class Result:
+    """An audit's outcome, and the candidate's largest error in nats on any input that the audit gave it."""
+
+    outcome: str
+    error: float
+
+
+def audited(make, kind, dtypes, faulty=False):
+    """A fault has "no effect" if it passed, and every result has the same bits as in the code without the fault."""
     circuit, x = problem(kind)
     candidate, calls = make(circuit), []
 
-    def recorded(x, dtype):
+    def watched(x, dtype):
         calls.append((x, dtype, candidate(x, dtype)))
         return calls[-1][2]
 
-    report = pcnum.audit(recorded, circuit, x, dtypes=dtypes)
-    twins = (Logs(circuit), shifted()(circuit), whole(plain)(circuit))
-    if faulty and report.passed:
-        for twin in twins:
+    outcome = pcnum.audit(watched, circuit, x, dtypes=dtypes).outcome
+    if faulty and outcome == "passed":
+        for twin in (Logs(circuit), shifted()(circuit), whole(plain)(circuit)):
             if all(torch.equal(twin(x, dtype), result) for x, dtype, result in calls):
-                return "no effect"
-    return report.outcome
+                outcome = "no effect"
+    values = torch.cat([result.flatten().double() for _, _, result in calls])
+    right = Logs(circuit)(torch.cat([x for x, _, _ in calls]), torch.float64)
+    errors = torch.where(values == right, 0, values - right).abs().nan_to_num(math.inf, math.inf)
+    return Result(outcome, float(errors.max()))
 
 
-def outcomes(catalogue):
-    """For each entry and each of the `SETTINGS`, the outcome on each of the `KINDS` of circuit."""
-    return {
-        name: [[outcome(make, kind, dtypes, catalogue is FAULTS) for kind in KINDS] for dtypes in SETTINGS.values()]
-        for name, make in catalogue.items()
-    }
+def table(title, catalogue):
+    """A row for each entry, with a mark for each kind of circuit. The last rows sum up."""
+    lines, columns = [f"| {title} | {' | '.join(SETTINGS)} |", "|---|---|---|"], {setting: [] for setting in SETTINGS}
 
-
-def table(title, found):
-    marks = {"passed": "P", "failed": "F", "inconclusive": "?", "no effect": "–"}
-    lines = [f"| {title} | Both dtypes | float32 alone |", "|---|---|---|"]
-    for name, settings in found.items():
-        cells = (" ".join(marks[result] for result in results) for results in settings)
+    def add(name, cells):
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    totals = []
-    for column in zip(*found.values(), strict=True):
-        counts = Counter(result for results in column for result in results)
-        totals.append(", ".join(f"{counts[result]} {mark}" for result, mark in marks.items() if counts[result]))
-    return "\n".join([*lines, f"| **In all** | {' | '.join(totals)} |"])
+
+    for name, make in catalogue.items():
+        for setting, dtypes in SETTINGS.items():
+            columns[setting] += [audited(make, kind, dtypes, catalogue is FAULTS) for kind in KINDS]
+        marks = ([MARKS[result.outcome] for result in column[-len(KINDS) :]] for column in columns.values())
+        add(name, (f"`{' '.join(cell)}`" for cell in marks))
+    for outcome in MARKS:
+        counts = [sum(result.outcome == outcome for result in column) for column in columns.values()]
+        if outcome != "no effect" or any(counts):
+            add(f"**{outcome.capitalize()}**", map(str, counts))
+    passed = ([result.error for result in column if result.outcome == "passed"] for column in columns.values())
+    add("**Largest error that passed, in nats**", (f"{max(errors, default=0):.1e}" for errors in passed))
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    print(table("Correct style", outcomes(CORRECT)), table("Fault", outcomes(FAULTS)), sep="\n\n")
+    print(table("Correct style", CORRECT), table("Fault", FAULTS), sep="\n\n")

@@ -167,6 +167,23 @@ def test_the_default_passes_far_from_the_means():
     assert pcnum.audit(lambda x, dtype: pcnum.log_likelihood(circuit, x, dtype=dtype), circuit, x)
 
 
+@pytest.mark.parametrize("dtypes", [FLOAT32, [torch.float32, torch.float64]])
+def test_counts_and_real_numbers_in_one_circuit(dtypes):
+    p, means = np.array([[0.1, 0.7], [0.5, 0.95]]), np.array([-1.0, 2.0])
+    leaves = [pcnum.Binomials([0, 1], 255, p), pcnum.Gaussians([[2]], means[None, :, None], np.ones((1, 2, 1)))]
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1, 2]], [[[0.5, 0.5]]])])
+
+    def mine(x, dtype, most=255):
+        x = x.to(dtype)[..., None]
+        counts = torch.distributions.Binomial(255, torch.tensor(p, dtype=dtype)).log_prob(x[:, :2].clamp_max(most))
+        real = torch.distributions.Normal(torch.tensor(means, dtype=dtype), 1).log_prob(x[:, 2])
+        return (counts.sum(1) + real).logsumexp(1) + math.log(0.5)
+
+    x = pcnum.sample(circuit, 4)
+    assert pcnum.testing.assert_faithful(mine, circuit, x, dtypes=dtypes)
+    assert pcnum.audit(lambda x, dtype: mine(x, dtype, 254), circuit, x, dtypes=dtypes).outcome == "failed"
+
+
 def test_every_head_is_drawn_from():
     """Each head lives on its own few states, which noise does not meet."""
     circuit = mixture(np.tile([[0.999, 0.001, 0], [0, 0.001, 0.999]], (30, 1, 1)), np.eye(2))
@@ -198,6 +215,19 @@ def test_a_candidate_that_takes_masks_gets_masks_of_the_audits_own(gaussian):
     assert "masked inputs" in pcnum.testing.assert_faithful(by_nan, circuit, x, observed=~np.isnan(x)).scope
     report = pcnum.audit(forgets_the_last, circuit, x, observed=~np.isnan(x))
     assert report.outcome == "failed" and "missing variables" in report.cause
+
+
+def test_two_weights_that_were_both_rounded_up_are_not_taken_for_an_epsilon():
+    """The draws feel the first weight's error, and the far inputs the second's, which is 40 times as large."""
+    means, variances = np.zeros((1, 2, 1)), np.array([[[1.0], [4.0]]])
+    weights = np.array([1 - 1e-9, 1e-9])
+    circuit = pcnum.Circuit.from_arrays(pcnum.Gaussians([[0]], means, variances), [([[0]], weights[None, None])])
+
+    def kept(x, dtype):
+        leaves = torch.distributions.Normal(0, torch.tensor([1, 2], dtype=dtype)).log_prob(x.to(dtype))
+        return (leaves + torch.tensor(np.log(weights) + [2e-8, 8e-7], dtype=dtype)).logsumexp(1)
+
+    assert pcnum.audit(kept, circuit, torch.tensor([[0.0], [30.0]])).outcome == "inconclusive"
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -16,7 +16,8 @@ from pcnum.referee.audit.report import Finding
 from pcnum.referee.audit.results import CandidateError, Results
 from pcnum.referee.audit.tolerance import LARGE
 
-_ALONE, _FAR = 4, 20  # inputs; nats
+_ALONE = 4  # so many of the first and of the last inputs are also run alone
+_FAR = 20  # nats
 
 _RANDOM = "Something is random, or kept between calls: is dropout still on?"
 _LEAK = "Inputs leak into each other: a maximum, a mean or a reshape runs over the batch axis."
@@ -104,12 +105,7 @@ def _nan(cases: list[Case]) -> Finding:
 
 def _floor(cases: list[Case]) -> Finding:
     for case in cases:
-        lifted = case.graded(Grade.WRONG) & (case.error > 0)
-        # A plain probability that sticks at a subnormal number is lost outright on some other input. A clamp is not.
-        far = case.error > _FAR
-        if far.sum() > 1 and not (case.error == -math.inf).any():
-            lifted |= far & (case.error > case.likely_rise + case.tolerance)
-        lifted &= np.isfinite(case.value)
+        lifted = _lifted(case)
         if not lifted.any():
             continue
         level = float(np.nanmin(case.results.values[case.dtype]))
@@ -126,6 +122,16 @@ def _floor(cases: list[Case]) -> Finding:
         return Finding("floor", False, f"A finite result for the probability 0 on {hit.evidence}", cause)
     lowest = cases[0].truth.min()
     return Finding("floor", True, f"None was found. The least likely input that was judged has log p = {lowest:.6g}.")
+
+
+def _lifted(case: Case) -> np.ndarray:
+    """The finite results that are higher than correct code makes them."""
+    lifted = case.graded(Grade.WRONG) & (case.error > 0)
+    # A plain probability that sticks at a subnormal number is lost outright on some other input. A clamp is not.
+    far = case.error > _FAR
+    if far.sum() > 1 and not (case.error == -math.inf).any():
+        lifted |= far & (case.error > case.likely_rise + case.tolerance)
+    return lifted & np.isfinite(case.value)
 
 
 def _range(cases: list[Case]) -> Finding:
@@ -169,26 +175,19 @@ def _precision(cases: list[Case]) -> Finding:
         f"Rounding would shrink about {unit_roundoff(narrow.dtype) / unit_roundoff(wide.dtype):.0e} times."
     )
     wide_wrong, narrow_wrong = (case.graded(Grade.WRONG)[both].any() for case in (wide, narrow))
+    if not wide_wrong and not narrow_wrong:
+        if (np.abs(narrow.error[both]) <= wide.tolerance[both]).all() and coarse:
+            evidence += f" Asked for {narrow.name}, it seems to compute in {wide.name}."
+        return Finding("precision", True, evidence)
     if wide_wrong and narrow_wrong:
         cause = "A wider dtype does not cure it, so it is not rounding."
-        return Finding("precision", False, evidence, cause, general=True)
-    if wide_wrong and both.sum() >= 8 and (wide.error[both] > 0).all():
+    elif narrow_wrong:
+        cause = f"Only {narrow.name} is wrong: TF32, autocast, a 16-bit step, or an epsilon that depends on the dtype."
+    elif both.sum() >= 8 and (wide.error[both] > 0).all():
         cause = f"It is always a little too high, by what {narrow.name} would hide: look for a tiny epsilon."
-        return Finding("precision", False, evidence, cause)
-    if wide_wrong:
-        cause = (
-            f"It is right only to about {narrow.name}: the dtype is ignored, a step is kept in {narrow.name}, "
-            "or there is a tiny epsilon."
-        )
-        return Finding("precision", False, evidence, cause)
-    if narrow_wrong:
-        cause = (
-            f"Only {narrow.name} is wrong: TF32, autocast or a 16-bit step, or an epsilon that depends on the dtype."
-        )
-        return Finding("precision", False, evidence, cause)
-    if (np.abs(narrow.error[both]) <= wide.tolerance[both]).all() and coarse:
-        evidence += f" Asked for {narrow.name}, it seems to compute in {wide.name}."
-    return Finding("precision", True, evidence)
+    else:
+        cause = f"It is right only to about {narrow.name}: look for an ignored dtype, a cast or a tiny epsilon."
+    return Finding("precision", False, evidence, cause, general=bool(wide_wrong and narrow_wrong))
 
 
 def _reference(cases: list[Case]) -> Finding:

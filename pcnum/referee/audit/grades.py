@@ -139,20 +139,20 @@ class Case:
         rounded = tolerance.with_float32_weights(results.circuit, results.judged)
         if (np.abs(self.value[wrong] - rounded[wrong]) <= 2 * self.tolerance[wrong]).all():
             return True
-        return not self._results_are_float32() and not self._looks_like_epsilon()
-
-    def _results_are_float32(self) -> bool:
         with np.errstate(over="ignore"):
-            return bool((self.value.astype(np.float32) == self.value).all())
+            all_in_float32 = (self.value.astype(np.float32) == self.value).all()
+        return not all_in_float32 and not self._looks_like_epsilon()
 
     def _looks_like_epsilon(self) -> bool:
-        """Rounded weights cost every input about as much. An epsilon only adds, and far more to some inputs."""
-        errors = self.results.differences(self.dtype)
-        errors = errors[np.isfinite(errors) & np.isfinite(self.results.screen)]
-        if (self.error[self.graded(Grade.WRONG)] < 0).any() or not errors.size:
+        """An epsilon only adds: less than a rounded weight would, or amounts of many sizes, far more to some inputs."""
+        if (self.error[self.graded(Grade.WRONG)] < 0).any():
             return False
-        below_any_weight = errors.max() < 1e-3 * torch.finfo(torch.float32).eps
-        return bool(below_any_weight or errors.max() > 20 * np.median(errors))
+        errors = self.results.differences(self.dtype)
+        errors = errors[np.isfinite(errors) & (errors > 0)]
+        if errors.max(initial=0) < 1e-3 * torch.finfo(torch.float32).eps:
+            return True
+        sizes = np.unique(np.log(errors).round(1))  # a few weights that were all rounded up give a few sizes
+        return bool(len(sizes) >= 8 and errors.max() > 20 * np.median(errors))
 
     def worst(self, among: np.ndarray) -> tuple[int, int]:
         """The largest error for its tolerance, on one of the user's inputs if any is `among` the places."""

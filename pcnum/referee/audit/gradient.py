@@ -13,7 +13,8 @@ from pcnum.referee.audit.inputs import DRAW, GIVEN, MASKED
 from pcnum.referee.audit.report import Finding
 from pcnum.referee.audit.results import CandidateError, Results
 
-_EACH_KIND, _MOST_GROUPS = 8, 16  # inputs; groups of tensors that are moved together
+_EACH_KIND = 8  # of the user's inputs, of draws and of masked inputs
+_MOST_GROUPS = 16  # of tensors that are moved together
 _STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # tried in turn, until one gives a clear slope
 _SLACK = 1e-5  # of the slope, for the terms that a central difference leaves out
 

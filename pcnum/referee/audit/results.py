@@ -16,7 +16,8 @@ from pcnum.referee.audit import tolerance
 from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE, audit_inputs
 from pcnum.reference.truth import true_log_likelihood
 
-_BATCH, _FIRST, _EACH_WAY = 1024, 16, 2  # inputs
+_BATCH = 1024  # of the audit's own inputs in one call
+_FIRST, _EACH_WAY = 16, 2  # the reference judges the user's first inputs, and the worst in each way to be wrong
 
 
 class CandidateError(ValueError):
