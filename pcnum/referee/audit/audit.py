@@ -82,7 +82,7 @@ def audit(
 def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
     results = cases[0].results
     phrases = {
-        GIVEN: "{:,} inputs of yours",
+        GIVEN: "{:,} inputs of yours" if len(results.inputs.rows_of(GIVEN)) > 1 else "Your input",
         DRAW: "{:,} draws from the circuit",
         STATE: "all {:,} states",
         HARD: "{:,} hard inputs",
