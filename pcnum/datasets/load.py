@@ -30,7 +30,15 @@ SOURCE_TEXT = {"full": "full set", "sample": "bundled sample", "unverified": "un
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Upright images `x`, uint8 [N, 28, 28], and their class indices `y`, int64 [N]."""
+    """The training or the test images of a data set.
+
+    Args:
+        x: Upright images, uint8 [N, 28, 28].
+        y: Their class indices, int64 [N].
+    Example:
+        >>> pcnum.load_dataset("fashion-mnist-sample").test.x.shape
+        torch.Size([1000, 28, 28])
+    """
 
     x: torch.Tensor
     y: torch.Tensor
@@ -41,7 +49,19 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A data set in memory. `label` names it and its source, for titles and tables."""
+    """A data set in memory, as `load_dataset` returns it.
+
+    Args:
+        name: Its usual name, such as "emnist-letters".
+        source: "full" for the published set, "sample" or "part" for some of it, or "unverified".
+        label: The name and the source in words, for titles and tables.
+        classes: The name of each class index.
+        train: The training images.
+        test: The test images.
+    Example:
+        >>> pcnum.load_dataset("fashion-mnist-sample").classes[:2]
+        ('T-shirt/top', 'Trouser')
+    """
 
     name: str
     source: Source
@@ -52,14 +72,26 @@ class Dataset:
 
 
 def load_dataset(name: str, *, root: StrPath | None = None, download: bool = True, sample: bool = False) -> Dataset:
-    """Load one of DATASETS; `sample=True` selects the bundled sample of Fashion-MNIST.
+    """Load a data set of grey images, and check that its files are the published ones.
 
-    With `root`, only that folder is searched, and downloads go there. Without it, $PCNUM_DATA and then the cache
-    are searched, and downloads go to the cache. No existing file is changed.
+    Well-formed files that match no known checksum load with a warning and the source "unverified". No existing file
+    is changed.
 
-    Well-formed files that cannot be matched to a known checksum load with a warning and the source "unverified".
-    Raises FileNotFoundError if files are missing and cannot be downloaded, and ValueError if one is damaged or
-    belongs to another data set.
+    Args:
+        name: One of `DATASETS`, in any letter case.
+        root: The only folder to search, which also takes downloads. Without it, $PCNUM_DATA and then the cache are
+            searched, and downloads go to the cache.
+        download: Whether to download missing files.
+        sample: Whether to take the bundled sample of Fashion-MNIST in place of the whole set.
+    Returns:
+        The data set, with its splits `train` and `test`.
+    Raises:
+        FileNotFoundError: Files are missing and cannot be downloaded.
+        ValueError: A file is damaged, or belongs to another data set.
+    Example:
+        >>> data = pcnum.load_dataset("fashion-mnist", sample=True)
+        >>> data.label, data.train
+        ('Fashion-MNIST (bundled sample)', Split(6,000 images))
     """
     name = canonical_name(name, sample=sample)
     if name == EMNIST_PART:
@@ -73,7 +105,9 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
 
     values, digests = zip(*map(read_idx, files, (IMAGE, LABEL, IMAGE, LABEL)), strict=True)
     _refuse_misplaced(entry, files, digests)
-    train, test = _split(entry, files[:2], *values[:2]), _split(entry, files[2:], *values[2:])
+    train_images, train_labels, test_images, test_labels = values
+    train = _split(entry, files[:2], train_images, train_labels)
+    test = _split(entry, files[2:], test_images, test_labels)
 
     source: Source = "sample" if name == SAMPLE else "full"
     unknown = [] if name == SAMPLE or published_archive else _unknown_files(entry, files, digests)
@@ -118,7 +152,10 @@ def _load_emnist_part(root: StrPath | None) -> Dataset:
 
 def _refuse_misplaced(entry: Entry, files: Sequence[File], digests: Sequence[str]) -> None:
     """Refuse content known to belong to another data set, or to another file of this one."""
-    owners = {digest: f"{e.title}'s {e.files[i]}" for e in CATALOG.values() for i, digest in enumerate(e.digests)}
+    owners = {}
+    for other in CATALOG.values():
+        for digest, name in zip(other.digests, other.files, strict=False):  # an entry may have no digests
+            owners[digest] = f"{other.title}'s {name}"
     for file, digest, name in zip(files, digests, entry.files, strict=True):
         expected = f"{entry.title}'s {name}"
         if owners.get(digest, expected) != expected:

@@ -17,7 +17,8 @@ def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[Fil
     for folder in folders:
         if zipped and (folder / ARCHIVE).exists():
             return _members(entry, folder / ARCHIVE)
-        for unpacked in (folder, folder / "gzip") if zipped else (folder,):
+        places = [folder, folder / "gzip"] if zipped else [folder]
+        for unpacked in places:
             if all((unpacked / name).exists() for name in entry.files):
                 return [unpacked / name for name in entry.files], False
 
@@ -33,7 +34,9 @@ def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[Fil
         except ConnectionError as error:
             raise _missing(entry, found, folders, f"the download failed ({error})") from error
         found[name] = destination / name
-    return _members(entry, found[ARCHIVE]) if zipped else ([found[name] for name in entry.files], False)
+    if zipped:
+        return _members(entry, found[ARCHIVE])
+    return [found[name] for name in entry.files], False
 
 
 def search_folders(folder: str, root: StrPath | None) -> tuple[list[Path], Path]:
@@ -45,7 +48,9 @@ def search_folders(folder: str, root: StrPath | None) -> tuple[list[Path], Path]
         return [base / folder, base], base / folder
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pcnum" / folder
     data = os.environ.get("PCNUM_DATA")
-    return [Path(data).expanduser() / folder, cache] if data else [cache], cache
+    if data:
+        return [Path(data).expanduser() / folder, cache], cache
+    return [cache], cache
 
 
 def _members(entry: Entry, path: Path) -> tuple[list[File], bool]:

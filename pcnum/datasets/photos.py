@@ -26,14 +26,20 @@ Arrays = tuple[np.ndarray, np.ndarray | None]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Photos:
-    """Images `x`, uint8 [N, 32, 32, 3], their classes `y` where the slides' table needs them, and their source."""
+    """Colour images, as `load_photos` returns them.
+
+    Args:
+        x: The images, uint8 [N, 32, 32, 3].
+        y: Their class indices, or None for CINIC-10 and LSUN, which serve only as outliers.
+        label: The data set and its source in words, for titles and tables.
+    """
 
     x: torch.Tensor
     y: torch.Tensor | None
     label: str
 
 
-class Form(NamedTuple):
+class Storage(NamedTuple):
     """The files or folders that hold a split. With a published md5, it can be downloaded from `url`."""
 
     name: str
@@ -45,29 +51,35 @@ class Form(NamedTuple):
 def load_photos(
     name: str, split: str = "test", *, limit: int | None = None, root: StrPath | None = None, download: bool = True
 ) -> Photos:
-    """One split of "svhn", "cifar100", "cinic10" or "lsun", found as `load_dataset` finds its files.
+    """Load one split of a set of colour images, whose files are found as `load_dataset` finds its own.
 
-    `limit` takes so many images: the first, or evenly spaced ones from the two sets that are sorted.
+    Args:
+        name: "svhn", "cifar100", "cinic10" or "lsun".
+        split: "test", or for the first two also "train".
+        limit: The most images to take: the first ones, or evenly spaced ones from the last two sets, which are sorted.
+        root: The only folder to search, which also takes downloads.
+        download: Whether to download missing files. CINIC-10 and LSUN are never downloaded.
+    Returns:
+        The images `x`, uint8 [N, 32, 32, 3], their classes `y` if the set has any use for them, and a `label`.
+    Example:
+        >>> np.savez("test.npz", images=np.zeros((5, 32, 32, 3), np.uint8), fine_labels=np.arange(5))
+        >>> photos = pcnum.load_photos("cifar100", limit=2, root=".")
+        >>> photos.x.shape, photos.label
+        (torch.Size([2, 32, 32, 3]), 'CIFAR-100 (unverified files)')
     """
     name = one_of("the data set", str(name).lower().replace("-", ""), PHOTOS)
     title, splits = PHOTOS[name]
-    forms, limit = splits[one_of(f"the split of {title}", split, splits)], limit and whole_number("limit", limit)
-    folders, destination = search_folders(name, root)
-    found = [(form, path) for folder in folders for form in forms for path in sorted(folder.glob(form.name))]
-    form, path = found[0] if found else (forms[0], destination / forms[0].name)
-    if not found:
-        advice = f"{title} was not found. Put {form.name}, from {form.url}, in {' or '.join(map(str, folders))}"
-        if not (download and form.md5):
-            raise FileNotFoundError(advice)
-        try:
-            download_file(form.url, path, form.md5)
-        except ConnectionError as error:
-            raise FileNotFoundError(f"{advice}; the download failed ({error})") from error
-    verified = bool(form.md5) and md5(path) == form.md5
-    if form.read is _cifar_archive and not verified:
-        raise ValueError(f"{path} does not have the published md5 {form.md5}. It holds pickles, so it was not opened")
+    split = one_of(f"the split of {title}", split, splits)
+    if limit is not None:
+        limit = whole_number("limit", limit, least=0)
+    storage, path = _find(name, split, root, download)
+    verified = bool(storage.md5) and md5(path) == storage.md5
+    if storage.read is _cifar_archive and not verified:
+        raise ValueError(
+            f"{path} does not have the published md5 {storage.md5}. It holds pickles, so it was not opened"
+        )
     try:
-        x, y = form.read(path, split, limit)
+        x, y = storage.read(path, split, limit)
         if x.dtype != np.uint8 or x.shape[1:] != (SIDE, SIDE, 3) or not len(x) or (y is not None and len(y) != len(x)):
             raise ValueError(f"its images are {x.dtype} {list(x.shape)}, not uint8 [N, 32, 32, 3] with a label each")
     except (ValueError, LookupError, OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
@@ -75,6 +87,25 @@ def load_photos(
     labels = None if y is None else torch.tensor(y[:limit], dtype=torch.int64)
     source = SOURCE_TEXT["full" if verified else "unverified"]
     return Photos(torch.from_numpy(x[:limit].copy()), labels, f"{title} ({source})")
+
+
+def _find(name: str, split: str, root: StrPath | None, download: bool) -> tuple[Storage, Path]:
+    """The first copy of the split on disk, or else a download of the publisher's."""
+    title, splits = PHOTOS[name]
+    folders, destination = search_folders(name, root)
+    for folder in folders:
+        for storage in splits[split]:
+            if paths := sorted(folder.glob(storage.name)):
+                return storage, paths[0]
+    published = splits[split][0]
+    advice = f"{title} was not found. Put {published.name}, from {published.url}, in {' or '.join(map(str, folders))}"
+    if not (download and published.md5):
+        raise FileNotFoundError(advice)
+    try:
+        download_file(published.url, destination / published.name, published.md5)
+    except ConnectionError as error:
+        raise FileNotFoundError(f"{advice}; the download failed ({error})") from error
+    return published, destination / published.name
 
 
 def _svhn(path: Path, split: str, limit: int | None) -> Arrays:
@@ -151,17 +182,20 @@ def _decode(file: Path | IO[bytes]) -> np.ndarray:
         return np.asarray(image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
 
 
-_SVHN, _CINIC = "http://ufldl.stanford.edu/housenumbers/", "https://datashare.ed.ac.uk/handle/10283/3192"
-_CIFAR = Form(
-    "cifar-100-python.tar.gz", _cifar_archive, "http://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
+_SVHN = "http://ufldl.stanford.edu/housenumbers/"
+_SVHN_TRAIN = Storage("train_32x32.mat", _svhn, _SVHN + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373")
+_SVHN_TEST = Storage("test_32x32.mat", _svhn, _SVHN + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3")
+_CIFAR = Storage(
+    "cifar-100-python.tar.gz",
+    _cifar_archive,
+    "http://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
     "eb9058c3a382ffc7106e4002c42a8d85",
-)  # fmt: skip
-PHOTOS: dict[str, tuple[str, dict[str, list[Form]]]] = {
-    "svhn": ("SVHN", {
-        "train": [Form("train_32x32.mat", _svhn, _SVHN + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373")],
-        "test": [Form("test_32x32.mat", _svhn, _SVHN + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3")],
-    }),
-    "cifar100": ("CIFAR-100", {"train": [_CIFAR], "test": [_CIFAR, Form("test.npz", _cifar_arrays)]}),
-    "cinic10": ("CINIC-10", {"test": [Form("CINIC-10.tar.gz", _cinic_archive, _CINIC), Form("test", _cinic_folder)]}),
-    "lsun": ("LSUN", {"test": [Form(_SCENES, _lsun, "https://github.com/fyu/lsun")]}),
-}  # fmt: skip
+)
+_CINIC = Storage("CINIC-10.tar.gz", _cinic_archive, "https://datashare.ed.ac.uk/handle/10283/3192")
+PHOTOS: dict[str, tuple[str, dict[str, list[Storage]]]] = {
+    "svhn": ("SVHN", {"train": [_SVHN_TRAIN], "test": [_SVHN_TEST]}),
+    "cifar100": ("CIFAR-100", {"train": [_CIFAR], "test": [_CIFAR, Storage("test.npz", _cifar_arrays)]}),
+    "cinic10": ("CINIC-10", {"test": [_CINIC, Storage("test", _cinic_folder)]}),
+    "lsun": ("LSUN", {"test": [Storage(_SCENES, _lsun, "https://github.com/fyu/lsun")]}),
+}
+"""Each set's title, and for each split the ways in which it may be stored, the publisher's first."""

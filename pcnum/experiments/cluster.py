@@ -19,16 +19,29 @@ def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, schedu
     A job whose worker dies goes to another, which resumes from its checkpoint if they share `place.work`.
 
     Args:
-        jobs, results, place: As in `sweep`.
+        jobs: What to do. A job whose rows are already there is left out.
+        results: The folder of the tables.
+        place: The workers' device, and their folder for checkpoints.
         scheduler: The address of a Dask scheduler.
     Returns:
         The jobs that it performed.
+    Example:
+        >>> from pathlib import Path
+        >>> from distributed import LocalCluster
+        >>> from pcnum.experiments.cluster import Place, sweep_on_cluster
+        >>> from pcnum.experiments.tdi.workings import Convergence
+        >>> jobs, place = [Convergence(most_passes=20)], Place(Path("runs"), progress=False)
+        >>> with LocalCluster(n_workers=1, processes=False, protocol="tcp", dashboard_address=None) as cluster:
+        ...     len(sweep_on_cluster(jobs, "results", place, cluster.scheduler_address))
+        1
     """
     try:
         from distributed import Client, as_completed
     except ImportError as error:
         raise ValueError("a sweep on a cluster needs Dask: install pcnum with its extra `cluster`") from error
-    todo, performed, failures = unfinished(jobs, results), set[int](), []
+    todo = unfinished(jobs, results)
+    performed: set[int] = set()
+    failures = []
     Path(results).mkdir(parents=True, exist_ok=True)
     there = replace(place, work=place.work.resolve(), progress=False)
     with Client(scheduler, set_as_default=False) as client:

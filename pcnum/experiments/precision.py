@@ -35,8 +35,13 @@ def magnitudes(circuit: Circuit, x: Any, *, source: str = "unspecified") -> pd.D
         >>> np.exp(pcnum.experiments.magnitudes(circuit, [[0], [1]])["smallest"]).round(4).tolist()
         [0.25, 0.25]
     """
-    layers = (log_p[log_p > -math.inf] for log_p in layer_values(circuit, x, EdgeLogSumExp(), dtype=torch.float64))
-    ranges = [tuple(map(float, log_p.aminmax())) if len(log_p) else (-math.inf, -math.inf) for log_p in layers]
+    ranges = []
+    for log_p in layer_values(circuit, x, EdgeLogSumExp(), dtype=torch.float64):
+        finite = log_p[log_p > -math.inf]
+        if len(finite):
+            ranges.append((float(finite.min()), float(finite.max())))
+        else:
+            ranges.append((-math.inf, -math.inf))
     return pd.DataFrame(ranges, columns=["smallest", "largest"]).reset_index(names="layer").assign(source=source)
 
 

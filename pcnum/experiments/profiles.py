@@ -20,7 +20,8 @@ def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Jo
     if profile not in PROFILES:
         raise ValueError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
     names = [one_of("the study", study.lower(), STUDIES)] if study else STUDIES
-    return list(dict.fromkeys(job for name in names for job in STUDIES[name](profile, device.partition(":")[0])))
+    device_type = device.partition(":")[0]
+    return list(dict.fromkeys(job for name in names for job in STUDIES[name](profile, device_type)))
 
 
 def select(
@@ -64,7 +65,7 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
 
     `hours_at_most` assumes that no run stops early. Jobs that share a circuit count once. Scoring is left out.
     """
-    rows = [(*row, 1) for study in (noflo, tdi) for row in study.training_hours(todo, device)]
-    table = pd.DataFrame(rows, columns=["dataset", "components", "hours", "hours_at_most", "runs"])
+    rows = [*noflo.training_hours(todo, device), *tdi.training_hours(todo, device)]
+    table = pd.DataFrame(rows, columns=["dataset", "components", "hours", "hours_at_most"]).assign(runs=1)
     groups = table.groupby(["dataset", "components"], as_index=False, sort=False)
     return groups[["runs", "hours", "hours_at_most"]].sum()

@@ -83,6 +83,7 @@ def read_table(results: StrPath, name: str) -> pd.DataFrame:
 
 
 def unfinished(jobs: Iterable[Job], results: StrPath) -> list[Job]:
+    """The jobs that have no row in the folder of results yet, each once."""
     read = cache(lambda name: read_table(results, name))
     return [job for job in dict.fromkeys(jobs) if not job.matches(read(job.table)).any()]
 
@@ -145,10 +146,11 @@ def attempt(job: Job, place: Place) -> Tables | str:
 def perform(job: Job, place: Place) -> Tables:
     """The job's rows, with their origin."""
     here = origin(place.device)
-    return {
-        name: rows.assign(**{key: rows.get(key, here[key]) for key in here})
-        for name, rows in job.perform(place).items()
-    }
+    tables = {}
+    for name, rows in job.perform(place).items():
+        missing = {column: value for column, value in here.items() if column not in rows}
+        tables[name] = rows.assign(**missing)
+    return tables
 
 
 def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()) -> None:

@@ -5,7 +5,7 @@ A default title either names what is drawn or is computed from it, so it holds f
 
 from pcnum.plots.cost import cost_model, time_and_memory
 from pcnum.plots.density import curves, density_cells, image_rows, recipes, samples, tree_evidence
-from pcnum.plots.gaps import ablation, gap, mass, slips
+from pcnum.plots.gaps import ablation, gap, mass, slips, two_columns
 from pcnum.plots.precision import error_by_layer, error_growth, error_map, magnitudes
 from pcnum.plots.structures import circuit_units, partition_trees
 from pcnum.plots.style import save
@@ -30,4 +30,5 @@ __all__ = [
     "slips",
     "time_and_memory",
     "tree_evidence",
+    "two_columns",
 ]

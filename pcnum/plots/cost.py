@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, span, style
+from pcnum.experiments.claim import span
+from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, style
 
 _PATHS = {"tuned": "-", "plain": "--"}
 

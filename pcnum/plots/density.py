@@ -8,10 +8,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pcnum.experiments.noflo.paper import SPARSE_HCLT, beside_the_paper, paper_tables, summarise
+from pcnum.experiments.noflo.paper import CELL, PAIR, SCHEMES, SPARSE_HCLT, paper_tables, summarise
+from pcnum.experiments.noflo.run import with_init
 from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, literal, panels, require, style
 
 _EM: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 6}
+_STARTS: dict[str, dict[str, Any]] = {"normal": POINT, "uniform": POINT | {"alpha": 0.35}}
 _BPD = "test bits per dimension (lower is better)"
 
 
@@ -19,6 +21,8 @@ def density_cells(
     density: pd.DataFrame, *, title: str = FormerTitle("Our two schemes agree, where the paper's do not")
 ) -> Figure:
     """Draw each cell of the paper's Tables 2 to 6 that was run, on the matching tree, beside the paper's numbers.
+
+    Runs from the uniform start are faint.
 
     Args:
         density: The result table `density`.
@@ -32,24 +36,41 @@ def density_cells(
     if isinstance(title, FormerTitle):
         title = "Our likelihoods beside the paper's"
     require(density, "dataset", "tree", "test_bpd")
-    cells = beside_the_paper(density)
-    cells = cells[cells.groupby(["dataset", "table", "components"])["bpd"].transform("count") > 0]
-    require(cells, "bpd")
-    height = 0.7 + 0.45 * cells.groupby("dataset").size().max() / 2
-    figure, axes = panels(density, title, cells["dataset"].nunique(), (6, height))
-    for panel, (dataset, part) in zip(axes, cells.groupby("dataset", sort=False), strict=True):
+    ours = summarise(density).merge(paper_tables()[CELL])
+    require(ours, "bpd")
+    theirs = paper_tables().merge(ours[PAIR].drop_duplicates())
+    height = 0.7 + 0.45 * theirs.groupby("dataset").size().max() / 2
+    figure, axes = panels(density, title, theirs["dataset"].nunique(), (6, height))
+    for panel, (dataset, cells) in zip(axes, theirs.groupby("dataset", sort=False), strict=True):
         names = []
-        for y, (_, pair) in enumerate(part.groupby(["table", "components"], sort=False)):
-            for nudge, cell in zip((-0.12, 0.12), pair.to_dict("records"), strict=True):
-                panel.plot(cell["paper_bpd"], y + nudge, **style(cell["scheme"]) | HOLLOW)
-                panel.errorbar(cell["bpd"], y + nudge, xerr=cell["sd"], **style(cell["scheme"]) | POINT)
-            cap = f", {pair['cap'].max():.0f} epochs" if pair["cap"].max() > 0 else ""
-            names.append("{tree} (its “{named_tree}”)\nC = {components}, lr {lr}".format_map(cell) + cap)
+        for y, (_, pair) in enumerate(cells.groupby(["table", "components"], sort=False)):
+            runs = ours.merge(pair[CELL])
+            heights = {"NoFlo": y - 0.12, "LogSumExp": y + 0.12}
+            for cell in pair.to_dict("records"):
+                look = style(cell["scheme"]) | HOLLOW | {"markersize": 11}  # large enough to show around ours
+                panel.plot(cell["paper_bpd"], heights[cell["scheme"]], **look)
+            for run in runs.to_dict("records"):
+                look = style(run["scheme"]) | _STARTS[run["init"]]
+                panel.errorbar(run["bpd"], heights[run["scheme"]], xerr=run["sd"], **look)
+            name = "{tree} (its “{named_tree}”)\nC = {components}, lr {lr}".format_map(pair.iloc[0])
+            for run in runs.query("cut_at > 0").drop_duplicates(["init", "cut_at"]).to_dict("records"):
+                name += "\n{init} start: {cut_at} epochs".format_map(run)
+            names.append(name)
         panel.set_yticks(range(len(names)), names, size=8)
         panel.set(title=literal(dataset), xlabel=_BPD, ylim=(len(names) - 0.5, -0.5))
         panel.grid(axis="x", alpha=0.25)
-    legend(figure, cells["scheme"].unique(), {"ours": POINT | {"marker": "o"}, "the paper's": HOLLOW | {"marker": "o"}})
+    legend(figure, SCHEMES, _start_legend(ours) | {"the paper's": HOLLOW | {"marker": "o"}})
     return figure
+
+
+def _start_legend(runs: pd.DataFrame) -> dict[str, dict[str, Any]]:
+    return {f"ours, {init} start": _STARTS[init] | {"marker": "o"} for init in sorted(set(runs["init"]))}
+
+
+def _correct_runs(density: pd.DataFrame) -> pd.DataFrame:
+    """The mean `bpd` over the two correct schemes at the paper's usual rate, for each data set, tree, C and start."""
+    cells = summarise(density).query(f"scheme in {SCHEMES} and lr == 0.05")
+    return cells.groupby(["dataset", "tree", "components", "init"], as_index=False).agg(bpd=("bpd", "mean"))
 
 
 def tree_evidence(
@@ -69,20 +90,21 @@ def tree_evidence(
     if isinstance(title, FormerTitle):
         title = "Our trees beside the paper's"
     require(density, "dataset", "tree", "test_bpd")
-    ours = summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
-    ours = ours[ours["components"] == ours["components"].min()]
+    ours = _correct_runs(density).query("components == components.min()")
     require(ours, "bpd")
-    figure, axes = panels(density, title, ours["dataset"].nunique(), (4.5, 3))
+    figure, axes = panels(density, title, ours["dataset"].nunique(), (4.5, 3.2))
     theirs = paper_tables().query("components == 64 and lr == 0.05")
     for panel, (dataset, part) in zip(axes, ours.sort_values("bpd").groupby("dataset", sort=False), strict=True):
-        panel.plot(part["tree"], part["bpd"], **style("NoFlo") | POINT)
-        for tree, bpd in zip(part["tree"], part["bpd"], strict=True):
-            panel.annotate(f"{bpd:.3f}", (tree, bpd), (8, -3), textcoords="offset points")
+        for run in part.to_dict("records"):
+            panel.plot([run["tree"]], [run["bpd"]], color="black", marker="o", **_STARTS[run["init"]])
+            offset = (8, -6) if run["init"] == "normal" else (8, 1)
+            panel.annotate(f"{run['bpd']:.3f}", (run["tree"], run["bpd"]), offset, textcoords="offset points", size=9)
         for name, pair in theirs[theirs["dataset"] == dataset].groupby("named_tree")["paper_bpd"]:
             panel.axhspan(pair.min(), pair.max(), color=PAPER, alpha=0.25, linewidth=0)
-            panel.text(1, pair.mean(), f"the paper's “{name}”, C = 64", ha="center", va="center", size=9)
+            panel.text(1.1, pair.mean(), f"the paper's “{name}”", ha="center", va="center", size=9)
         panel.set(title=f"{literal(dataset)}, C = {part['components'].iloc[0]}", xlabel="our tree", xlim=(-0.5, 2.7))
-    axes[0].set_ylabel("test bpd with NoFlo")
+    axes[0].set_ylabel("test bpd")
+    legend(figure, [], _start_legend(ours))
     return figure
 
 
@@ -114,7 +136,10 @@ def curves(
             kept = rows[rows["kept"]]
             panel.plot(kept["epoch"], kept["validation_bpd"], "o", ms=11, mfc="none", color=look["color"])
         low, high = part[["train_bpd", "validation_bpd"]].min(axis=None), part["validation_bpd"].max()
-        panel.set(title=literal(dataset), xlabel="epoch", ylim=(low - (high - low) / 10, high + (high - low) / 5))
+        heading, with_adam = literal(dataset), with_init(part).query("recipe != 'em'")
+        if len(with_adam):
+            heading += f", Adam from a {' or '.join(with_adam['init'].unique())} start"
+        panel.set(title=heading, xlabel="epoch", ylim=(low - (high - low) / 10, high + (high - low) / 5))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes[0].set_ylabel("bits per dimension")
     extras = {"EM with smoothing": _EM} if (table["recipe"] == "em").any() else {}
@@ -137,9 +162,11 @@ def samples(table: pd.DataFrame, *, title: str = "The first draws from each trai
     """
     require(table, "dataset", "recipe", "components", "pixels", "image")
     images = {}
-    for key, rows in table.groupby(["dataset", "recipe", "components", "pixels"], sort=False):
+    for _, rows in table.groupby(["dataset", "recipe", "components", "pixels"], sort=False):
+        run = rows.iloc[0]
+        height, width = map(int, run["pixels"].split("x"))
         levels = np.frombuffer(bytes.fromhex("".join(rows["image"])), np.uint8)
-        images["{}\n{} recipe, C = {}".format(*key)] = levels.reshape(-1, *map(int, str(key[3]).split("x")))
+        images["{dataset}\n{recipe} recipe, C = {components}".format_map(run)] = levels.reshape(-1, height, width)
     return image_rows(images, title, table)
 
 
@@ -185,25 +212,29 @@ def recipes(
     if isinstance(title, FormerTitle):
         title = "Two recipes for the same circuit, beside published numbers"
     require(density, "dataset", "recipe", "test_bpd")
-    better, usual = summarise(density, "em"), summarise(density).query("scheme == 'NoFlo' and lr == 0.05")
+    better, usual = summarise(density, "em"), _correct_runs(density)
     require(better, "bpd")
-    figure, axes = panels(density, title, better["dataset"].nunique(), (6, 2.4))
+    figure, axes = panels(density, title, better["dataset"].nunique(), (7, 2.4))
     for panel, (dataset, part) in zip(axes, better.groupby("dataset"), strict=True):
         same = usual.merge(part[["dataset", "tree", "components"]])
         theirs = paper_tables().query("dataset == @dataset and table == 3 and scheme == 'NoFlo' and components != 128")
-        points: list[tuple[str, Any, dict[str, Any]]] = [
-            (f"ours, the paper's recipe, C = {r.components}", r.bpd, style("NoFlo") | POINT) for r in same.itertuples()
-        ]
-        points += [
-            (f"ours, EM and smoothing, C = {r.components}", r.bpd, _EM | {"markersize": 11}) for r in part.itertuples()
-        ]
-        published = {f"the paper's NoFlo, C = {r.components}": r.paper_bpd for r in theirs.itertuples()}
+        points: list[tuple[str, float, dict[str, Any]]] = []
+        for run in same.to_dict("records"):
+            name = "ours, Adam from a {init} start, C = {components}".format_map(run)
+            points.append((name, run["bpd"], _STARTS[run["init"]] | {"color": "black", "marker": "o"}))
+        for run in part.to_dict("records"):
+            name = "ours, EM and smoothing, C = {components}".format_map(run)
+            points.append((name, run["bpd"], _EM | POINT | {"markersize": 11}))
+        published = {
+            f"the paper's NoFlo, C = {c}": bpd for c, bpd in theirs.set_index("components")["paper_bpd"].items()
+        }
         if dataset in SPARSE_HCLT:
             published["sparse HCLT, as published"] = SPARSE_HCLT[str(dataset)]
         points += [(name, bpd, HOLLOW | {"marker": "o", "color": PAPER}) for name, bpd in published.items()]
         for name, bpd, look in sorted(points, key=lambda point: point[1]):
             panel.plot([bpd], [name], **look)
-            panel.annotate(f"{bpd:.{2 if name in published else 3}f}", (bpd, name), (9, -3), textcoords="offset points")
+            label = f"{bpd:.2f}" if name in published else f"{bpd:.3f}"
+            panel.annotate(label, (bpd, name), (9, -3), textcoords="offset points")
         panel.set(title=literal(dataset), xlabel=_BPD)
-        panel.margins(0.2, 0.15)
+        panel.margins(0.25, 0.15)
     return figure

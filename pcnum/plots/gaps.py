@@ -3,10 +3,64 @@
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import MultipleLocator
 
-from pcnum.experiments.noflo.paper import paper_gaps
+from pcnum.experiments.claim import NOT_RUN, span
+from pcnum.experiments.noflo.paper import PAIR, ROUNDING, SETS, paper_gaps, prefer_normal, slip_table
+from pcnum.experiments.noflo.run import with_init
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.plots.style import PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, span, style
+from pcnum.plots.style import PAPER, POINT, FormerTitle, legend, lines, literal, panels, require, style
+
+_MARKERS = ["o", "s", "D", "^", "v", "<", ">", "p", "h", "P", "X"]
+
+
+def two_columns(density: pd.DataFrame, *, title: str | None = None) -> Figure:
+    """Draw the paper's two columns beside our correct circuit and our slip, for its Tables 2 and 3 at C = 64.
+
+    Only runs from the normal start count, and a panel without one says so. A band is as wide as the paper's rounding.
+
+    Args:
+        density: The result table `density`.
+        title: A title of your own.
+    Returns:
+        The figure.
+    Example:
+        >>> from pcnum.publishing.notebook import Results
+        >>> figure = pcnum.plots.two_columns(Results()["density"])
+    """
+    require(density, "dataset", "tree", "test_bpd")
+    cells = slip_table(density).query(f"table <= 3 and components == 64 and dataset in {list(SETS)}")
+    require(cells.dropna(subset="correct"))
+    heading = title or "The paper's two columns beside our correct circuit and our slip"
+    shown = with_init(density).query("init == 'normal'").merge(cells[PAIR])
+    figure, axes = panels(shown.drop(columns="hardware", errors="ignore"), heading, len(cells), (2.6, 3.1))
+    looks = {"correct": style("LogSumExp"), "slip": style(SUSPECT.name)}
+    values = cells[["LogSumExp", "NoFlo", *looks]]
+    values = values.where(np.isfinite(values))
+    lows, highs = values.min(axis=1), values.max(axis=1)
+    reach = (highs - lows).max() / 2 + 0.015  # the same in every panel, so that the gaps can be compared
+    for panel, cell, middle in zip(axes, cells.to_dict("records"), (lows + highs) / 2, strict=True):
+        for scheme, x, side in (("LogSumExp", 1.65, "right"), ("NoFlo", -0.45, "left")):
+            panel.axhspan(cell[scheme] - ROUNDING, cell[scheme] + ROUNDING, color=PAPER, alpha=0.25, linewidth=0)
+            panel.text(x, cell[scheme], f"its {scheme}", ha=side, va="center", size=9)
+        if np.isnan(cell["correct"]):
+            panel.text(0.6, middle, NOT_RUN, ha="center", va="center")
+        for x, (column, look) in enumerate(looks.items()):
+            panel.plot(x, cell[column], **look | POINT)
+            label = f"{cell[column]:.3f}"
+            panel.annotate(label, (x, cell[column]), (8, -3), textcoords="offset points", color=look["color"])
+        panel.set_xticks([0, 1], ["correct", "with the slip"])
+        panel.set_title(f"{SETS[cell['dataset']]}\nits Table {cell['table']}, our {cell['tree']}", size=10)
+        panel.set(xlim=(-0.5, 1.7), ylim=(middle - reach, middle + reach))
+        panel.yaxis.set_major_locator(MultipleLocator(0.02))
+    axes[0].set_ylabel("test bits per dimension (lower is better)")
+    entries = {
+        "the paper's number, as rounded": {"color": PAPER, "alpha": 0.25, "linewidth": 10},
+        "our circuit: C = 64, normal start": looks["correct"] | POINT,
+        "the same weights, with a ⊙ (b + c)": looks["slip"] | POINT,
+    }
+    legend(figure, [], entries)
+    return figure
 
 
 def gap(
@@ -17,7 +71,7 @@ def gap(
     """Draw the paper's gap between NoFlo and LogSumExp beside ours, and beside that of `SumInThreeWay`, in float32.
 
     Where a cell of the paper has several runs, a bar is their mean, and the default title gives the range of all the
-    runs.
+    runs. Runs from the uniform start are drawn only in a cell that has none from the normal start.
 
     Args:
         slips: The result table `slips`.
@@ -28,19 +82,20 @@ def gap(
         >>> from pcnum.publishing.notebook import Results
         >>> figure = pcnum.plots.gap(Results()["slips"])
     """
-    keys = ["dataset", "tree", "components", "lr"]
-    require(slips, *keys, "pixels", "evaluated_with", "evaluated_in", "gain_bpd")
-    ours = slips.query("evaluated_in == 'float32' and pixels == '28x28'").merge(paper_gaps()[keys])
+    require(slips, *PAIR, "pixels", "evaluated_with", "evaluated_in", "gain_bpd")
+    ours = slips.query("evaluated_in == 'float32' and pixels == '28x28'").merge(paper_gaps()[PAIR])
     require(ours)
-    rows = paper_gaps().merge(ours[keys].drop_duplicates()).sort_values(["tree", "dataset"], ascending=False)
+    ours = prefer_normal(ours, PAIR)
+    rows = paper_gaps()[[*PAIR, "named_tree", "gap"]].merge(ours[[*PAIR, "init"]].drop_duplicates())
+    rows = rows.sort_values(["tree", "dataset"], ascending=False)
     gains = {name: ours[ours["evaluated_with"] == name] for name in ("NoFlo", SUSPECT.name)}
     for name, runs in gains.items():
-        means = runs.groupby(keys)["gain_bpd"].agg(lambda values: values.mean(skipna=False))
-        rows = rows.join(means.rename(name), on=keys)
+        means = runs.groupby(PAIR)["gain_bpd"].agg(lambda values: values.mean(skipna=False))
+        rows = rows.join(means.rename(name), on=PAIR)
     if isinstance(title, FormerTitle):
         correct, slip = (span(runs["gain_bpd"], "z.3f") for runs in gains.values())
         title = f"Our NoFlo gains {correct} bpd, and with one slip {slip}"
-    figure, (panel,) = panels(slips, title, 1, (8.5, 3))
+    figure, (panel,) = panels(slips, title, 1, (max(8.5, 1.8 * len(rows)), 3.2))
     bars = {
         "the paper's NoFlo": ("gap", PAPER),
         "our NoFlo": ("NoFlo", style("NoFlo")["color"]),
@@ -53,9 +108,9 @@ def gap(
         for x, y, value in zip(places, heights.clip(lower=0), rows[column], strict=True):
             label = "no value" if np.isnan(value) else format(value, ".0e" if abs(value) < 0.001 else ".2g")
             panel.annotate(label, (x, y), (0, 3), textcoords="offset points", ha="center", size=9, color=colour)
-    names = ["{dataset}, C = {components}\n{tree} (its “{named_tree}”)".format_map(r) for r in rows.to_dict("records")]
-    panel.set_xticks(range(len(rows)), names, size=9)
-    averaged = ours.duplicated([*keys, "evaluated_with"]).any()
+    form = "{dataset}, C = {components}\n{tree} (its “{named_tree}”)\n{init} start"
+    panel.set_xticks(range(len(rows)), [form.format_map(row) for row in rows.to_dict("records")], size=9)
+    averaged = ours.duplicated([*PAIR, "evaluated_with"]).any()
     panel.set_ylabel("mean bpd gained over LogSumExp" if averaged else "bpd gained over LogSumExp")
     panel.margins(y=0.1)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
@@ -87,6 +142,8 @@ def ablation(table: pd.DataFrame, dtype: str = "float32", *, title: str | None =
     for panel, (trained, part) in zip(axes, table.groupby("scheme", sort=False), strict=True):
         lines(panel, part, "place", "test_bpd", "evaluated_with", **POINT)
         panel.set_xticks(range(len(sizes)), [f"{c}\n(≤ {epochs})" for c, epochs in sizes.to_numpy()])
+        for place in set(range(len(sizes))) - set(part["place"].round()):
+            panel.text(place, 0.05, NOT_RUN, transform=panel.get_xaxis_transform(), ha="center", size=9)
         panel.set(title=f"trained with {literal(trained)}", xlabel="C (epochs)", xlim=(-0.6, len(sizes) - 0.4))
         panel.grid(axis="y", alpha=0.25)
     axes[0].set_ylabel("test bits per dimension")
@@ -110,17 +167,20 @@ def slips(
     """
     if isinstance(title, FormerTitle):
         title = "What each slip gains over LogSumExp on the same weights"
-    require(table, "evaluated_with", "evaluated_in", "gain_bpd")
-    table = table.query("evaluated_in == 'float64'")
+    require(table, "dataset", "tree", "pixels", "components", "evaluated_with", "evaluated_in", "gain_bpd")
+    circuit = ["dataset", "tree", "pixels", "components"]
+    table = prefer_normal(table.query("evaluated_in == 'float64'"), circuit)
     require(table)
     figure, (panel,) = panels(table, title, 1, (9.5, 4.4))
     names, gaps = table["evaluated_with"].unique().tolist(), paper_gaps()["gap"]
     panel.axvspan(gaps.min(), gaps.max(), color=PAPER, alpha=0.25, linewidth=0, label="the paper's gaps, Tables 2 to 6")
-    runs = table.groupby(["dataset", "tree", "pixels", "components"])
-    for number, (key, rows) in enumerate(runs):
+    runs = table.groupby(circuit)
+    for number, (_, rows) in enumerate(runs):
         y = rows["evaluated_with"].map(names.index) + 0.7 * ((number + 0.5) / len(runs) - 0.5)
-        face, label = "black" if key[0] == "mnist" else "none", literal("{}, {}, {}, C = {}".format(*key))
-        panel.plot(rows["gain_bpd"], y, "osD^v<>ph"[number % 9], ms=5, mfc=face, color="black", label=label)
+        face = "black" if rows["dataset"].iloc[0] == "mnist" else "none"
+        label = literal("{dataset}, {tree}, {pixels}, C = {components}, {init}".format_map(rows.iloc[0]))
+        marker = _MARKERS[number % len(_MARKERS)]
+        panel.plot(rows["gain_bpd"], y, marker, ms=5, mfc=face, color="black", label=label)
     panel.set_xscale("symlog", linthresh=0.001, linscale=0.5)
     panel.set_yticks(range(len(names)), ["NoFlo (no slip)" if name == "NoFlo" else literal(name) for name in names])
     panel.set_yticks(np.arange(len(names)) - 0.5, minor=True)

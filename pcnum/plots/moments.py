@@ -72,8 +72,8 @@ def passes(
         lines(panel, table[~on_a_curve], "ms_an_image", column, "method", **POINT)
         lines(panel, table[on_a_curve], "ms_an_image", column, "method")
         if column != "accuracy":
-            for count, *place in table.loc[on_a_curve, ["passes", "ms_an_image", column]].itertuples(index=False):
-                panel.annotate(f"{count:,}", tuple(place), (-3, -10), textcoords="offset points", ha="right", size=8)
+            for count, x, y in table.loc[on_a_curve, ["passes", "ms_an_image", column]].itertuples(index=False):
+                panel.annotate(f"{count:,}", (x, y), (4, 3), textcoords="offset points", size=8)
         panel.set(xscale="log", yscale="linear" if column == "accuracy" else "log", xlabel="ms an image", ylabel=label)
         panel.margins(0.12)
     legend(figure, table["method"].unique(), {})

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcnum.experiments.tdi.run import LONG_RUN, METHODS, MONTE_CARLO, PASSES, PLAIN
-from pcnum.experiments.tdi.tables import named, usual
+from pcnum.experiments.tdi.tables import at_training_rate, with_pair
 from pcnum.plots.style import HOLLOW, POINT, legend, lines, literal, panels, require, style
 
 _MAIN_PAIR = "MNIST against Fashion-MNIST"
@@ -19,7 +19,7 @@ def _two_lines(pair: object) -> str:
 
 def entropies(table: pd.DataFrame, title: str = "The posterior's entropy on inliers and outliers") -> Figure:
     require(table, "side", "method", "entropy_from", "count")
-    table = named(table)
+    table = with_pair(table)
     pairs = list(table["pair"].unique())
     table = table[table["pair"] == (_MAIN_PAIR if _MAIN_PAIR in pairs else pairs[0])]
     figure, axes = panels(table, title, len(METHODS), (3, 2.8), share="y")
@@ -38,7 +38,7 @@ def entropies(table: pd.DataFrame, title: str = "The posterior's entropy on inli
 
 def thresholds(table: pd.DataFrame, title: str = "Inliers and outliers flagged at each threshold") -> Figure:
     require(table, "side", "method", "entropy_from", "count")
-    table = named(table)
+    table = with_pair(table)
     figure, axes = panels(table, title, table["pair"].nunique(), (3.2, 3))
     for panel, (pair, runs) in zip(axes, table.groupby("pair", sort=False), strict=True):
         for (side, method), rows in runs.groupby(["side", "method"], sort=False):
@@ -65,7 +65,7 @@ def _by_pair(panel: Axes, table: pd.DataFrame, column: str, pairs: list[str], me
 
 def distance(table: pd.DataFrame, title: str = "Each posterior's distance from a long Monte Carlo run") -> Figure:
     require(table, "method", "distance_in", "distance_out")
-    table = usual(table[table["method"] != LONG_RUN])
+    table = at_training_rate(table[table["method"] != LONG_RUN])
     require(table)
     figure, axes = panels(table, title, 2, (5.2, 4), share="x")
     pairs, methods = list(table["pair"].unique()), list(table["method"].unique())
@@ -81,7 +81,7 @@ def distance(table: pd.DataFrame, title: str = "Each posterior's distance from a
 
 def standardising(table: pd.DataFrame, title: str = "Outlier scores under two ways to standardise") -> Figure:
     require(table, "method", "standardised", "area_out", "roc_auc")
-    ours, theirs = (usual(table, way).query("seed == 0") for way in ("training", "own"))
+    ours, theirs = (at_training_rate(table, way).query("seed == 0") for way in ("training", "own"))
     require(theirs)
     figure, axes = panels(theirs, title, 2, (5.2, 3.6))
     pairs = list(dict.fromkeys([*ours["pair"], *theirs["pair"]]))
@@ -97,7 +97,7 @@ def standardising(table: pd.DataFrame, title: str = "Outlier scores under two wa
 
 def rates(table: pd.DataFrame, title: str = "Scores against the dropout rate at inference") -> Figure:
     require(table, "p", "method", "area_out", "roc_auc", "accuracy", "distance_out")
-    table = named(
+    table = with_pair(
         table[table["method"].isin(METHODS)].query("standardised == 'training' and seed == 0 and train_p > 0")
     )
     table = table[table.groupby("pair")["p"].transform("nunique") > 1]
@@ -115,7 +115,8 @@ def rates(table: pd.DataFrame, title: str = "Scores against the dropout rate at 
 
 def density(table: pd.DataFrame, title: str = "Outlier scores of a density circuit") -> Figure:
     require(table, "method", "score", "roc_auc")
-    table, methods = named(table), dict(zip(table["method"], table["score"], strict=True))
+    table = with_pair(table)
+    methods = dict(zip(table["method"], table["score"], strict=True))
     figure, (panel,) = panels(table, title, 1, (9, 2.8))
     _by_pair(panel, table, "roc_auc", list(table["pair"].unique()), list(methods), POINT)
     panel.axvline(0.5, color="black", linestyle=":")

@@ -25,7 +25,8 @@ def circuit_units(circuit: Circuit, *, title: str = "A layered circuit, and the 
     Example:
         >>> figure = pcnum.plots.circuit_units(pcnum.Circuit.random(pcnum.table_tree(2), 2, 2))
     """
-    places, (leaves, layers) = _places(circuit), circuit.to_arrays()
+    places = _places(circuit)
+    leaves, layers = circuit.to_arrays()
     matrices = [*leaves, *(matrix for _, weights in layers for matrix in weights)]
     if (units := max(max(matrix.shape) for matrix in matrices)) > _MOST_UNITS:
         raise ValueError(f"at most {_MOST_UNITS} components or categories can be drawn, and this circuit has {units}")

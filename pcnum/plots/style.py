@@ -41,7 +41,6 @@ _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
 HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
-_CONTEXT = {"source": "{}", "inputs": "inputs: {:,}", "reference": "against {}", "hardware": "{}"}
 
 
 class NothingToDraw(ValueError):
@@ -72,19 +71,8 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def span(values: pd.Series, form: str) -> str:
-    """The range of some numbers for a title, such as "0.03 to 0.04". It names any that are NaN."""
-    if values.empty:
-        return "(not run)"
-    known = values.dropna()
-    ends = [format(known.min(), form), format(known.max(), form)] if len(known) else []
-    parts = [" to ".join(dict.fromkeys(ends))] if ends else []
-    if values.isna().any():
-        parts.append("NaN")
-    return " or ".join(parts)
-
-
 def require(table: pd.DataFrame, *columns: str) -> None:
+    """Refuse a table that lacks one of the columns, or that has no rows."""
     if missing := [name for name in columns if name not in table]:
         raise ValueError(f"this figure needs a table with the columns {', '.join(missing)}")
     if table.empty:
@@ -96,22 +84,34 @@ def panels(
 ) -> tuple[Figure, list[Axes]]:
     """Rows of `count` panels, each of `size` inches, under a title and a line that says where the table comes from.
 
-    A row has one scale on the axes in `share`, "x" or "y". Axes that are shared after drawing can cut points off.
+    A row has one scale on the axis `share`, "x" or "y". Axes that are shared after drawing can cut points off.
     """
     width = max(8, count * size[0])
     figure = Picture((width, rows * size[1] + 1.2), layout="constrained")
-    origin = [
-        ", ".join(map(form.format, table[name].dropna().unique())) for name, form in _CONTEXT.items() if name in table
-    ]
-    caption = textwrap.wrap("; ".join(origin), int(13 * width), max_lines=2) or [""]
+    caption = textwrap.wrap(_origin(table), int(13 * width), max_lines=2) or [""]
     figure.suptitle(literal(title) + "\n" * len(caption), fontweight="bold")
     figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(caption)), ha="center", va="top", size=9)
     axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
     for place, panel in enumerate(axes):
         panel.spines[["top", "right"]].set_visible(False)
-        for axis in share:
-            {"x": panel.sharex, "y": panel.sharey}[axis](axes[place - place % count])
+        first_in_row = axes[place - place % count]
+        if share == "x":
+            panel.sharex(first_in_row)
+        elif share == "y":
+            panel.sharey(first_in_row)
     return figure, axes
+
+
+def _origin(table: pd.DataFrame) -> str:
+    """The data, the reference and the hardware that the table names, each once."""
+    parts = []
+    if "source" in table:
+        sources = table["source"].dropna().astype(str).str.split(" against ").explode()
+        parts.append(", ".join(sources.unique()))
+    for column, form in {"inputs": "inputs: {:,}", "reference": "against {}", "hardware": "{}"}.items():
+        if column in table:
+            parts.append(" / ".join(form.format(value) for value in table[column].dropna().unique()))
+    return "; ".join(parts)
 
 
 def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any) -> None:
@@ -149,7 +149,9 @@ def legend(figure: Figure, schemes: Iterable[str], extras: dict[str, dict[str, A
     entries = {literal(scheme): style(scheme) for scheme in schemes}
     entries |= {name: {"color": "black"} | line for name, line in extras.items()}
     handles = [Line2D([], [], **line) for line in entries.values()]
-    columns = min(len(entries), int(figure.get_figwidth() / 2.3))
+    columns = len(entries)
+    if sum(0.65 + 0.07 * len(name) for name in entries) > figure.get_figwidth():  # inches that one row would take
+        columns = min(columns, int(figure.get_figwidth() / 2.3))
     figure.legend(handles, list(entries), loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
 
 

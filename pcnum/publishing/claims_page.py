@@ -3,7 +3,9 @@
 import pandas as pd
 
 from pcnum.experiments.claim import NOT_RUN
-from pcnum.experiments.noflo.claims import ROUNDING, claims
+from pcnum.experiments.noflo.claims import claims
+from pcnum.experiments.noflo.paper import ROUNDING, SETS, slip_table
+from pcnum.experiments.noflo.run import with_init
 from pcnum.experiments.profiles import jobs
 from pcnum.experiments.sweep import read_table, unfinished
 from pcnum.experiments.tdi import claims as tdi
@@ -16,6 +18,7 @@ _RUN_COLUMNS = {
     "components": "C",
     "scheme": "Scheme",
     "recipe": "Recipe",
+    "start": "Start",
     "lr": "lr",
     "seed": "Seed",
     "test_bpd": "Test bpd",
@@ -33,19 +36,32 @@ _PAGE = """{title}
 [noflo.md](noflo.md) has the method and the explanation. “The paper” is *The Normalized Float Trick: Numerical
 Stability for Probabilistic Circuits without the LogSumExp Trick*. Its “cross” is compared with our `neighbor` and its
 “neighbor” with our `halves` ([why](noflo.md#the-trees)). Ours is the mean ± the standard deviation over seeds, and a
-gap compares runs with the same seed.
+gap compares runs with the same seed and start.
+
+The paper does not say how it starts its weights. That they start from standard normal logits is [our
+inference](noflo.md#the-start). Where no such run is recorded yet, a run from uniform logits is shown and labelled.
 
 {claims}
 
 A bpd counts as reproduced within the paper's rounding, {rounding}, plus two standard errors, and a gap within
 {twice}. A deviation, a difference on the same weights or a loss of mass counts from {rounding} bpd. Figure 3 is
-judged on the plain path: its exponent within 0.25, and its memory within 15%, without the imports. A run that was cut
-short, or a CPU's time for a claim about a GPU, is shown and gets no verdict.
+judged on the plain path: its exponent within 0.25, and its memory within 15%, without the imports. These are shown and
+get no verdict: a bpd from the uniform start, a run that was cut short, a run on a part of a data set, and a CPU's time
+for a claim about a GPU.
+
+### Our slip beside the paper's two columns
+
+This is our own experiment, and no claim of the paper. All runs start from normal logits, and are scored on the whole
+test set. “Correct” is the mean over the runs that `LogSumExp` or `NoFlo` trained, and “with the slip” scores the same
+weights with [a ⊙ (b + c) in three-way merges](noflo.md#the-gap).
+
+{slip}
 
 ### The density runs
 
 “Error” is the largest distance from the certified reference on the first 32 test images. For the recipe `em`, `lr` is
-the first step. A run that its cap on epochs stopped is marked †.
+the first step. A run that its limit on epochs stopped is marked †. A run that `SumInThreeWay` trained is scored by
+that slip too, so its bpd is not a true one, as its error shows.
 
 {runs}
 
@@ -77,7 +93,8 @@ the deviation over seeds.
 
 
 def page(results: StrPath) -> str:
-    outliers = read_table(results, "outliers")
+    """The claims page for a folder of results."""
+    density, outliers = read_table(results, "density"), read_table(results, "outliers")
     pairs = pair_scores(outliers)
     planned = jobs("full")
     left = pd.Series([job.table for job in unfinished(planned, results)]).value_counts(sort=False)
@@ -93,7 +110,8 @@ def page(results: StrPath) -> str:
         tdi=_claims(tdi.claims(results)),
         slides=_markdown(slides_table(outliers)),
         pairs=_markdown(pairs) if len(pairs) else "None has run.",
-        runs=_runs(read_table(results, "density")),
+        slip=_slip(density),
+        runs=_runs(density),
         missing=missing,
     )
 
@@ -104,12 +122,34 @@ def _claims(table: pd.DataFrame) -> str:
     return _markdown(table.rename(columns=str.capitalize))
 
 
+def _slip(density: pd.DataFrame) -> str:
+    table = slip_table(density)
+
+    def ours(column: str) -> pd.Series:
+        return table[column].map("{:.3f}".format).where(table[column].notna(), NOT_RUN)
+
+    columns = {
+        "Table": table["table"],
+        "Data set": table["dataset"].replace(SETS),
+        "Our tree": table["tree"],
+        "C": table["components"],
+        "The paper's LogSumExp": table["LogSumExp"].map("{:.2f}".format),
+        "Ours, correct": ours("correct"),
+        "The paper's NoFlo": table["NoFlo"].map("{:.2f}".format),
+        "Ours, with the slip": ours("slip"),
+        "Runs": table["runs"].fillna(0).astype(int),
+        "Trained with the slip": ours("trained_with_slip"),
+    }
+    return _markdown(pd.DataFrame(columns))
+
+
 def _runs(density: pd.DataFrame) -> str:
     if density.empty:
         return "None has run."
-    runs = density.sort_values(["dataset", "recipe", "tree", "components", "lr", "scheme", "seed"])
+    runs = with_init(density).sort_values(["dataset", "recipe", "init", "tree", "components", "lr", "scheme", "seed"])
     capped = runs["stopped_by"].map({"max_epochs": " †", "patience": ""})
     runs = runs.assign(
+        start=runs["init"].mask(runs["recipe"] == "em", "from images"),
         test_bpd=runs["test_bpd"].map("{:.4f}".format),
         epochs=runs.apply("{kept_epoch} of {epochs}".format_map, axis=1) + capped,
         certified_error=runs["certified_error"].map("{:.0e}".format),

@@ -11,39 +11,42 @@ from pcnum import plots
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.structures import IMAGE_TREES, image_tree, table_tree
 from pcnum.experiments.noflo.cost import fit_cost_model
+from pcnum.experiments.noflo.paper import prefer_normal
 from pcnum.experiments.sweep import read_table
 from pcnum.io.files import StrPath
 from pcnum.plots import moments, outliers
-from pcnum.plots.style import NothingToDraw
+from pcnum.plots.style import NothingToDraw, literal
 
 
-def _small_circuit(**title: str) -> Figure:
-    return plots.circuit_units(Circuit.random(table_tree(4), 3, 2), **title)
+def _small_circuit() -> Figure:
+    return plots.circuit_units(Circuit.random(table_tree(4), 3, 2))
 
 
-def _trees(**title: str) -> Figure:
+def _trees() -> Figure:
     trees = {kind: image_tree(1, 8, kind) for kind in IMAGE_TREES} | {"neighbor, odd": image_tree(1, 7)}
-    return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()}, **title)
+    return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()})
 
 
-def _curves(table: pd.DataFrame, **title: str) -> Figure:
+def _curves(table: pd.DataFrame) -> Figure:
     usual = table.query("tree == 'neighbor' and seed == 0 and (recipe == 'em' or lr == 0.05)")
-    return plots.curves(usual[usual["components"] == usual["components"].min()], **title)
+    usual = prefer_normal(usual.query("components == components.min()"), ["dataset", "recipe"])
+    return plots.curves(usual.sort_values("dataset", ascending=False, kind="stable"))
 
 
 def _last_device(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["device"] == table["device"].iloc[-1]]
 
 
-STRUCTURES: dict[str, Callable[..., Figure]] = {
+STRUCTURES: dict[str, Callable[[], Figure]] = {
     "figure-1-circuit": _small_circuit,
     "figure-2-trees": _trees,
 }
-FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
+FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "error-by-layer": ("precision", plots.error_by_layer),
     "local-error-by-layer": ("precision", partial(plots.error_by_layer, local=True)),
-    "cost-model": ("cost", lambda table, **title: plots.cost_model(fit_cost_model(_last_device(table))[0], **title)),
-    "figure-3-time-and-memory": ("timing", lambda table, **title: plots.time_and_memory(_last_device(table), **title)),
+    "cost-model": ("cost", lambda table: plots.cost_model(fit_cost_model(_last_device(table))[0])),
+    "figure-3-time-and-memory": ("timing", lambda table: plots.time_and_memory(_last_device(table))),
+    "two-columns": ("density", plots.two_columns),
     "density": ("density", plots.density_cells),
     "mislabelled-trees": ("density", plots.tree_evidence),
     "recipes": ("density", plots.recipes),
@@ -58,7 +61,7 @@ FIGURES: dict[str, tuple[str, Callable[..., Figure]]] = {
     "tdi-bounds": ("bounds", moments.bounds),
     "tdi-rounding": ("moment-errors", moments.rounding),
     "tdi-passes": ("passes", moments.passes),
-    "tdi-speed": ("dropout-speed", lambda table, **title: moments.speed(_last_device(table), **title)),
+    "tdi-speed": ("dropout-speed", lambda table: moments.speed(_last_device(table))),
     "tdi-entropies": ("entropies", outliers.entropies),
     "tdi-thresholds": ("entropies", outliers.thresholds),
     "tdi-distance": ("outliers", outliers.distance),
@@ -89,26 +92,29 @@ def draw(name: str, results: StrPath, *, title: str | None = None) -> Figure | N
     """
     if name not in STRUCTURES and name not in FIGURES:
         raise ValueError(f"there is no figure {name!r}; choose from {', '.join([*STRUCTURES, *FIGURES])}")
-    options = {} if title is None else {"title": title}
     if name in STRUCTURES:
-        return STRUCTURES[name](**options)
-    table_name, function = FIGURES[name]
-    table = read_table(results, table_name)
-    try:
-        return None if table.empty else function(table, **options)
-    except NothingToDraw:
-        return None
+        figure = STRUCTURES[name]()
+    else:
+        table_name, function = FIGURES[name]
+        table = read_table(results, table_name)
+        if table.empty:
+            return None
+        try:
+            figure = function(table)
+        except NothingToDraw:
+            return None
+    if title is not None:
+        old = figure.get_suptitle()  # its empty lines at the end make room for the caption
+        figure.suptitle(old.replace(old.rstrip("\n"), literal(title)), fontweight="bold")
+    return figure
 
 
-def redraw(results: StrPath, out: StrPath, *, conclusions: bool = True) -> Iterator[tuple[str, bool]]:
-    """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw.
-
-    With `conclusions=False`, a figure's title is its name.
-    """
+def redraw(results: StrPath, out: StrPath) -> Iterator[tuple[str, bool]]:
+    """Write each figure into `out` as PNG and PDF, and yield its name and whether there was anything to draw."""
     if not Path(results).is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     for name in (*STRUCTURES, *FIGURES):
-        figure = draw(name, results, title=None if conclusions else name)
+        figure = draw(name, results)
         if figure is not None:
             for suffix in ("png", "pdf"):
                 plots.save(figure, Path(out) / f"{name}.{suffix}")

@@ -36,7 +36,18 @@ class Results:
         return read_table(self.folder, table)
 
     def show(self, name: str, title: str | None = None) -> Figure | str:
-        """The figure that `gallery.draw` makes, or a line that says that its runs are missing."""
+        """Draw a figure from these results, with their label in front of its title.
+
+        Args:
+            name: The name of a file in `figures/`, without its suffix.
+            title: A title of your own.
+        Returns:
+            The figure, or a line that says that its runs are missing.
+        Example:
+            >>> from pcnum.publishing.notebook import Results
+            >>> Results(".").show("gap")
+            'Recorded, gap: not run'
+        """
         figure = gallery.draw(name, self.folder, title=title or None)
         if figure is None:
             return f"{self.label}, {name}: not run"
@@ -67,6 +78,18 @@ class Live(Results):
         return f"A quick run on the bundled sample, on {describe(self.device)}"
 
     def show(self, name: str, title: str | None = None) -> Figure | str:
+        """Draw a figure from the live results, and save it as a PNG file in the folder `figures`.
+
+        Args:
+            name: The name of a file in the project's `figures/`, without its suffix.
+            title: A title of your own.
+        Returns:
+            The figure, or a line that says that its runs are missing.
+        Example:
+            >>> from pcnum.publishing.notebook import Live
+            >>> Live("convergence", figures=".", device="cpu").show("gap")
+            'Live, gap: not run'
+        """
         figure = super().show(name, title)
         if isinstance(figure, Figure):
             plots.save(figure, self.figures / f"{name}.png")

@@ -37,7 +37,8 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
     figures = {}
     for name, drawn in redraw(results, folder / "figures"):
         figures[name] = folder / "figures" / f"{name}.png" if drawn else None
-    yield f"Drew {sum(map(bool, figures.values()))} figures into {folder / 'figures'}."
+    count = sum(file is not None for file in figures.values())
+    yield f"Drew {count} figures into {folder / 'figures'}."
     chapters = []
     for file in files:
         if only and not file.name.startswith(tuple(only)):
@@ -46,7 +47,8 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
         began = time.perf_counter()
         chapter = _run(file, folder / "build" / "notebooks" / file.name)
         chapters.append(chapter)
-        yield f"{file.name}: {chapter.problem or f'ran in {time.perf_counter() - began:.0f} s.'}"
+        outcome = chapter.problem or f"ran in {time.perf_counter() - began:.0f} s."
+        yield f"{file.name}: {outcome}"
     write_index(folder / "index.html", page(results), figures, chapters)
     yield f"Wrote {folder / 'index.html'}."
     if failed := [c.name for c in chapters if c.problem.startswith("Failed")]:

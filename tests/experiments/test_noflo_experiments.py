@@ -16,7 +16,7 @@ from pcnum.experiments.noflo import operations
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
 from pcnum.experiments.noflo.density import Density, total_mass
-from pcnum.experiments.noflo.paper import density_table, our_gaps, paper_gaps, paper_tables, summarise
+from pcnum.experiments.noflo.paper import density_table, our_gaps, paper_gaps, paper_tables, slip_table, summarise
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
 from pcnum.experiments.sweep import Place, read_table, sweep, unfinished
 
@@ -99,6 +99,7 @@ def test_rows_and_circuits_of_the_first_release_count_as_uniform_and_never_as_no
     place = Place(tmp_path / "runs", progress=False)
     uniform, normal = (Density(pixels="1x3", init=init, **TINY) for init in ("uniform", "normal"))
     sweep([uniform], tmp_path, place)
+    assert read_table(tmp_path, "density")["components"].dtype == np.int64
     released_name = f"{SAMPLE}-neighbor-2-NoFlo-paper-0.05-0.0-1-0-float32-1x3-2.safetensors"
     assert [file.name for file in place.work.glob("*.safetensors")] == [released_name]
     for name in ("density", "curves"):
@@ -167,9 +168,7 @@ def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
 def test_tables_show_the_spread_the_cap_and_what_was_not_run():
     runs = [Density("mnist", seed=0), Density("mnist", seed=1), Density("emnist-letters", components=256, max_epochs=5)]
     density = pd.DataFrame([run.settings for run in runs])
-    density = density.assign(
-        init="uniform", test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"]
-    )
+    density = density.assign(test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"])
     ours = density_table(density, 3)["ours"]
     assert ours["NoFlo"]["mnist", 64] == f"1.5000 ± {math.sqrt(0.5):.4f} (2 seeds)"
     assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
@@ -180,8 +179,31 @@ def test_tables_show_the_spread_the_cap_and_what_was_not_run():
 def test_gaps_pair_seeds_and_other_tasks_are_no_seeds():
     runs = [Density("mnist"), Density("mnist", scheme="LogSumExp"), Density("mnist", seed=1)]
     runs += [Density("mnist", pixels="32x32"), Density("mnist", smoothing=2.0), Density("mnist", dtype="float64")]
-    density = pd.DataFrame([run.settings for run in runs]).assign(
-        init="uniform", test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience"
-    )
+    density = pd.DataFrame([run.settings for run in runs]).assign(test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience")
     assert our_gaps(density)[["table", "gap", "ours"]].to_numpy().tolist() == [[3, 0.04, 0.5]]
     assert summarise(density).set_index("scheme")["bpd"].to_dict() == {"NoFlo": 2, "LogSumExp": 1.5}
+
+
+def test_a_uniform_run_is_labelled_and_never_paired_or_averaged_with_a_normal_one():
+    runs = [Density("mnist", init="uniform"), Density("mnist", scheme="LogSumExp", init="uniform")]
+    runs += [Density("mnist", scheme="LogSumExp"), Density("mnist", scheme=SUSPECT.name)]
+    density = pd.DataFrame([run.settings for run in runs])
+    density = density.assign(test_bpd=[5, 6, 2, 0.5], slip_bpd=[4, 4, 1.5, 0.5], stopped_by="patience")
+    ours = density_table(density, 3)["ours"].loc["mnist", 64]
+    assert ours.to_dict() == {"NoFlo": "5.0000 (1 seed, uniform start)", "LogSumExp": "2.0000 (1 seed)"}
+    assert our_gaps(density)[["init", "ours"]].to_numpy().tolist() == [["uniform", 1]]
+    columns = ["runs", "correct", "slip", "trained_with_slip"]
+    assert slip_table(density)[columns].dropna(how="all").to_numpy().tolist() == [[1, 2, 1.5, 0.5]]
+    released = density.head(2).drop(columns=["init", "slip_bpd"])
+    assert slip_table(released)[columns].isna().all(axis=None)
+    assert density_table(released, 3)["ours"].loc["mnist", 64].str.contains("uniform start").all()
+
+
+def test_a_density_row_scores_the_same_weights_correctly_and_with_the_slip(place):
+    job = Density(pixels="1x3", scheme=SUSPECT.name, **TINY)
+    row, run = job.perform(place)["density"].iloc[0], job.train(place)
+    leaves, [(_, weights)] = run.circuit.to_arrays()
+    a, b, c = (leaves[variable][:, run.test[:, 0, variable]] for variable in range(3))
+    slipped = a * (b * c.max(0) + c * b.max(0))
+    assert row["correct_bpd"] == pytest.approx(-np.log2(weights[0, 0] @ (a * b * c)).mean() / 3, abs=1e-6)
+    assert row["slip_bpd"] == row["test_bpd"] == pytest.approx(-np.log2(weights[0, 0] @ slipped).mean() / 3, abs=1e-6)

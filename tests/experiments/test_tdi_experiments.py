@@ -55,13 +55,13 @@ def test_statistics_are_each_colours():
 
 def test_outliers_are_unseen_classes_and_the_histograms_hold_them_all(tmp_path):
     job = Outliers(SAMPLE, 3, sums=2, max_epochs=1, outliers=HELD_OUT, images=30, long_run=50)
-    assert job.known("train").y.max() == 2 and job.unknown(HELD_OUT, "test", 30).y.min() == 3
+    assert job.inlier_images("train").y.max() == 2 and job.outlier_images(HELD_OUT, "test", 30).y.min() == 3
     sweep([job], tmp_path, Place(tmp_path, progress=False))
     table, histograms = read_table(tmp_path, "outliers").set_index("method"), read_table(tmp_path, "entropies")
     assert (histograms.groupby(["side", "method"])["count"].sum() == 30).all()
     run = Classifier(SAMPLE, 3, sums=2, max_epochs=1).train(Place(tmp_path))
     assert len(list(tmp_path.glob("*.safetensors"))) == 1
-    seen = job.known("train").x.double()
-    x = (job.unknown(HELD_OUT, "test", 30).x - seen.mean()) / seen.std()
+    seen = job.inlier_images("train").x.double()
+    x = (job.outlier_images(HELD_OUT, "test", 30).x - seen.mean()) / seen.std()
     entropy = stats.entropy(pcnum.log_likelihood(run.circuit, x).detach().softmax(1), axis=1, base=3)
     assert table.loc["plain", "area_out"] == pytest.approx(100 * entropy.mean(), abs=0.01)

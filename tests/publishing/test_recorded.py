@@ -16,6 +16,7 @@ import pcnum
 from pcnum import plots
 from pcnum.experiments.noflo.claims import claims
 from pcnum.experiments.noflo.cost import fit_cost_model
+from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.experiments.tdi import claims as tdi
 from pcnum.plots import outliers
@@ -55,6 +56,43 @@ def test_verdicts_would_turn_if_the_results_had_the_papers_gap(tmp_path):
         pcnum.write_results(table, tmp_path / f"{name}.csv")
     for words in ("below LogSumExp's, on MNIST", "Figure 4", "still do in float64"):
         assert (verdict(RECORDED, words), verdict(tmp_path, words)) == ("not reproduced", "reproduced")
+
+
+def write_runs(folder, runs, **columns):
+    table = pd.DataFrame([run.settings for run in runs]).assign(stopped_by="patience", **columns)
+    pcnum.write_results(table, folder / "density.csv")
+
+
+@pytest.mark.parametrize(("init", "expected"), [("normal", "reproduced"), ("uniform", "not run")])
+def test_only_the_normal_start_gives_a_likelihood_its_verdict(init, expected, tmp_path):
+    write_runs(tmp_path, [Density("mnist", scheme="LogSumExp", init=init)], test_bpd=1.22)
+    assert verdict(tmp_path, "Table 3: LogSumExp's bpd on MNIST, “cross”, C = 64") == expected
+
+
+def test_a_part_of_emnist_is_shown_as_one_and_gets_no_verdict(tmp_path):
+    runs = [Density("emnist-mnist-part", scheme=scheme) for scheme in ("NoFlo", "LogSumExp")]
+    write_runs(tmp_path, runs, test_bpd=[1.75, 1.79])
+    row = claims(tmp_path).set_index("claim").loc["Tables 2 to 6: and on EMNIST"]
+    assert (row["ours"], row["verdict"]) == ("on a part of EMNIST MNIST, by 0.0400", "not run")
+
+
+def test_the_two_columns_show_normal_runs_and_say_what_has_not_run(tmp_path):
+    runs = [Density("mnist"), Density("fashion-mnist", init="uniform")]
+    write_runs(tmp_path, runs, test_bpd=[1.3, 3.5], slip_bpd=[1.1, 3.4])
+    first, *others = gallery.draw("two-columns", tmp_path).axes
+    assert [line.get_ydata()[0] for line in first.lines] == [1.3, 1.1]
+    assert [band.get_y() + band.get_height() / 2 for band in first.patches] == pytest.approx([1.22, 1.18])
+    assert len(others) == 3 and all("not run" in [text.get_text() for text in panel.texts] for panel in others)
+
+
+def test_tables_of_the_first_release_are_still_drawn_and_judged(tmp_path):
+    for name in ("density", "curves", "samples", "slips", "ablation", "mass"):
+        released = read_table(RECORDED, name).query("init == 'uniform'")
+        released = released.drop(columns=["init", "correct_bpd", "slip_bpd"], errors="ignore")
+        pcnum.write_results(released, tmp_path / f"{name}.csv")
+    names = ["two-columns", "density", "mislabelled-trees", "recipes", "curves", "gap", "slips"]
+    assert [name for name in names if gallery.draw(name, tmp_path) is None] == ["two-columns"]
+    assert "normal start)" not in page(tmp_path) and "uniform start)" in page(tmp_path)
 
 
 @pytest.mark.parametrize("name", [*gallery.STRUCTURES, *gallery.FIGURES])
@@ -119,14 +157,6 @@ def test_the_title_gives_the_cost_models_miss():
     assert title(plots.cost_model(table.assign(model_ms=3 * table["step_ms"]))).endswith("off by +200%")
 
 
-def test_conclusions_can_be_left_out(tmp_path, monkeypatch):
-    titles = []
-    monkeypatch.setattr(gallery, "STRUCTURES", {})
-    monkeypatch.setattr(gallery, "FIGURES", {"gap": gallery.FIGURES["gap"]})
-    monkeypatch.setattr(plots, "save", lambda figure, path: titles.append(title(figure)))
-    assert list(gallery.redraw(RECORDED, tmp_path, conclusions=False)) == [("gap", True)] and titles == ["gap"] * 2
-
-
 def test_lines_show_every_row_exactly_and_do_not_bridge_a_lost_one():
     table = read_table(RECORDED, "shift").query("shift == 'rotation' and method in ['plain', 'TDI'] and severity < 6")
     lost = (table["method"] == "TDI") & (table["severity"] == 2)
@@ -139,9 +169,9 @@ def test_lines_show_every_row_exactly_and_do_not_bridge_a_lost_one():
     np.testing.assert_array_equal(np.sort(twice.lines[0].get_ydata()), np.sort([0.0] * 6 + plain))
 
 
-def test_the_main_figure_shows_the_tables_numbers():
-    slips = read_table(RECORDED, "slips").query("components == 64 and evaluated_in == 'float32'")
-    _, ours, suspect = gallery.draw("gap", RECORDED).axes[0].containers
+def test_the_gap_figure_shows_the_tables_numbers():
+    slips = read_table(RECORDED, "slips").query("components == 64 and evaluated_in == 'float32' and init == 'uniform'")
+    _, ours, suspect = plots.gap(slips).axes[0].containers
     for bars, name in ((ours, "NoFlo"), (suspect, "SumInThreeWay")):
         assert sorted(bars.datavalues) == sorted(slips["gain_bpd"][slips["evaluated_with"] == name])
 

@@ -18,7 +18,9 @@ from pcnum.reference.exact import reference_log_likelihood
 
 CORRECT = (NoFlo(), LogSumExp(), Linear())
 DTYPES = ("float32", "float64")
-MPMATH_IMAGES, FORENSIC_IMAGES, MAX_STATES = 2, 200, 2**20
+MPMATH_IMAGES = 2
+SLIP_IMAGES = 200
+MAX_STATES = 2**20
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,9 @@ class Forensics(Run):
     table: ClassVar[str] = "slips"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, rows = self.train(place), []
-        x = run.test[:FORENSIC_IMAGES]
+        run = self.train(place)
+        rows = []
+        x = run.test[:SLIP_IMAGES]
         merges = sum(count for layer in run.circuit.layers for arity, count in layer.groups if arity == 3)
         for dtype in DTYPES:
             correct = run.log_p(x, LogSumExp(), dtype)

@@ -1,6 +1,7 @@
 """Figure 3, and a model of a training step's time from the machine's bandwidth and arithmetic."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -13,7 +14,7 @@ from scipy.optimize import nnls
 from pcnum.arithmetic.precision import strict
 from pcnum.bench.contestants import Ours
 from pcnum.bench.fresh import run_fresh, training_memory
-from pcnum.bench.heats import time_steps
+from pcnum.bench.turns import time_steps
 from pcnum.bench.workload import DATASET, Workload
 from pcnum.circuit.hardware import resolve_device
 from pcnum.datasets import load_dataset
@@ -84,13 +85,18 @@ class Cost(Job):
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         sizes = [(int(c), batch, "fitted") for c in self.fitted.split() for batch in (BATCH // 2, 2 * BATCH)]
         sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
-        largest = _workload(max(sizes)[0], place)
+        largest = _workload(max(components for components, _, _ in sizes), place)
         largest.require_room(3, training=True)
-        x, calls = largest.images(12 * 2 * BATCH), {}
-        for size in sizes:
-            entry = Ours(_workload(size[0], place), "auto", BY_NAME["NoFlo"])
+        x = largest.images(12 * 2 * BATCH)
+
+        def step_on_batch(step: Callable[[np.ndarray], object], batch: int, number: int) -> object:
+            return step(batch * number + np.arange(batch))
+
+        calls = {}
+        for components, batch, role in sizes:
+            entry = Ours(_workload(components, place), "auto", BY_NAME["NoFlo"])
             entry.build()
-            calls[size] = partial(lambda step, batch, n: step(batch * n + np.arange(batch)), entry.stepper(x), size[1])
+            calls[components, batch, role] = partial(step_on_batch, entry.stepper(x), batch)
         with strict(largest.device):
             race(largest.device, calls, [[0, 1]])
             seconds, _ = race(largest.device, calls, [[n, n + 1] for n in range(2, 12, 2)])

@@ -17,7 +17,9 @@ from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Place
 from pcnum.reference.certified import certified_log_likelihood
 
-CERTIFIED_IMAGES, DIGITS, SAMPLES = 32, 20, 12
+CERTIFIED_IMAGES = 32
+DIGITS = 20  # of a reference
+SAMPLES = 12
 
 
 def certified(circuit: Circuit, x: Tensor) -> np.ndarray:
@@ -30,7 +32,8 @@ def total_mass(circuit: Circuit) -> float:
     leaves, layers = circuit.to_arrays()
     masses = list(leaves.sum(-1))
     for children, weights in layers:
-        masses += [w @ np.prod([masses[c] for c in row if c >= 0], 0) for row, w in zip(children, weights, strict=True)]
+        for row, matrix in zip(children, weights, strict=True):
+            masses.append(matrix @ np.prod([masses[child] for child in row if child >= 0], axis=0))
     return float(masses[-1].item())
 
 
@@ -46,7 +49,8 @@ class Density(Run):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         run = self.train(place)
-        history, log_p = run.history, run.log_p(run.test, self.arithmetic, self.dtype).numpy()
+        history = run.history
+        log_p = run.log_p(run.test, self.arithmetic, self.dtype).numpy()
         kept = history[history["kept"]].iloc[0]
         row = {
             "test_bpd": bits_per_dimension(log_p, run.circuit.variables),

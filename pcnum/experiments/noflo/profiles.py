@@ -11,14 +11,13 @@ from pcnum.datasets.catalog import EMNIST_PART, SAMPLE, TRAINING_IMAGES
 from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
 from pcnum.experiments.noflo.cost import Cost, Timing
 from pcnum.experiments.noflo.density import Density, Samples
-from pcnum.experiments.noflo.paper import SCHEMES, paper_tables
+from pcnum.experiments.noflo.paper import SCHEMES, SETS, paper_tables
 from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Job
 from pcnum.training.fit import fit
 
-SETS = ("mnist", "fashion-mnist")
 WIDTHS = {"mnist": 4.0, "fashion-mnist": 1.5}  # of the smoothing, chosen on validation images
 TRAINED_WITH = (*SCHEMES, SUSPECT.name)
 PATCHES = ("3x5", "4x4")
@@ -33,7 +32,7 @@ def jobs(profile: str, device: str = "cpu") -> list[Job]:
 
 
 def _quick(device: str) -> list[Job]:
-    small = Density(SAMPLE, components=16, max_epochs=3, init="uniform")
+    small = Density(SAMPLE, components=16, max_epochs=3)
     better = replace(small, recipe="em", lr=0.8, smoothing=6.0, max_epochs=12)
     return [
         Cost("16 48 80", "32 64 96", device),
@@ -130,8 +129,11 @@ def training_hours(todo: Sequence[Job], device: str) -> Iterator[tuple[str, int,
         x, batch = run.cut(images), BATCH_SIZES[run.recipe]
         circuit, options = run.start(x)
         options.update(epochs=2, validation=0, device=device, progress=False)
-        short, long = (fit(circuit, x[: batch + more], **options)["seconds"].min() for more in (0, _TIMED_IMAGES))
-        return (long - short if long > short else long) / _TIMED_IMAGES
+        short = fit(circuit, x[:batch], **options)["seconds"].min()
+        long = fit(circuit, x[: batch + _TIMED_IMAGES], **options)["seconds"].min()
+        if long <= short:  # the timings are too noisy to subtract
+            return long / _TIMED_IMAGES
+        return (long - short) / _TIMED_IMAGES
 
     for run in dict.fromkeys(Density(**job.settings) for job in todo if isinstance(job, Run)):
         kind = Density(SAMPLE, "neighbor", run.components, run.scheme, run.recipe, smoothing=run.smoothing)

@@ -13,9 +13,12 @@ from pcnum.training.em import EM
 from pcnum.training.plan import split_rows
 from pcnum.training.smoothing import Smoothing, category_frequencies
 
-PATIENCE, VALIDATION = 5, 0.05
+PATIENCE = 5
+VALIDATION = 0.05
 BATCH_SIZES = {"paper": 50, "em": 1000}
-_STARTING_IMAGES, _STARTING_BAND, _SPREAD = 5000, Smoothing(width=6, taper=0.3), 2.0
+_STARTING_IMAGES = 5000
+_STARTING_BAND = Smoothing(width=6, taper=0.3)
+_SUM_DEVIATION = 2.0  # of the sums' starting logits
 
 
 def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: float, seed: int) -> dict[str, Any]:
@@ -53,7 +56,8 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
         >>> from pcnum.experiments.noflo.recipes import start_from_images
         >>> start_from_images(circuit, [[0, 10, 200, 255]])
     """
-    evidence, generator = Evidence(circuit, **as_arrays(circuit, x)), torch.Generator("cpu").manual_seed(seed)
+    evidence = Evidence(circuit, **as_arrays(circuit, x))
+    generator = torch.Generator("cpu").manual_seed(seed)
     siblings = torch.tensor(circuit.layers[0].child_regions[:, :2], device="cpu")
     pairs = evidence.codes().cpu()[:, siblings].flatten(0, 1)
     pairs = pairs[pairs.any(1)]
@@ -65,7 +69,7 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
     near = _STARTING_BAND.matrix(frequencies)[:, levels].movedim(0, 1)
     starts = [(0.99 * near + 0.01 * frequencies[:, None]).log()]
     for layer in circuit.layers:
-        starts.append(_SPREAD * torch.randn(2, *layer.logits.shape[1:], generator=generator, device="cpu"))
+        starts.append(_SUM_DEVIATION * torch.randn(2, *layer.logits.shape[1:], generator=generator, device="cpu"))
     later = torch.ones(circuit.starts[-1], dtype=torch.int64, device="cpu")  # 0 for a parent's first child
     later[torch.from_numpy(np.concatenate([layer.child_regions[:, 0] for layer in circuit.layers])).long()] = 0
     for table, start, sides in zip(circuit.tables, starts, later.tensor_split(circuit.starts[1:-1]), strict=True):

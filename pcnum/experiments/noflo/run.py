@@ -26,12 +26,13 @@ PAPER_EPOCHS = 50
 
 def with_init(table: pd.DataFrame) -> pd.DataFrame:
     """A table of runs in which every row names its start. The first release recorded none, and started uniform."""
+    if table.columns.empty:  # nothing has been recorded
+        return table
     if "init" in table:
         return table.assign(init=table["init"].astype(object).fillna("uniform"))
-    if "categories" not in table:
-        return table
     table = table.copy()
-    table.insert(list(table).index("categories") + 1, "init", "uniform")
+    position = list(table).index("categories") + 1 if "categories" in table else len(table.columns)
+    table.insert(position, "init", "uniform")
     return table
 
 

@@ -20,9 +20,30 @@ class Slip(NoFlo):
 
 @dataclass(frozen=True)
 class SumInThreeWay(Slip):
-    """a ⊙ (b + c): the `+` that folds in an odd row in log space, carried over to linear vectors."""
+    """a ⊙ (b + c): the `+` that folds in an odd row in log space, carried over to linear vectors.
+
+    It is a scheme like any other, and takes no arguments.
+
+    Example:
+        >>> from pcnum.experiments.noflo.slips import SumInThreeWay
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 3, [([[0, 1, 2]], [[[1.0]]])])
+        >>> round(pcnum.log_likelihood(circuit, [[0, 0, 0]], SumInThreeWay()).exp().item(), 3)  # the truth is 0.125
+        0.25
+    """
 
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
+        """Multiply two children correctly, and three wrongly.
+
+        Args:
+            children: The values of a region's children.
+        Returns:
+            Their product, in which a third child's vector is added to the second's.
+        Example:
+            >>> from pcnum.experiments.noflo.slips import LogScaled, SumInThreeWay
+            >>> child = LogScaled(torch.tensor([1.0, 0.5]), torch.zeros(1))
+            >>> SumInThreeWay().product([child, child, child]).mantissa.tolist()
+            [2.0, 0.5]
+        """
         if len(children) == 3:
             a, b, c = children
             children = [a, LogScaled(b.mantissa + c.mantissa, b.log_scale + c.log_scale)]

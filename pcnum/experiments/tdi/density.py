@@ -32,7 +32,7 @@ class DensityScores(Pair):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         def fit(**options: Any) -> tuple[Circuit, pd.DataFrame]:
-            images = self.known("train")
+            images = self.inlier_images("train")
             circuit = Circuit.random(pcnum.image_tree(28, 28), self.sums, seed=self.seed)
             return circuit, pcnum.fit(circuit, images.x, epochs=self.max_epochs, seed=self.seed, **options)
 
@@ -56,15 +56,15 @@ class DensityScores(Pair):
 
     @torch.no_grad()
     def _scores(self, circuit: Circuit, x: Tensor) -> dict[str, Tensor]:
-        given, single = (circuit, x, self.p, MASKS), torch.float32
-        ignored, exact = (pcnum.dropout_moments(*given, name, single, root=False) for name in ("ignored", "exact"))
-        passes = pcnum.dropout_samples(*given, PASSES, root=False, dtype=single)[..., 0]
+        ignored = pcnum.dropout_moments(circuit, x, self.p, MASKS, "ignored", torch.float32, root=False)
+        exact = pcnum.dropout_moments(circuit, x, self.p, MASKS, "exact", torch.float32, root=False)
+        passes = pcnum.dropout_samples(circuit, x, self.p, MASKS, PASSES, root=False, dtype=torch.float32)[..., 0]
         passes[passes.isinf()] = torch.nan  # a pass that cuts every path has no logarithm
         found = {
             PLAIN: -pcnum.log_likelihood(circuit, x),
             TDI: ignored.log1p_relative_covariance,
             TDI_EXACT: exact.log1p_relative_covariance,
-            OURS: log_moments(*given, root=False)[1],
+            OURS: log_moments(circuit, x, self.p, MASKS, root=False)[1],
             MONTE_CARLO: (passes - passes.nanmean(0)).square().nanmean(0),
         }
         return {method: values.flatten().cpu() for method, values in found.items()}

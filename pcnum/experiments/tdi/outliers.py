@@ -28,7 +28,8 @@ from pcnum.training.plan import split_rows
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import Posterior
 
-BINS, DAMPINGS = 25, (0.55, 0.7, 0.85, 1.0)
+BINS = 25  # of an entropy's histogram
+DAMPINGS = (0.55, 0.7, 0.85, 1.0)
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Accuracy(Classifier):
     table: ClassVar[str] = "classifiers"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, test = self.train(place), self.known("test")
+        run = self.train(place)
+        test = self.inlier_images("test")
         history = pd.DataFrame(run.circuit.notes["history"])
         kept = history[history["kept"]].iloc[0]
         row = {
@@ -72,10 +74,12 @@ class Pair(Classifier):
 
     def check_data(self) -> None:
         super().check_data()
-        self.unknown(self.outliers, "test", 1)
+        self.outlier_images(self.outliers, "test", 1)
 
     def test_sets(self) -> Sets:
-        return Sets(self.known("test").take(slice(self.images)), self.unknown(self.outliers, "test", self.images))
+        return Sets(
+            self.inlier_images("test").first(self.images), self.outlier_images(self.outliers, "test", self.images)
+        )
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,8 @@ class Outliers(Pair):
     standardised: str = "training"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, methods = self.train(place), (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
+        run = self.train(place)
+        methods = (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
         sets = self.test_sets()
         inside, outside = (
             run.posteriors(run.standardise(images.x, own=self.standardised == "own"), self.p, methods, self.long_run)
@@ -105,10 +110,11 @@ class Choice(Pair):
     table: ClassVar[str] = "choice"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, training = self.train(place), self.known("train")
+        run = self.train(place)
+        training = self.inlier_images("train")
         validation = training.take(split_rows(len(training.x), VALIDATION, self.seed)[1][: self.images])
         found = []
-        for images in (validation, self.unknown(self.outliers, "train", self.images)):
+        for images in (validation, self.outlier_images(self.outliers, "train", self.images)):
             x = run.standardise(images.x)
             found.append(run.posteriors(x, self.p, (PLAIN, TDI, TDI_EXACT, LOGNORMAL, LONG_RUN), self.long_run))
             for damping in DAMPINGS:

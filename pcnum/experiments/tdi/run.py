@@ -18,7 +18,10 @@ from pcnum.datasets.photos import PHOTOS, load_photos
 from pcnum.experiments.sweep import Job, Place, train_once
 from pcnum.uncertainty.posteriors import Posterior
 
-HELD_OUT, MASKS, PASSES, VALIDATION = "held-out classes", "node", 100, 0.05
+HELD_OUT = "held-out classes"  # as outliers: the data set's own images of the classes that were not trained on
+MASKS = "node"
+PASSES = 100  # of Monte Carlo dropout
+VALIDATION = 0.05
 PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance", "log-normal", "ours"
 MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
 METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
@@ -34,6 +37,9 @@ class Images(NamedTuple):
 
     def take(self, rows: Any) -> "Images":
         return Images(self.x[rows], self.y[rows], self.source)
+
+    def first(self, count: int) -> "Images":
+        return Images(self.x[:count], self.y[:count], self.source)
 
 
 def load_images(name: str, split: str, limit: int | None = None) -> Images:
@@ -75,11 +81,12 @@ class Classifier(Job):
     def check_data(self) -> None:
         load_images(self.dataset, "test", 1)
 
-    def known(self, split: str) -> Images:
+    def inlier_images(self, split: str) -> Images:
+        """The split's images of the classes that the circuit knows."""
         images = load_images(self.dataset, split)
         return images.take(images.y < self.classes)
 
-    def unknown(self, name: str, split: str, count: int) -> Images:
+    def outlier_images(self, name: str, split: str, count: int) -> Images:
         """Outliers. For a grey model, photos are made grey and scaled down."""
         if name == HELD_OUT:
             images = load_images(self.dataset, split)
@@ -97,7 +104,7 @@ class Classifier(Job):
 
     def train(self, place: Place) -> "Trained":
         def fit(**options: Any) -> tuple[Circuit, pd.DataFrame]:
-            x, y, source = self.known("train")
+            x, y, source = self.inlier_images("train")
             circuit = pcnum.rat_spn(x.shape[1:], self.classes, sums=self.sums, leaves=self.sums, seed=self.seed)
             circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
             options |= RECIPES[one_of("recipe", self.recipe, RECIPES)]
@@ -133,17 +140,27 @@ class Trained:
 
     def estimators(self, x: Tensor, p: float, long_run: int = 0) -> dict[str, Callable[[], Posterior]]:
         """Each method, in float32 with node masks and no dropout at the root. The long run has masks of its own."""
-        given: tuple[Circuit, Tensor, float, str] = (self.circuit, x, p, MASKS)
-        options: dict[str, Any] = {"root": False, "dtype": torch.float32}
-        exact = cache(lambda: pcnum.dropout_moments(*given, "exact", **options))
+        circuit = self.circuit
+
+        @cache
+        def exact_moments() -> Any:
+            return pcnum.dropout_moments(circuit, x, p, MASKS, "exact", root=False, dtype=torch.float32)
+
+        def tdi() -> Posterior:
+            moments = pcnum.dropout_moments(circuit, x, p, MASKS, "ignored", root=False, dtype=torch.float32)
+            return pcnum.taylor_posterior(moments)
+
+        def monte_carlo(passes: int, seed: int) -> Posterior:
+            return pcnum.monte_carlo_posterior(circuit, x, p, MASKS, passes, seed=seed, root=False, dtype=torch.float32)
+
         return {
-            PLAIN: lambda: pcnum.posterior(self.circuit, x),
-            TDI: lambda: pcnum.taylor_posterior(pcnum.dropout_moments(*given, "ignored", **options)),
-            TDI_EXACT: lambda: pcnum.taylor_posterior(exact()),
-            LOGNORMAL: lambda: pcnum.lognormal_posterior(exact()),
-            OURS: lambda: pcnum.dropout_posterior(*given, **options),
-            MONTE_CARLO: lambda: pcnum.monte_carlo_posterior(*given, PASSES, seed=1, **options),
-            LONG_RUN: lambda: pcnum.monte_carlo_posterior(*given, long_run, **options),
+            PLAIN: lambda: pcnum.posterior(circuit, x),
+            TDI: tdi,
+            TDI_EXACT: lambda: pcnum.taylor_posterior(exact_moments()),
+            LOGNORMAL: lambda: pcnum.lognormal_posterior(exact_moments()),
+            OURS: lambda: pcnum.dropout_posterior(circuit, x, p, MASKS, root=False, dtype=torch.float32),
+            MONTE_CARLO: lambda: monte_carlo(PASSES, seed=1),
+            LONG_RUN: lambda: monte_carlo(long_run, seed=0),
         }
 
     def posteriors(self, x: Tensor, p: float, methods: Sequence[str], long_run: int = 0) -> dict[str, Posterior]:

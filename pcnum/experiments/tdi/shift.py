@@ -65,8 +65,12 @@ class Shift(Classifier):
     every: int = 1
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, test, rows = self.train(place), self.known("test").take(slice(self.images)), []
-        for severity, strength in list(enumerate((0, *SHIFTS[self.shift][1])))[:: self.every]:
+        run = self.train(place)
+        test = self.inlier_images("test").first(self.images)
+        rows = []
+        strengths = [0, *SHIFTS[self.shift][1]]
+        for severity in range(0, len(strengths), self.every):
+            strength = strengths[severity]
             x = run.standardise(shifted(test.x, self.shift, strength) if severity else test.x)
             for method, found in run.posteriors(x, self.p, METHODS).items():
                 mean = found.clipped().cpu()

@@ -16,17 +16,17 @@ TITLES = {name: entry.title for name, entry in CATALOG.items()} | {name: title f
 TITLES[SAMPLE] = "Fashion sample"
 
 
-def named(table: pd.DataFrame) -> pd.DataFrame:
+def with_pair(table: pd.DataFrame) -> pd.DataFrame:
     """With a column `pair` that names the inliers and the outliers."""
     inliers, outliers = (table[column].replace(TITLES) for column in ("dataset", "outliers"))
     return table.assign(pair=inliers + " against " + outliers)
 
 
-def usual(table: pd.DataFrame, standardised: str = "training") -> pd.DataFrame:
+def at_training_rate(table: pd.DataFrame, standardised: str = "training") -> pd.DataFrame:
     """The rows whose p is the one that trained the circuit, and not SVHN's, which has a table of its own."""
     if table.empty:
         return table
-    return named(table.query("p == train_p and standardised == @standardised and dataset != 'svhn'"))
+    return with_pair(table.query("p == train_p and standardised == @standardised and dataset != 'svhn'"))
 
 
 def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
@@ -42,7 +42,7 @@ def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
         >>> pair_scores(Results()["outliers"])["Method"].unique().tolist()
         ['plain', 'TDI', 'ours', 'Monte Carlo']
     """
-    chosen, rows = usual(table), []
+    chosen, rows = at_training_rate(table), []
     if chosen.empty:
         return pd.DataFrame()
     for (pair, method), runs in chosen[chosen["method"].isin(METHODS)].groupby(["pair", "method"], sort=False):
@@ -51,9 +51,9 @@ def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
             "Pair": pair,
             "Method": method,
             "Slides' area": f"{mean['area_in']:.1f} / {mean['area_out']:.1f}",
-            "ROC AUC": _spread(runs["roc_auc"]),
-            "FPR at 95% recall": _spread(runs["fpr_at_95"]),
-            "Accuracy": _spread(runs["accuracy"]),
+            "ROC AUC": _mean_and_deviation(runs["roc_auc"]),
+            "FPR at 95% recall": _mean_and_deviation(runs["fpr_at_95"]),
+            "Accuracy": _mean_and_deviation(runs["accuracy"]),
             "Calibration error": f"{mean['calibration_error']:.3f}",
             "Distance": f"{mean['distance_in']:.4f} / {mean['distance_out']:.4f}",
             "Left [0, 1]": f"{mean['left_simplex_in']:.0f} / {mean['left_simplex_out']:.0f}",
@@ -62,7 +62,7 @@ def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _spread(values: pd.Series) -> str:
+def _mean_and_deviation(values: pd.Series) -> str:
     return f"{values.mean():.3f} ± {values.std():.3f}" if len(values) > 1 else f"{values.mean():.3f}"
 
 

@@ -21,7 +21,8 @@ from pcnum.uncertainty.masks import MASKS as BOTH_MASKS
 from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.treatments import TREATMENTS
 
-PASS_COUNTS, REPEATS = (1, 3, 10, 30, 100, 300, 1000), 3
+PASS_COUNTS = (1, 3, 10, 30, 100, 300, 1000)
+REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Bounds(Classifier):
 
     @torch.no_grad()
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, test, rows = self.train(place), self.known("test").take(slice(self.images)), []
+        run = self.train(place)
+        test = self.inlier_images("test").first(self.images)
+        rows = []
         circuit, codes = run.circuit, Evidence(run.circuit, run.standardise(test.x)).codes()
         leaves = log_leaves(circuit, circuit.leaves.weights(), codes, torch.float64)
         for masks in BOTH_MASKS:
@@ -84,7 +87,8 @@ class Rounding(Classifier):
     p: float = 0.2
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, test = self.train(place), self.known("test").take(slice(1))
+        run = self.train(place)
+        test = self.inlier_images("test").first(1)
         table = pcnum.probe_moments(run.circuit, run.standardise(test.x), self.p, MASKS, root=False, source=test.source)
         return {self.table: table.drop(columns="p")}
 
@@ -96,7 +100,8 @@ class Passes(Pair):
     table: ClassVar[str] = "passes"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, (known, unknown) = self.train(place), self.test_sets()
+        run = self.train(place)
+        known, unknown = self.test_sets()
         x = run.standardise(torch.cat([known.x, unknown.x]))
         one_pass = run.estimators(x, self.p, self.long_run)
         truth = one_pass[LONG_RUN]().mean.cpu()
@@ -105,8 +110,9 @@ class Passes(Pair):
         def estimate(key: tuple[str, int], seed: int) -> None:
             method, passes = key
             if method == MONTE_CARLO:
-                options: dict[str, Any] = {"root": False, "seed": seed, "dtype": torch.float32}
-                posterior = pcnum.monte_carlo_posterior(run.circuit, x, self.p, MASKS, passes, **options)
+                posterior = pcnum.monte_carlo_posterior(
+                    run.circuit, x, self.p, MASKS, passes, root=False, seed=seed, dtype=torch.float32
+                )
             else:
                 posterior = one_pass[method]()
             found.setdefault(key, []).append(posterior.clipped().cpu())
@@ -115,12 +121,12 @@ class Passes(Pair):
         turns = [[seed] for seed in range(1, REPEATS + 1)]
         seconds, _ = race(run.circuit.device, {key: partial(estimate, key) for key in keys}, turns)
         rows, count = [], len(known.x)
-        for key, means in found.items():
+        for (method, passes), means in found.items():
             rows.append(
                 {
-                    "method": key[0],
-                    "passes": key[1],
-                    "ms_an_image": 1e3 * np.median(seconds[key]) / len(x),
+                    "method": method,
+                    "passes": passes,
+                    "ms_an_image": 1e3 * np.median(seconds[method, passes]) / len(x),
                     "accuracy": np.mean([scores.accuracy(mean[:count], known.y) for mean in means]),
                     "distance_in": np.mean([scores.total_variation(mean[:count], truth[:count]) for mean in means]),
                     "distance_out": np.mean([scores.total_variation(mean[count:], truth[count:]) for mean in means]),
