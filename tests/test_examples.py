@@ -52,3 +52,24 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert blocks
     exec("\n".join(blocks), {"__name__": __name__})
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    root, broken = Path(__file__).parents[1], []
+    for page in [
+        root / "README.md",
+        root / "data" / "README.md",
+        *root.glob("docs/*.md"),
+        *root.glob("notebooks/*.ipynb"),
+    ]:
+        for link in re.findall(r"\]\((?!https?:)([\w/-]*[.#][\w./#-]+)\)", page.read_text(encoding="utf-8")):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

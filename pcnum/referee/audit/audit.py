@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, unit_roundoff
+from pcnum.arithmetic.precision import as_dtype, is_narrow, unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MAX_SEED, whole_number
@@ -61,7 +61,7 @@ def audit(
     evidence, seed = Evidence(circuit, x, observed), whole_number("seed", seed, 0, MAX_SEED)
     evidence.require_inputs()
     formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
-    if formats[0].itemsize < 4:
+    if is_narrow(formats[0]):
         raise ValueError(
             "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
         )

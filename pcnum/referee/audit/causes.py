@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from pcnum.arithmetic.precision import DTYPES, dtype_name
+from pcnum.arithmetic.precision import DTYPES, FORMATS, dtype_name
 from pcnum.referee.audit.grades import Case
 
 
@@ -18,11 +18,11 @@ def known_level(level: float) -> str:
     """What a floor is, if it is a number that programmers choose."""
     near = partial(math.isclose, level, rel_tol=1e-6)
     for dtype in DTYPES:
-        info, name = torch.finfo(dtype), dtype_name(dtype)
-        if near(math.log(info.tiny)):
+        facts, name = FORMATS[dtype], dtype_name(dtype)
+        if near(math.log(facts.smallest_normal)):
             known = " libcirkit 0.3.1 clamps every layer there." if dtype == torch.float64 else ""
             return f"The level is the logarithm of {name}'s smallest normal number.{known}"
-        if near(math.log(info.eps)):
+        if near(math.log(2 * facts.unit_roundoff)):
             return f"The level is the logarithm of {name}'s epsilon."
     return next((f"The level is log 1e-{power}." for power in range(1, 324) if near(-power * math.log(10))), "")
 

@@ -86,7 +86,7 @@ class Results:
     def may_be_linear(self, dtype: torch.dtype) -> bool:
         """False once the candidate has returned less than any probability that the dtype holds."""
         values = self.values[dtype]
-        smallest = math.log(torch.finfo(dtype).tiny) + math.log(unit_roundoff(dtype))
+        smallest = tolerance.lowest_normal(dtype) + math.log(unit_roundoff(dtype))
         return not (np.isfinite(values) & (values < smallest - 1)).any()
 
     def impossible(self) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.precision import FORMATS, unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.circuit.circuit import Circuit
@@ -27,7 +27,7 @@ _U32 = unit_roundoff(torch.float32)
 
 def lowest_normal(dtype: torch.dtype) -> float:
     """The logarithm of the dtype's smallest normal number."""
-    return math.log(torch.finfo(dtype).tiny)
+    return math.log(FORMATS[dtype].smallest_normal)
 
 
 def small(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:
