@@ -39,7 +39,8 @@ from pcnum.datasets import load_dataset, load_photos
 from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.tables import Data, circuit_for, read_data
-from pcnum.io.tables.columns import Columns, DataWarning
+from pcnum.io.tables.changes import DataWarning
+from pcnum.io.tables.columns import Columns
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.probe import Examination

@@ -33,7 +33,7 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
         else:
             header[name] = setting
     if circuit.columns:
-        header["columns"] = asdict(circuit.columns)
+        header["columns"] = asdict(circuit.columns.fitting(circuit.variables, circuit.leaves.sizes))
     write_tensors(path, FORMAT, VERSION, tensors, header)
 
 
@@ -51,7 +51,7 @@ def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
         circuit = cls(Tree(0, children, shape, kinds=tuple(kinds)), [leaves, *tables[1:]])
         circuit.notes = dict(notes)
         if columns is not None:
-            circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.categories)
+            circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.leaves.sizes)
         circuit.check_parameters()
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} does not hold a valid circuit: {error}") from error

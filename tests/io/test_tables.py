@@ -13,18 +13,21 @@ import pandas as pd
 import pytest
 import torch
 from circuits import all_states
+from scipy import stats
 
 import pcnum
 from pcnum.circuit import limits
 
-pytestmark = pytest.mark.filterwarnings("ignore::pcnum.io.tables.columns.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::pcnum.DataWarning")
 RNG = np.random.default_rng(0)
-FRAME = pd.DataFrame({
-    "Colour": RNG.choice(["red", "green", "navy, dark", "None"], 60),
-    "legs": RNG.choice([0, 2, 4], 60),
-    "year": RNG.choice([1999, 2024], 60),
-    "tame": RNG.choice(["yes", "no"], 60),
-}).astype(object).mask(RNG.random((60, 4)) < 0.1).dropna(how="all")  # fmt: skip
+VALUES = {
+    "Colour": ["red", "green", "navy, dark", "None"],
+    "legs": [0, 2, 4],
+    "year": [1999, 2024],
+    "tame": ["yes", "no"],
+}
+FRAME = pd.DataFrame({name: RNG.choice(values, 60) for name, values in VALUES.items()}, dtype=object)
+FRAME = FRAME.mask(RNG.random((60, 4)) < 0.1).dropna(how="all")
 CLEAN = FRAME.to_csv(index=False)
 HEADER, BODY = CLEAN.split("\n", 1)
 BITS = RNG.integers(2, size=(40, 6))
@@ -170,6 +173,48 @@ def test_gaussian_leaves_take_measurements(tmp_path):
     assert torch.equal(pcnum.log_likelihood(circuit, file), pcnum.log_likelihood(circuit, x, observed=x == x))
 
 
+@pytest.fixture
+def mixed():
+    """A count of 300 trials, a real number and one of three categories, all independent."""
+    leaves = [
+        pcnum.Binomials([0], 300, [[0.3]]),
+        pcnum.Gaussians([[1]], [[[1.0]]], [[[4.0]]]),
+        pcnum.Categoricals([2], [[[0.2, 0.3, 0.5]]]),
+    ]
+    return pcnum.Circuit.from_arrays(leaves, [([[0, 1, 2]], [[[1.0]]])])
+
+
+MEASURED = pd.DataFrame({"hits": [90, 300, None], "height": [0.5, -2.25, 3], "kind": [2, 0, 1]})
+MEASURED_LOG_P = stats.norm.logpdf([0.5, -2.25, 3], 1, 2) + np.log([0.5, 0.2, 0.3])
+MEASURED_LOG_P[:2] += stats.binom.logpmf([90, 300], 300, 0.3)
+
+
+def test_each_column_is_read_as_its_own_leaf_takes_it(tmp_path, mixed):
+    files = write(tmp_path, MEASURED.to_csv(index=False)), write(tmp_path, saved(np.save, MEASURED.to_numpy()), "t.npy")
+    for source in (MEASURED, *files):
+        np.testing.assert_allclose(mixed(source, dtype=torch.float64).detach(), MEASURED_LOG_P, rtol=1e-12)
+    for column, value, most in (("hits", 301, 300), ("hits", 2.5, 300), ("kind", 3, 2), ("kind", -1, 2)):
+        wrong = MEASURED.assign(**{column: value})
+        for source in (wrong, wrong.to_numpy()):
+            with pytest.raises(ValueError, match=f"{value}.* not a whole number from 0 to {most}.* lose 3 of the 9"):
+                pcnum.read_data(source, mixed)
+            assert not pcnum.read_data(source, mixed, unseen="missing").observed[:, list(MEASURED).index(column)].any()
+
+
+def test_mixed_leaves_take_labels_for_some_columns(tmp_path, mixed):
+    worded = MEASURED.assign(kind=["z", "y", "x"])
+    with pytest.raises(ValueError, match="no labels for this column"):
+        mixed(worded)
+    mixed.columns = pcnum.Columns(tuple(MEASURED), ((), ("a", "b"), ()))
+    with pytest.raises(ValueError, match="'height' has 2 labels, but the circuit has a real number there"):
+        mixed.save(tmp_path / "c")
+    mixed.columns = pcnum.Columns(tuple(MEASURED), ((), (), ("y", "x", "z")))
+    mixed.save(tmp_path / "c")
+    loaded = pcnum.Circuit.load(tmp_path / "c")
+    np.testing.assert_allclose(loaded(worded.iloc[:, ::-1], dtype=torch.float64).detach(), MEASURED_LOG_P, rtol=1e-12)
+    assert pcnum.read_data(worded, loaded).frame().to_csv() == worded.to_csv()
+
+
 @pytest.mark.parametrize(
     ("content", "names", "rows"),
     [
@@ -188,11 +233,6 @@ def test_rows_keep_their_lines_and_one_may_equal_the_header(tmp_path, circuit):
     data = pcnum.read_data(write(tmp_path, "a,b\na,b\n,\nc,b\na,d\n"), header=1)
     assert data.lines.tolist() == [2, 4, 5] and data[1:].lines.tolist() == [4, 5]
     assert pcnum.read_data(write(tmp_path, "red,2,1999,no"), circuit).x.tolist() == [[3, 2, 0, 0]]
-
-
-def test_a_long_file_with_a_wide_title_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("pcnum.io.tables.text._PIECE", 50)
-    assert_same(pcnum.read_data(write(tmp_path, VARIANTS["short title"])), pcnum.read_data(FRAME))
 
 
 @pytest.mark.parametrize("mark", [99, 99.0, "99"])

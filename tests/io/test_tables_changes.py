@@ -11,10 +11,10 @@ import torch
 from circuits import MASKED
 
 import pcnum
-from pcnum.io.tables.columns import DataWarning
+from pcnum import DataWarning
 
 pytestmark = [
-    pytest.mark.filterwarnings("error::pcnum.io.tables.columns.DataWarning"),
+    pytest.mark.filterwarnings("error::pcnum.DataWarning"),
     pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors"),
 ]
 PETS = pd.DataFrame({"pet": ["cat", "dog", "dog"] * 10, "legs": [4, 3] * 15})
@@ -252,6 +252,46 @@ def test_a_mask_follows_its_names_or_the_user_is_told():
         assert log_p(circuit, turned, observed=mask) == log_p(circuit, PETS, observed=mask) == expected
     with pytest.warns(DataWarning, match="`observed` has no names"):
         assert log_p(circuit, turned, observed=[True, False]) == expected
+
+
+def test_a_mask_with_other_names_or_other_rows_is_not_taken_in_silence():
+    circuit = pcnum.circuit_for(PETS, 2)
+    with pytest.raises(ValueError, match="cannot match `observed`.* lacks the circuit's columns 'pet'"):
+        log_p(circuit, PETS, observed=pd.Series({"legs": False, "pets": True}))
+    with pytest.warns(DataWarning, match="paired in order"):
+        log_p(circuit, PETS, observed=PETS.notna().iloc[::-1])
+
+
+def test_a_mask_follows_the_tables_names_if_the_circuit_has_none():
+    frame, named = pd.DataFrame({"a": [0, 1, 1], "b": [1, 1, 0]}), pd.Series({"b": False, "a": True})
+    circuit, twin = (pcnum.Circuit.random(pcnum.table_tree(2), 2, 2) for _ in range(2))
+    assert log_p(circuit, frame, observed=named) == log_p(circuit, frame.to_numpy(), observed=[True, False])
+    for trained, mask in ((circuit, named), (twin, [True, False])):
+        pcnum.fit(trained, frame, observed=mask, epochs=1, validation=0, progress=False, path="plain")
+    assert log_p(circuit, frame) == log_p(twin, frame)
+
+
+def test_a_table_that_was_read_alone_gets_the_circuits_marks():
+    array = np.array([[0, 9], [1, 1], [9, 0]])
+    circuit = pcnum.circuit_for(said(pcnum.read_data, array, missing=9, categories=10)[0], 2)
+    found, (message,) = said(log_p, circuit, pcnum.read_data(array))
+    assert "2 cells are read as missing" in message and found == log_p(circuit, array % 9, observed=array != 9)
+
+
+def test_a_mark_is_found_as_float32_holds_it():
+    circuit, array = pcnum.rat_spn(4, 1, depth=2, sums=2, leaves=2), np.array([[0.5, -99.9, 1, 2]], np.float32)
+    for source in (array, pd.DataFrame(array)):
+        assert said(pcnum.read_data, source, circuit, missing=-99.9)[0].observed.tolist() == [[True, False, True, True]]
+
+
+def test_a_short_files_numbered_header_is_not_taken_as_data_in_silence(csv):
+    with pytest.warns(DataWarning, match="line 1 .* is taken as data, but could be a header"):
+        pcnum.read_data(csv(pd.DataFrame(np.eye(3, dtype=int)).to_csv(index=False)))
+
+
+def test_a_column_that_the_circuit_needs_cannot_be_dropped():
+    with pytest.raises(ValueError, match="none can be dropped"):
+        pcnum.read_data(np.eye(2), pcnum.circuit_for(np.eye(2), 2), drop=0)
 
 
 def test_gaussian_leaves_remember_their_columns_too():

@@ -1,11 +1,13 @@
 """The record of what reading a table left out, merged or took as missing, and the warnings made of it."""
 
+import inspect
+import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
-from pcnum.io.tables.columns import listing, warn
-
+DROP_ADVICE = "leave it out (drop=, or --drop)"
 HEADER_ADVICE = "give the header's line, or 0 if there is none (header=, or --header)"
 _MESSAGES = {
     "title": "{details}. If that is wrong, " + HEADER_ADVICE,
@@ -21,6 +23,16 @@ _MESSAGES = {
     "identifier": "{details}. Leave out an identifier (drop=, or --drop)",
     "footnote": "{details}. If it is a footnote, remove it",
 }
+
+
+class DataWarning(UserWarning):
+    """Says that data was left out, merged or read as missing, or that it could mean something else.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=pcnum.DataWarning):
+        ...     data = pcnum.read_data(pd.DataFrame({"pet": ["cat", "?", "dog"]}))
+    """
 
 
 class Change(NamedTuple):
@@ -45,7 +57,7 @@ class Changes:
     def add_cells(self, kind: str, column: str, number: int, rows: int, examples: list[str]) -> None:
         """Record `number` of a column's `rows` cells, with examples of what they held."""
         amount = f"all {rows:,}" if number == rows > 1 else f"{number:,}"
-        self.add(kind, column, number, f"{amount} in column {column!r} ({listing(examples, 3)})")
+        self.add(kind, column, number, f"{amount} in column {column!r} ({listing(list(dict.fromkeys(examples)), 3)})")
 
     def details(self, kind: str) -> str:
         """The changes of one kind in words, with the largest first."""
@@ -66,3 +78,25 @@ class Changes:
 
     def frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.found, columns=list(Change._fields))
+
+
+def listing(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first `most` texts, and the number of the others."""
+    shown = separator.join(texts[:most])
+    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
+
+
+def warn(message: str) -> None:
+    """Give a DataWarning at the line that called pcnum, since Python shows a warning once for each line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("pcnum", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def quoted(texts: Sequence[str], most: int = 8) -> str:
+    return listing([repr(text) for text in texts], most)
+
+
+def counted(number: int, thing: str) -> str:
+    return f"1 {thing}" if number == 1 else f"{number:,} {thing}s"

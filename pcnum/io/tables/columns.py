@@ -1,9 +1,7 @@
 """What a circuit remembers of its table, so that another one is read the same way."""
 
-import inspect
 import math
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,19 +11,10 @@ import numpy as np
 import pandas as pd
 
 from pcnum.circuit.arrays import as_numpy, values_and_mask
+from pcnum.io.tables.changes import listing
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "<NA>", "null", "?")
 TRUTHS = {"false": 0, "true": 1}
-
-
-class DataWarning(UserWarning):
-    """Says that data was left out, merged or read as missing, or that it could mean something else.
-
-    Example:
-        >>> import warnings
-        >>> with warnings.catch_warnings(action="ignore", category=pcnum.DataWarning):
-        ...     data = pcnum.read_data(pd.DataFrame({"pet": ["cat", "?", "dog"]}))
-    """
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +23,8 @@ class Columns:
 
     Args:
         names: One for each variable, or None for a table without a header.
-        labels: For each variable, its categories' labels in order. None if the cells are the categories' own numbers.
+        labels: For each variable, its categories' labels in order, or `()` if its cells are plain numbers. None if
+            all cells are.
         missing: The marks of a missing cell. An empty cell is always missing.
         dropped: The columns to leave out of every table.
         match_case: Whether letter case tells labels, and names, apart.
@@ -62,12 +52,12 @@ class Columns:
     def __repr__(self) -> str:
         return f"Columns({listing(self.names, 8) if self.names else 'unnamed'})"
 
-    def fitting(self, variables: int, categories: int) -> Self:
+    def fitting(self, variables: int, categories: int | np.ndarray) -> Self:
         """Check that these columns can describe a circuit of this size.
 
         Args:
             variables: The circuit's number of variables.
-            categories: Its number of categories.
+            categories: Its number of categories, or one such number for each variable.
         Returns:
             These same columns. If they do not fit, a ValueError says why.
         Example:
@@ -77,11 +67,13 @@ class Columns:
         for part in (self.names, self.labels):
             if part is not None and len(part) != variables:
                 raise ValueError(f"the table has {len(part):,} columns, but the circuit has {variables:,} variables")
+        sizes = np.broadcast_to(categories, variables)
         for place, labels in enumerate(self.labels or ()):
-            if not 0 < len(labels) <= categories:
+            if len(labels) > sizes[place]:
+                has = f"{sizes[place]:,} categories" if sizes[place] else "a real number there"
                 raise ValueError(
-                    f"column {self._name(place)!r} has {len(labels):,} labels, but the "
-                    f"circuit has {categories:,} categories; pcnum.circuit_for makes one that fits"
+                    f"column {self.name(place)!r} has {len(labels):,} labels, but the circuit has {has}; "
+                    "pcnum.circuit_for makes one that fits"
                 )
         return self
 
@@ -102,61 +94,36 @@ class Columns:
         seen = np.ones(codes.shape, bool) if present is None else present.reshape(codes.shape)
         if observed is not None:
             seen = seen & as_numpy(observed, "observed").astype(bool).reshape(codes.shape)
-        names = list(self.names) if self.names else None
-        if self.labels is None:
-            return pd.DataFrame(codes, columns=names).where(seen)
-        if codes.shape[1] != len(self.labels):
-            raise ValueError(f"x has {codes.shape[1]:,} variables, but there are {len(self.labels):,} columns")
-        columns = {}
-        for place, labels in enumerate(self.labels):
-            if not np.isin(codes[seen[:, place], place], range(len(labels))).all():
-                raise ValueError(f"column {self._name(place)!r} has labels only for the numbers 0 to {len(labels) - 1}")
-            numbers = np.where(seen[:, place], codes[:, place].astype(np.float64), -1).astype(np.int64)
-            columns[place] = pd.Categorical.from_codes(numbers, pd.Index(labels))
-        frame = pd.DataFrame(columns)
-        return frame.set_axis(names, axis=1) if names else frame
+        described = self.names or self.labels
+        if described and codes.shape[1] != len(described):
+            raise ValueError(f"x has {codes.shape[1]:,} variables, but there are {len(described):,} columns")
+        frame = pd.DataFrame(codes).where(seen)
+        if self.labels:
+            frame = pd.DataFrame({place: self._labelled(place, frame[place]) for place in range(len(self.labels))})
+        return frame.set_axis(list(self.names), axis=1) if self.names else frame
+
+    def name(self, place: int) -> str:
+        return self.names[place] if self.names else str(place)
+
+    def labels_of(self, place: int) -> Sequence[str]:
+        return self.labels[place] if self.labels else ()
 
     @cached_property
     def has_two_readings(self) -> bool:
         """Whether a number can mean one thing in a bare array and another in a table."""
-        return bool(self._numeric_marks or self._renumbered)
+        if any(as_number(mark) is not None for mark in self.missing):
+            return True
+        labelled = (pair for labels in self.labels or () for pair in enumerate(labels))
+        return any(as_number(label) not in (None, code) for code, label in labelled)
 
-    def other_reading(self, x: np.ndarray, observed: np.ndarray | None) -> dict[str, int]:
-        """Count by column the values of a bare array, [rows, variables], that would mean something else in a table.
-
-        The result is empty if a value is none of its column's labels, since a table could not hold it.
-        """
-        counts = {}
-        for place in range(x.shape[1]) if self._numeric_marks else self._renumbered:
-            values = x[:, place] if observed is None else x[observed[:, place], place]
-            if self.labels and not any(_number(label) is not None for label in self.labels[place]):
-                continue  # a column of text
-            differs = np.isin(values, self._numeric_marks)
-            if place in self._renumbered:
-                codes = self._renumbered[place]
-                if not (differs | np.isin(values, list(codes))).all():
-                    return {}
-                differs |= np.isin(values, [number for number, code in codes.items() if number != code])
-            if differs.any():
-                counts[self._name(place)] = int(differs.sum())
-        return counts
-
-    @cached_property
-    def _numeric_marks(self) -> list[float]:
-        return [number for number in map(_number, self.missing) if number is not None]
-
-    @cached_property
-    def _renumbered(self) -> dict[int, dict[float, int]]:
-        """For each variable with a label that is a number other than its category's: the category of each number."""
-        found = {}
-        for place, labels in enumerate(self.labels or ()):
-            codes = {number: code for code, number in enumerate(map(_number, labels)) if number is not None}
-            if any(number != code for number, code in codes.items()):
-                found[place] = codes
-        return found
-
-    def _name(self, place: int) -> str:
-        return self.names[place] if self.names else str(place)
+    def _labelled(self, place: int, codes: pd.Series) -> pd.Series:
+        labels = self.labels_of(place)
+        if not labels:
+            return codes
+        codes = codes.astype(np.float64)
+        if not codes.dropna().isin(range(len(labels))).all():
+            raise ValueError(f"column {self.name(place)!r} has labels only for the numbers 0 to {len(labels) - 1}")
+        return pd.Series(pd.Categorical.from_codes(codes.fillna(-1).astype(np.int64), pd.Index(labels)))
 
 
 def key(text: object, match_case: bool = False) -> str:
@@ -165,21 +132,7 @@ def key(text: object, match_case: bool = False) -> str:
     return plain if match_case else plain.casefold()
 
 
-def listing(texts: Sequence[str], most: int, separator: str = ", ") -> str:
-    """The first `most` texts, and the number of the others."""
-    shown = separator.join(texts[:most])
-    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
-
-
-def warn(message: str) -> None:
-    """Give a DataWarning at the line that called pcnum, since Python shows a warning once for each line."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("pcnum", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DataWarning, stacklevel=level)
-
-
-def _number(label: str) -> float | None:
+def as_number(label: str) -> float | None:
     try:
         number = float(TRUTHS.get(label.casefold(), label))
     except ValueError:

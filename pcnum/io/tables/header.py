@@ -46,7 +46,7 @@ class Record(NamedTuple):
 
 def find_header(head: Sequence[Record], width: int, columns: Columns) -> tuple[Record, Row]:
     """The table's first record, and what it is. `head` holds the file's first records that are not empty."""
-    marks = Marks(columns)
+    marks = Marks(columns.missing, columns.match_case)
 
     @cache
     def read(text: str) -> Cell:
@@ -63,31 +63,46 @@ def find_header(head: Sequence[Record], width: int, columns: Columns) -> tuple[R
         if 2 * len(names & set(map(key, record.fields))) > len(names) > 0:
             return record, Row.LIKELY_HEADER if labels.issuperset(row) else Row.HEADER
 
-    titles = next((n for n, row in enumerate(rows[:_MOST_TITLES]) if not _is_title(row, rows[n + 1 :])), _MOST_TITLES)
-    # A spreadsheet pads a title with empty cells. A header may lack a name or two, and lacks one above an index.
-    filled = [1 + sum(bool(text.strip()) for text in record.fields[1:]) for record in records[: titles + 1]]
-    for least in (max(filled), width // 2 + 1):
-        place = next((place for place, count in enumerate(filled) if count >= least), 0)
+    for place in _candidates(records, rows, width):
         has_text = any(isinstance(cell, str) for cell in rows[place])
-        if filled[place] <= width // 2 or (labels.issuperset(rows[place]) and (names or has_text)):
+        if labels.issuperset(rows[place]) and (names or has_text):
             continue
-        verdict = _judge(rows[place:])
+        verdict, line = _judge(rows[place:]), records[place].line
         if verdict is Row.UNCLEAR:
-            raise ValueError(f"line {records[place].line} could be a header or data; {HEADER_ADVICE}")
+            raise ValueError(f"line {line} could be a header or data; {HEADER_ADVICE}")
+        if verdict.names_columns and width > 1 and _begins_with_header(rows[place + 1 :]):
+            second = records[place + 1].line
+            raise ValueError(f"lines {line} and {second} both look like a header; remove one, or {HEADER_ADVICE}")
         if verdict.names_columns:
-            below = rows[place + 1 :]
-            lone = len(below) > _MOST_TITLES and width > 1 and below[0] not in below[1:]
-            if lone and _judge(below).names_columns and not _judge(below[1:]).names_columns:
-                lines = f"{records[place].line} and {records[place + 1].line}"
-                raise ValueError(f"lines {lines} both look like a header; remove one, or {HEADER_ADVICE}")
             return records[place], verdict
 
     for record in head[:_MOST_TITLES]:  # there is no header, and a title is one cell of text that no other row holds
         first, *others = (read(text) for text in record.fields if text.strip())
-        recurs = sum(first in row for row in rows) > int(record.fits(width))
+        recurs = any(first in row for other, row in zip(records, rows, strict=True) if other is not record)
         if others or not isinstance(first, str) or first in labels or recurs or width == 1:
             return record, Row.DATA
     raise ValueError(f"no table begins in its first {_MOST_TITLES} lines; {HEADER_ADVICE}")
+
+
+def _candidates(records: list[Record], rows: list[list[Cell]], width: int) -> list[int]:
+    """Where a header may be, among the titles and the row after them: the fullest row, or the first that is half full.
+
+    A spreadsheet pads a title with empty cells. A header may lack a name or two, and lacks one above an index.
+    """
+    filled = []
+    for place, record in enumerate(records[: _MOST_TITLES + 1]):
+        filled.append(1 + sum(bool(text.strip()) for text in record.fields[1:]))
+        if not _is_title(rows[place], rows[place + 1 :]):
+            break
+    half_full = [place for place, count in enumerate(filled) if count > width // 2]
+    return [filled.index(max(filled)), half_full[0]] if half_full else []
+
+
+def _begins_with_header(rows: list[list[Cell]]) -> bool:
+    """True if there are many rows, and the first looks like a header while the second does not."""
+    if len(rows) <= _MOST_TITLES or rows[0] in rows[1:]:
+        return False
+    return _judge(rows).names_columns and not _judge(rows[1:]).names_columns
 
 
 def _is_title(row: list[Cell], below: list[list[Cell]]) -> bool:

@@ -1,18 +1,45 @@
-"""NPY and NPZ files. Each array's header is checked before its values are read."""
+"""A user's file, whatever its format. Its size, or its array's header, is checked before its values are read."""
 
+import gzip
 import math
 import zipfile
+import zlib
+from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 
-from pcnum.circuit.limits import check_array
-from pcnum.io.tables.changes import Changes
-from pcnum.io.tables.labels import quoted
+from pcnum.circuit.limits import MAX_FILE, check_array
+from pcnum.io.idx import parse_idx
+from pcnum.io.tables.changes import Changes, quoted
+from pcnum.io.tables.text import Layout, read_csv
 
 
-def read_npy(stream: IO[bytes]) -> np.ndarray:
+def read_file(path: Path, array: str | None, layout: Layout, changes: Changes) -> np.ndarray | pd.DataFrame:
+    """Tell the format by the file's first bytes, since IDX files have no suffix to go by."""
+    if path.exists() and not path.is_file():
+        raise ValueError("it is a folder or a device, not a file")
+    if path.stat().st_size > MAX_FILE:
+        raise ValueError(f"it has {path.stat().st_size >> 20:,} MiB, and the limit is {MAX_FILE >> 20:,}")
+    with path.open("rb") as file:
+        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        try:
+            start = stream.read(6)
+            stream.seek(0)
+            if start == b"\x93NUMPY":
+                return _read_npy(stream)
+            if start.startswith((b"PK\3\4", b"PK\5\6")) and stream is file:
+                return _read_npz(stream, array, changes)
+            if start.startswith(b"\0\0"):
+                return parse_idx(stream)[0]
+            return read_csv(stream, layout, changes)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"it is damaged or cut off ({error})") from error
+
+
+def _read_npy(stream: IO[bytes]) -> np.ndarray:
     shape, dtype = _header(stream)
     if dtype.hasobject:
         raise ValueError("its array holds pickled objects, which pcnum does not open; save numbers or text")
@@ -24,7 +51,7 @@ def read_npy(stream: IO[bytes]) -> np.ndarray:
     return array
 
 
-def read_npz(stream: IO[bytes], name: str | None, changes: Changes) -> np.ndarray:
+def _read_npz(stream: IO[bytes], name: str | None, changes: Changes) -> np.ndarray:
     """The array `name`, or else the only one that has rows and columns."""
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -39,7 +66,7 @@ def read_npz(stream: IO[bytes], name: str | None, changes: Changes) -> np.ndarra
             if not name:
                 changes.add("left out", None, len(others), f"every array but {chosen[0]!r}: {quoted(others)}")
             with archive.open(f"{chosen[0]}.npy") as member:
-                return read_npy(member)
+                return _read_npy(member)
     except (zipfile.BadZipFile, NotImplementedError, RuntimeError, OSError) as error:
         raise ValueError(f"it is not an intact zip file ({error})") from error
 
