@@ -15,18 +15,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_COMMANDS: list[Any] = [
-    circuits.train, circuits.score, circuits.probe, circuits.precision, studies.notebooks, studies.reproduce,
-    studies.sweep, studies.figures, studies.claims, bench.bench,
-]  # fmt: skip
-for command in _COMMANDS:
-    app.command()(command)
+app.command()(circuits.train)
+app.command()(circuits.score)
+app.command()(circuits.probe)
+app.command()(circuits.precision)
+app.command()(studies.notebooks)
+app.command()(studies.reproduce)
+app.command()(studies.sweep)
+app.command()(studies.figures)
+app.command()(studies.claims)
+app.command()(bench.bench)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    print(f"pcnum: warning: {message}", file=sys.stderr)
 
 
 def main() -> None:
+    """Run the command line. A mistake ends it with one message, and no traceback."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"pcnum: warning: {message}", file=sys.stderr)
+            warnings.showwarning = _show_warning
             app()
     except (ValueError, OSError) as error:
         sys.exit(f"pcnum: {error}")

@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import pandas as pd
 import torch
@@ -14,13 +14,14 @@ from pcnum.arithmetic.precision import as_dtype
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
-from pcnum.cli.data import Array, Drop, Header, Missing, Separator, Source, Unseen, is_named, load_file, load_named
+from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.losses import warn_of_losses
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
+PROBED_ROWS = 8
 Saved = Annotated[Path, Argument(help="A saved circuit.")]
 SchemeName = Annotated[str, Option(help=f"One of {', '.join(SCHEMES)}.")]
 DtypeName = Annotated[str, Option(help=f"One of {DTYPE_NAMES}.")]
@@ -32,15 +33,15 @@ def train(
     out: Annotated[Path, Option(help="The file for the trained circuit.")],
     test: Annotated[Path | None, Option(help="A second file, to score the trained circuit on.")] = None,
     tree: Annotated[str | None, Option(help=_TREES)] = None,
-    components: int = 64,
+    components: Annotated[int, Option(help="The number of components in each region.")] = 64,
     scheme: SchemeName = "NoFlo",
     dtype: DtypeName = "float32",
-    lr: float = 0.05,
-    batch_size: int = 50,
-    epochs: int = 50,
-    patience: int = 5,
+    lr: Annotated[float, Option(help="Adam's learning rate.")] = 0.05,
+    batch_size: Annotated[int, Option(help="The number of rows in a step.")] = 50,
+    epochs: Annotated[int, Option(help="The most passes over the data.")] = 50,
+    patience: Annotated[int, Option(help="Stop after so many epochs without a gain on the held-out rows.")] = 5,
     validation: Annotated[float, Option(help="The share of rows to hold out.")] = 0.05,
-    seed: int = 0,
+    seed: Annotated[int, Option(help="The seed of the weights, the held-out rows and the batches.")] = 0,
     checkpoint: Annotated[Path | None, Option(help="Saved after every epoch, and resumed from if it exists.")] = None,
     history: Annotated[Path | None, Option(help="A CSV file for the table of epochs.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a circuit that is already at --out.")] = False,
@@ -61,23 +62,35 @@ def train(
     if out.is_file() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
     check_outputs(out, checkpoint, table=history, inputs=(data, test))
-    layout: dict[str, Any] = {"header": header, "separator": separator, "array": array}
-    labels: dict[str, Any] = {"missing": missing, "drop": drop, "categories": categories, "match_case": match_case}
-    rows, held_out = load_named(data) if is_named(data) else (load_file(data, **layout, **labels), None)
+    rows = Reading(header, separator, array, missing, drop, categories=categories, match_case=match_case).read(data)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
-    if test:
-        held_out = _test_rows(str(test), circuit, unseen=unseen, **layout)
+    held_out = None
+    if test or is_named(data):
+        held_out = Reading(header, separator, array, unseen=unseen).read(str(test or data), circuit)
     print(rows, flush=True)
     table = pcnum.fit(
-        circuit, rows, chosen, lr, batch_size, epochs, patience, validation, seed, dtype=precision,
-        device=device, path=path, checkpoint=checkpoint, progress=not quiet, source=rows.label,
-    )  # fmt: skip
+        circuit,
+        rows,
+        chosen,
+        lr,
+        batch_size,
+        epochs,
+        patience,
+        validation,
+        seed,
+        dtype=precision,
+        device=device,
+        path=path,
+        checkpoint=checkpoint,
+        progress=not quiet,
+        source=rows.label,
+    )
     circuit.notes["trained_on"] = rows.label
     circuit.save(out)
     if history:
         pcnum.write_results(table, history)
     print(table[["epoch", "train_bpd", "validation_bpd", "kept", "seconds", "path"]].to_string(index=False))
-    if held_out:
+    if held_out is not None:
         log_p = _score(circuit, held_out, chosen, precision, device, path)
         print(f"Test bpd on {_summary(held_out, log_p, circuit)}")
     print(f"Wrote {out}.")
@@ -101,9 +114,7 @@ def score(
     device: Device = "cpu",
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
-    loaded, rows = _open(
-        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
-    )
+    loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
     log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_dtype(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
@@ -134,20 +145,29 @@ def probe(
     quiet: Quiet = False,
 ) -> None:
     """Measure a circuit's error in every layer. By default, in every dtype and every scheme but ExtendedRange."""
-    usual = [name for name in SCHEMES if name != "ExtendedRange"]
+    schemes, dtypes = [known for name, known in SCHEMES.items() if name != "ExtendedRange"], list(pcnum.DTYPES)
     if path == "fast":
-        usual = [name for name in usual if type(SCHEMES[name]) in FAST_SCHEMES]
-    schemes = [scheme_named(name) for name in scheme or usual]
-    dtypes = [as_dtype(name) for name in dtype or (["float32"] if path == "fast" else DTYPE_NAMES.split(", "))]
-    loaded, rows = _open(
-        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
-    )
-    check_outputs(figures and figures / "error-by-layer.png", table=None)
-    rows = rows[: 8 if images is None else whole_number("--images", images, most=len(rows))]
+        schemes, dtypes = [known for known in schemes if type(known) in FAST_SCHEMES], [torch.float32]
+    if scheme:
+        schemes = [scheme_named(name) for name in scheme]
+    if dtype:
+        dtypes = [as_dtype(name) for name in dtype]
+    loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    if figures:
+        check_outputs(figures / "error-by-layer.png", table=None)
+    count = PROBED_ROWS if images is None else whole_number("--images", images, most=len(rows))
+    rows = rows[:count]
     found = pcnum.examine(
-        loaded, rows, schemes, dtypes, device=device, path=path, reference=reference, source=rows.label,
+        loaded,
+        rows,
+        schemes,
+        dtypes,
+        device=device,
+        path=path,
+        reference=reference,
+        source=rows.label,
         progress=not quiet,
-    )  # fmt: skip
+    )
     if out:
         pcnum.write_results(found.layers, out)
     kind = "test images" if is_named(data) else "rows"
@@ -179,10 +199,9 @@ def precision(
     device: Device = "cpu",
 ) -> None:
     """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
-    loaded, inputs = _open(
-        circuit, data, out, header=header, separator=separator, missing=missing, drop=drop, array=array, unseen=unseen
-    )
-    inputs = inputs if rows is None else inputs[: whole_number("--rows", rows)]
+    loaded, inputs = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    if rows is not None:
+        inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
     if out:
         pcnum.write_results(choice.table.assign(source=inputs.label), out)
@@ -190,14 +209,10 @@ def precision(
     raise Exit(0 if choice else 1)
 
 
-def _open(circuit: Path, data: str, out: Path | None, **options: Any) -> tuple[pcnum.Circuit, pcnum.Data]:
+def _open(circuit: Path, data: str, out: Path | None, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
     loaded = pcnum.Circuit.load(circuit)
     check_outputs(table=out, inputs=(circuit, data))
-    return loaded, _test_rows(data, loaded, **options)
-
-
-def _test_rows(data: str, circuit: pcnum.Circuit, **options: Any) -> pcnum.Data:
-    return load_named(data)[1] if is_named(data) else load_file(data, circuit, **options)
+    return loaded, reading.read(data, loaded)
 
 
 @torch.no_grad()
@@ -228,4 +243,10 @@ def _score(
 
 def _summary(rows: pcnum.Data, log_p: torch.Tensor, circuit: pcnum.Circuit) -> str:
     bpd, mean = pcnum.bits_per_dimension(log_p, circuit.variables), float(log_p.detach().mean())
-    return f"{rows.label}: {bpd:.4f}. That is a mean log p of {mean:.4f} nats, over {len(rows):,} rows."
+    text = f"{rows.label}: {bpd:.4f}. That is a mean log p of {mean:.4f} nats, over {len(rows):,} rows."
+    if circuit.heads > 1:
+        text += f" Both are means over the circuit's {circuit.heads:,} heads too."
+    if rows.observed is not None:
+        missing, cells = int((~rows.observed).sum()), rows.observed.numel()
+        text += f" It marginalises the missing cells, {missing:,} of {cells:,}, which count as 0 bits."
+    return text

@@ -1,15 +1,14 @@
 """A command's DATA: a data set's name, or a user's file with the options for reading it."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import pcnum
 from pcnum.datasets import DATASETS
 from pcnum.datasets.catalog import canonical_name
-from pcnum.io.files import StrPath
 from pcnum.io.tables.labels import GREY_LEVELS
 
 Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
@@ -31,13 +30,35 @@ def is_named(source: str) -> bool:
         raise FileNotFoundError(f"{source} is neither a file nor one of {', '.join(DATASETS)}") from None
 
 
-def load_file(path: StrPath, circuit: pcnum.Circuit | None = None, **options: Any) -> pcnum.Data:
-    """An option that is None was not given."""
-    return pcnum.read_data(path, circuit, **{name: value for name, value in options.items() if value is not None})
+@dataclass(frozen=True)
+class Reading:
+    """The options of `read_data`, as a command was given them."""
 
+    header: int | None
+    separator: str | None
+    array: str | None
+    missing: list[str] | None = None
+    drop: list[str] | None = None
+    unseen: str = "error"
+    categories: int | None = None
+    match_case: bool = False
 
-def load_named(source: str) -> tuple[pcnum.Data, pcnum.Data]:
-    """A data set's training and test images."""
-    dataset = pcnum.load_dataset(source)
-    train = pcnum.Data(dataset.train.x, None, pcnum.Columns(), GREY_LEVELS, dataset.label)
-    return train, replace(train, x=dataset.test.x)
+    def read(self, source: str, circuit: pcnum.Circuit | None = None) -> pcnum.Data:
+        """A file, or a data set's images: the test images if they are for a circuit, and else the training images."""
+        table: str | pcnum.Data = source
+        if is_named(source):
+            dataset = pcnum.load_dataset(source)
+            images = dataset.train.x if circuit is None else dataset.test.x
+            table = pcnum.Data(images, None, pcnum.Columns(), GREY_LEVELS, dataset.label)
+        return pcnum.read_data(
+            table,
+            circuit,
+            header=self.header,
+            separator=self.separator,
+            missing=self.missing,
+            drop=self.drop or (),
+            match_case=self.match_case or None,
+            categories=self.categories,
+            unseen=self.unseen,
+            array=self.array,
+        )

@@ -11,7 +11,7 @@ import pcnum
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.io.files import StrPath
 
-SCHEMES = {
+SCHEMES: dict[str, pcnum.Scheme] = {
     scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRange())
 }
 DTYPE_NAMES = ", ".join(map(dtype_name, pcnum.DTYPES))

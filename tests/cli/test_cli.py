@@ -1,5 +1,6 @@
 """The `pcnum` command, as a user types it."""
 
+import math
 import subprocess
 import sys
 
@@ -137,3 +138,22 @@ def test_a_users_table_from_training_to_a_precision(run, tmp_path):
     assert [run(f"precision c.st b.csv --tolerance {nats}")[0] for nats in (1e-3, 1e-30)] == [0, 1]
     for line in ("score c.st b.csv --out b.csv", "train a.csv --out a.csv --overwrite"):
         assert "given twice" in run(line)[0]
+
+
+def test_the_commands_take_binomial_and_gaussian_leaves(run, tmp_path):
+    leaves = [pcnum.Binomials([0], 4, [[0.5]]), pcnum.Gaussians([[1]], [[[0.0]]], [[[1.0]]])]
+    pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[1.0]]])]).save("c.st")
+    (tmp_path / "a.csv").write_text("hits,height\n2,0.5\n4,\n")
+    code, said = run("score c.st a.csv --out p.csv")
+    expected = [math.log(6 / 16) - 0.125 - math.log(2 * math.pi) / 2, math.log(1 / 16)]
+    assert code == 0 and "missing cells, 1 of 4" in said
+    assert pcnum.read_results("p.csv")["log_p"].tolist() == pytest.approx(expected, abs=1e-6)
+    assert "on 2 rows of a.csv" in run("probe c.st a.csv --dtype float32 --scheme NoFlo --quiet")[1]
+    (tmp_path / "a.csv").write_text("hits,height\n5,0.5\n")
+    assert "line 2, column 'hits': 5 is not a whole number from 0 to 4" in run("score c.st a.csv")[0]
+
+
+def test_the_options_for_reading_apply_to_a_data_set_too(run):
+    pcnum.Circuit.random(pcnum.image_tree(28, 28), 1).save("c.st")
+    zeros = int((pcnum.load_dataset(SAMPLE).test.x == 0).sum())
+    assert f"missing cells, {zeros:,} of 784,000" in run(f"score c.st {SAMPLE} --missing 0")[1]
