@@ -52,8 +52,12 @@ def dropout_speed(
         memory: Whether to measure memory too, which takes a new process for each row.
         device: "cpu" or "cuda".
         progress: Whether to show a progress bar.
+
     Returns:
         The table.
+
+    Example:
+        >>> table = pcnum.bench.dropout_speed([5], images=256, memory=False)  # doctest: +SKIP
     """
     target, train, rows = resolve_device(device, torch.device("cpu")), pcnum.load_dataset(DATASET).train, []
     images, repeats = whole_number("images", images, _FEWER, len(train.x)), whole_number("repeats", repeats)

@@ -9,6 +9,7 @@ where edge masks have the second term only if a = b. No term is negative, so not
 """
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,11 +21,14 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
+from pcnum.arithmetic.trusted import Tolerance
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
-from pcnum.uncertainty.logarithms import log_expm1, log_others, log_shares, outer_sum, softplus
+from pcnum.uncertainty.logarithms import log_expm1, log_shares, outer_sum, softplus
 from pcnum.uncertainty.masks import Dropout, FactoredProducts, LayerWeights
+
+_CANCELLED = 2.0**-40  # the share of a variance that rounding can leave when another is subtracted from it
 
 
 class Moments(NamedTuple):
@@ -138,7 +142,12 @@ def _alone(shares: Tensor, spread: Tensor, log_odds: float) -> Tensor:
 def _crossed(shares: Tensor, spread: Tensor) -> Tensor:
     """log Σ s[i] s[j] √(R[i] R[j]) over i ≠ j: the most that covariances can add to a sum's R, or take from it."""
     terms = shares + log_expm1(spread)[:, :, None] / 2
-    return (terms + log_others(terms)).logsumexp(3)
+    first, largest = terms.max(3, keepdim=True)
+    second = scale_of(terms.scatter_(3, largest, -math.inf), -math.inf, 0)
+    others = terms.sub_(second).exp_()
+    total = others.sum(3, keepdim=True)
+    among_others = total.square() - others.square_().sum(3, keepdim=True)  # what cancels here is small beside `total`
+    return (first + second + (2 * total + (second - first).clamp_max(0).exp() * among_others).log())[..., 0]
 
 
 def _geometric_means(spread: Tensor) -> Tensor:
@@ -181,6 +190,13 @@ class Lower(Treatment):
         own, crossed = _alone(shares, low, -math.inf), _crossed(shares, high)
         inherited = torch.where(own > crossed, own + (-(crossed - own).expm1()).log(), -math.inf)
         lower = softplus(torch.logaddexp(inherited, log_odds + (2 * shares + low[:, :, None]).logsumexp(3)))
+        if ((crossed < own + _CANCELLED) & (own + math.log(_CANCELLED / Tolerance.nats) > lower)).any():
+            warnings.warn(
+                "the lower bound is a difference of variances too large for float64 to resolve, so it may be off by "
+                "more than 1e-4; covariance='ignored' gives a tighter lower bound, without a difference",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         upper = Upper(self.dropout).spread(shares, high[..., None], log_odds, partitions)
         return torch.cat([lower[..., None], upper], 3)
 

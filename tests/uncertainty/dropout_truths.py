@@ -17,14 +17,15 @@ from pcnum.uncertainty.posteriors import _normal_points
 BITS = 700  # a log-density reaches 1e62 and its variance 1e124, and their decimals count
 HEADS = 3
 SHAPES = ("tree", "rat", "triples", "wide", "chain", "shared")
-LEAVES = ("gaussian", "tied", "categorical", "mixed")
+LEAVES = ("gaussian", "tied", "distant", "categorical", "mixed")
 
 
 def hard_case(seed, shape, leaves, spread, zeros, far):
     """A circuit, one input with a variable at ±`far`, and which of its variables are observed.
 
     "tied" leaves are Gaussian, and alike in every component for the far variable, so that the heads are all very
-    unlikely and yet close together. "mixed" leaves are one Gaussian region, and Binomial ones.
+    unlikely and yet close together. With "distant" leaves, some means are far and the input is not. "mixed" leaves are
+    one Gaussian region, and Binomial ones.
     """
     rng = np.random.default_rng(seed)
 
@@ -65,7 +66,10 @@ def hard_case(seed, shape, leaves, spread, zeros, far):
     else:
         size, x = (len(scopes), width, scopes.shape[1]), rng.normal(size=variables)
         means, variances, place = rng.normal(size=size), rng.uniform(0.2, 2, size), rng.integers(variables)
-        x[place] = far * rng.choice([-1, 1])
+        if leaves == "distant":
+            means[rng.random(size) < 4 / means.size] = far
+        else:
+            x[place] = far * rng.choice([-1, 1])
         if leaves == "tied":
             tied = (scopes == place)[:, None]
             means, variances = np.where(tied, 0.5, means), np.where(tied, 1, variances)

@@ -219,6 +219,16 @@ def test_the_taylor_posterior_warns_where_its_terms_cancel_and_float64_cures_it(
         assert_within(pcnum.taylor_posterior(double, priors=[1, 3]).mean[0], [0.25, 0.75], 1e-6)
 
 
+def test_the_lower_bound_warns_where_two_huge_variances_cancel():
+    layers = [([[level]], np.eye(2)[None]) for level in range(20)]
+    circuit = pcnum.Circuit.from_arrays(np.full((1, 2, 2), 0.5), [*layers, ([[20]], [[[0.5, 0.5]]])])
+    with pytest.warns(RuntimeWarning, match="the lower bound is a difference"):
+        pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower", root=False)
+    with warnings.catch_warnings(action="error"):
+        found = pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower")
+    assert_right(found.log1p_relative_covariance, [[[math.log(9 * 1e20 / 2)]]])
+
+
 def test_our_posterior_warns_where_float64_cannot_resolve_it():
     circuit, x, observed = hard_case(32, "tree", "gaussian", 1, 0.4, 1e30)
     with pytest.warns(RuntimeWarning, match="span more than float64 resolves") as caught:
