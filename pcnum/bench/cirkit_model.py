@@ -109,7 +109,7 @@ def _symbolic(work: Workload) -> tuple[Any, list[Any]]:
         )
         for v in range(tree.variables)
     ]
-    regions = leaves[:]
+    regions = list(leaves)
     inputs: dict[Any, list[Any]] = {}
     for layer in tree.layers:
         outputs = 1 if layer is tree.layers[-1] else width

@@ -9,20 +9,18 @@ import torch
 
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme
 from pcnum.bench import cirkit_model
-from pcnum.bench.contestants import PATHS, SCHEMES, Contestant, Ours, Theirs, check_entries, label
+from pcnum.bench.contestants import DEFAULT, PATHS, SCHEMES, Contestant, Ours, Theirs, check_entries, label
 from pcnum.bench.fresh import run_fresh, training_memory
 from pcnum.bench.machine import Rates, measure_rates
-from pcnum.bench.report import stages, stamp
+from pcnum.bench.report import MEASUREMENT, SETTING, stages, stamp
 from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
 from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 
-COLUMNS = [
-    "task", "components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status",
-    "unit", "value", "q1", "q3", "samples", "vs_cirkit", "vs_best_cirkit", "vs_plain", "floor_ms", "limit",
-    "over_floor", "compile_s", "first_call_s", "baseline_mb", "bpd", "error", "tolerance",
-]  # fmt: skip
+RATIOS = ["vs_cirkit", "vs_best_cirkit", "vs_plain", "over_power_of_two", "floor_ms", "limit", "over_floor"]
+DETAILS = ["compile_s", "first_call_s", "baseline_mb", "bpd", "error", "tolerance"]
+COLUMNS = ["task", *SETTING, *MEASUREMENT, *RATIOS, *DETAILS]
 _UNCOMPENSATED = PowerOfTwo(compensated=False)
 TURN_SECONDS, MOST_STEPS = 0.1, 10  # a turn holds as many steps as the floor allows in this time
 
@@ -56,15 +54,15 @@ def benchmark(
     "cirkit patched", altered to normalise its weights once for a whole evaluation, and with `compile_cirkit`
     "cirkit compiled", under `torch.compile`, which takes minutes. Raises `Disagreement` if a likelihood is wrong.
 
-    Evaluation also times PowerOfTwo without its compensation. `noise` takes uniform noise in place of real images,
-    which is the CPU kernels' worst case, since no two inputs share a value.
+    Beside PowerOfTwo, evaluation times it without its compensation, and times a call that names no scheme. That
+    row's scheme is "default", and its `over_power_of_two` is its time over PowerOfTwo's on the same path.
 
     Args:
         step_components, evaluation_components, memory_components: The sizes of circuit for each of the three tasks.
         batch_size: The number of images in a step.
         images: The number of images to evaluate.
         image_shape: (height, width). The images are cut or tiled to fit.
-        noise: Whether to take noise for images.
+        noise: Whether to take uniform noise for images, which is the CPU kernels' worst case.
         schemes, paths: pcnum enters with every scheme on every path.
         cirkit, compile_cirkit: Whether libcirkit enters, and whether it also does under `torch.compile`.
         warmup: The number of steps before the clock starts.
@@ -91,12 +89,13 @@ def benchmark(
     if not plan:
         raise ValueError("there is nothing to measure: give a number of components for at least one task")
     if cirkit:
-        cirkit_model.absence()
+        cirkit_model.absence()  # which refuses another version before any work is done
 
-    def enter(task: str, work: Workload) -> list[Contestant]:
+    def contestants_for(task: str, work: Workload) -> list[Contestant]:
         contestants: list[Contestant] = [Ours(work, path, scheme) for path in paths for scheme in schemes]
-        if task == "evaluate" and PowerOfTwo() in schemes and _UNCOMPENSATED not in schemes:
-            contestants += [Ours(work, path, _UNCOMPENSATED) for path in paths]
+        if task == "evaluate" and PowerOfTwo() in schemes:
+            relatives = [scheme for scheme in (None, _UNCOMPENSATED) if scheme not in schemes]
+            contestants += [Ours(work, path, scheme) for path in paths for scheme in relatives]
         if cirkit:
             contestants.append(Theirs(work, "cirkit"))
         if cirkit and task == "evaluate":
@@ -106,25 +105,28 @@ def benchmark(
         return contestants
 
     for task, work in plan:
-        work.require_room(1 if task == "memory" else len(enter(task, work)), training=task != "evaluate")
+        copies = 1 if task == "memory" else len(contestants_for(task, work))
+        work.require_room(copies, training=task != "evaluate")
     rates = rates or measure_rates(target)
     table: Rows = []
     for task, work in stages(plan, lambda stage: f"{stage[0]}, C = {stage[1].components}", progress):
+        entered = contestants_for(task, work)
         floor, limit = rates.floor(work, images if task == "evaluate" else batch_size, training=task != "evaluate")
         if task == "step":
             steps = max(1, min(MOST_STEPS, int(TURN_SECONDS / floor)))
-            rows = time_steps(
-                enter(task, work), max(images, batch_size), batch_size, warmup=warmup, repeats=repeats, steps=steps
-            )
+            rows = time_steps(entered, max(images, batch_size), batch_size, warmup=warmup, repeats=repeats, steps=steps)
         elif task == "evaluate":
-            rows = time_evaluations(enter(task, work), images, repeats=repeats)
+            rows = time_evaluations(entered, images, repeats=repeats)
         else:
-            rows = [_memory(contestant, batch_size) for contestant in enter(task, work)]
-        table += _with_ratios(rows, {} if task == "memory" else {"floor_ms": 1e3 * floor, "limit": limit})
+            rows = [_memory(contestant, batch_size) for contestant in entered]
+        if task != "memory":
+            rows = [row | {"floor_ms": 1e3 * floor, "limit": limit} for row in rows]
+        table += _with_ratios(rows)
     frame = pd.DataFrame(table, columns=COLUMNS)
     frame["over_floor"] = frame["value"] / frame["floor_ms"]
     frame = frame.assign(bandwidth_gb_s=rates.bandwidth / 1e9, gflop_s=rates.arithmetic / 1e9)
-    return stamp(frame, target, image_shape).assign(**({"source": "uniform noise"} if noise else {}))
+    frame = stamp(frame, target, image_shape)
+    return frame.assign(source="uniform noise") if noise else frame
 
 
 def _memory(contestant: Contestant, batch_size: int) -> dict[str, Any]:
@@ -134,14 +136,15 @@ def _memory(contestant: Contestant, batch_size: int) -> dict[str, Any]:
     return row
 
 
-def _with_ratios(rows: Rows, shared: dict[str, Any]) -> Rows:
-    values = {(row["contestant"], row["scheme"]): row["value"] for row in rows if "value" in row}
+def _with_ratios(rows: Rows) -> Rows:
+    """Compare the rows of one task and size with each other."""
+    measured = [row for row in rows if "value" in row]
+    values = {(row["contestant"], row["scheme"]): row["value"] for row in measured}
     theirs = {name: value for (name, _), value in values.items() if name not in PATHS}
-    for row in rows:
-        others = {
-            "vs_cirkit": theirs.get("cirkit", math.nan),
-            "vs_best_cirkit": min(theirs.values(), default=math.nan),
-            "vs_plain": values.get(("plain", row["scheme"]), math.nan),
-        }
-        row |= shared | {name: other / row.get("value", math.nan) for name, other in others.items()}
+    for row in measured:
+        row["vs_cirkit"] = theirs.get("cirkit", math.nan) / row["value"]
+        row["vs_best_cirkit"] = min(theirs.values(), default=math.nan) / row["value"]
+        row["vs_plain"] = values.get(("plain", row["scheme"]), math.nan) / row["value"]
+        if row["scheme"] == DEFAULT:
+            row["over_power_of_two"] = row["value"] / values[row["contestant"], PowerOfTwo().name]
     return rows

@@ -27,23 +27,36 @@ from pcnum.training.steppers import choose_stepper
 
 SCHEMES = (NoFlo(), LogSumExp(), PowerOfTwo())
 PATHS = ("fast", "plain")
+DEFAULT = "default"  # in the column of schemes, for a call that names none
 Step = Callable[[np.ndarray], float]
 
 
 class Disagreement(ValueError):
-    """A contestant computes another likelihood, so its time would mean nothing."""
+    """A contestant computes another likelihood, so its time would mean nothing.
+
+    Example:
+        >>> issubclass(pcnum.bench.Disagreement, ValueError)
+        True
+    """
 
 
 @dataclass(eq=False)
 class Contestant(ABC):
-    """One way to train and evaluate a workload. It holds no weights until it is built."""
+    """One way to train and evaluate a workload. It holds no weights until it is built.
+
+    The scheme None is pcnum's default arithmetic, which only evaluates.
+    """
 
     work: Workload
     name: str
-    scheme: Scheme = field(default_factory=LogSumExp)
+    scheme: Scheme | None = field(default_factory=LogSumExp)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.scheme.name}, C = {self.work.components})"
+        return f"{self.name} ({self.scheme_name}, C = {self.work.components})"
+
+    @property
+    def scheme_name(self) -> str:
+        return DEFAULT if self.scheme is None else self.scheme.name
 
     @abstractmethod
     def obstacle(self) -> str | None:
@@ -77,7 +90,7 @@ class Ours(Contestant):
     def obstacle(self) -> str | None:
         tiny = Workload((1, 2), self.work.components, self.work.device).circuit()
         try:
-            choose_evaluator(tiny, self.scheme, torch.float32, self.name)
+            choose_evaluator(tiny, self.scheme or PowerOfTwo(), torch.float32, self.name)
         except ValueError as error:
             return str(error)
         return None
@@ -94,12 +107,14 @@ class Ours(Contestant):
         return log_likelihood(self.circuit, x, self.scheme, path=self.name)
 
     def stepper(self, x: np.ndarray) -> Step:
+        assert self.scheme is not None
         evidence, adam = Evidence(self.circuit, x), Adam.start(self.circuit, LEARNING_RATE)
         stepper = choose_stepper(self.circuit, self.scheme, torch.float32, adam, self.name)
         stepper.reset()
         return lambda rows: stepper.step(evidence.codes(rows))
 
     def train(self, x: np.ndarray, batch_size: int) -> None:
+        assert self.scheme is not None
         fit(self.circuit, x, self.scheme, LEARNING_RATE, batch_size, 1, validation=0.5, path=self.name, progress=False)
 
 
@@ -148,10 +163,13 @@ def label(contestant: Contestant) -> dict[str, Any]:
     """The columns that say who ran on what, or why not."""
     work, obstacle = contestant.work, contestant.obstacle()
     return {
-        "contestant": contestant.name, "scheme": contestant.scheme.name, "components": work.components,
-        "variables": work.tree.variables, "parameters": work.parameters,
+        "contestant": contestant.name,
+        "scheme": contestant.scheme_name,
+        "components": work.components,
+        "variables": work.tree.variables,
+        "parameters": work.parameters,
         "status": f"not run: {obstacle}" if obstacle else "ok",
-    }  # fmt: skip
+    }
 
 
 def admit(contestants: Sequence[Contestant], x: np.ndarray) -> dict[Contestant, dict[str, Any]]:
@@ -161,7 +179,8 @@ def admit(contestants: Sequence[Contestant], x: np.ndarray) -> dict[Contestant, 
     """
     work = contestants[0].work
     start, sharp = work.circuit(), _sharpen(work.circuit())
-    truth, admitted = exact_log_p(sharp, x), {}
+    truth = exact_log_p(sharp, x)
+    admitted = {}
     for contestant in contestants:
         seconds, obstacle = timed(work.device, contestant.obstacle)  # which imports the kernels
         if obstacle:

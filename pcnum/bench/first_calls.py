@@ -87,7 +87,7 @@ def references(
         raise ValueError("images must hold at least one number of images")
     circuit, rows = work.circuit(), []
     certified_log_likelihood(Workload((1, 2), 1).circuit(), [[0, 0]], digits)  # so that no time includes an import
-    for count in stages(counts, "{} images".format, progress):
+    for count in stages(counts, lambda count: f"{count} images", progress):
         x = work.images(count)
         flint_s, enclosures = timed(CPU, certified_log_likelihood, circuit, x, digits)
         mpmath_s, values = timed(CPU, reference_log_likelihood, circuit, x, digits)

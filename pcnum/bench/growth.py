@@ -8,16 +8,13 @@ import torch
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.bench.contestants import PATHS, SCHEMES, Ours, check_entries, label
 from pcnum.bench.fresh import evaluation_memory, run_fresh
-from pcnum.bench.report import stages, stamp
+from pcnum.bench.report import MEASUREMENT, SETTING, stages, stamp
 from pcnum.bench.turns import Rows, time_evaluations, time_steps
 from pcnum.bench.workload import CPU, Workload
 from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 
-COLUMNS = [
-    "task", "grown", "components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status",
-    "unit", "value", "q1", "q3", "samples", "growth", "expected", "baseline_mb",
-]  # fmt: skip
+COLUMNS = ["task", "grown", *SETTING, *MEASUREMENT, "growth", "expected", "baseline_mb"]
 STEPS_IN_A_TURN = 3
 
 
@@ -48,6 +45,10 @@ def scaling(
         progress: Whether to show a progress bar.
     Returns:
         A row for each task, size and contestant.
+    Example:
+        >>> table = pcnum.bench.scaling(components=2, images=50, image_shape=(2, 2), paths=["plain"], repeats=1)
+        >>> table.query("task == 'evaluate'")[["grown", "expected"]].values.tolist()
+        [['nothing', 1], ['images', 10], ['variables', 10]]
     """
     target, factor = resolve_device(device, CPU), whole_number("factor", factor, least=2)
     check_entries(schemes, paths)
@@ -57,13 +58,18 @@ def scaling(
     wide = Workload((image_shape[0], factor * image_shape[1]), components, target)
     wide.require_room(len(schemes) * len(paths), training=True)
     sizes = {"nothing": (usual, images), "images": (usual, factor * images), "variables": (wide, images)}
-    plan = {
-        ("evaluate", "nothing"): 1, ("evaluate", "images"): factor, ("evaluate", "variables"): factor,
-        ("step", "nothing"): 1, ("step", "images"): 1, ("step", "variables"): factor,
-        ("working memory", "nothing"): 1, ("working memory", "images"): 1,
-    }  # fmt: skip
+    expected = {
+        ("evaluate", "nothing"): 1,
+        ("evaluate", "images"): factor,
+        ("evaluate", "variables"): factor,
+        ("step", "nothing"): 1,
+        ("step", "images"): 1,
+        ("step", "variables"): factor,
+        ("working memory", "nothing"): 1,
+        ("working memory", "images"): 1,
+    }
     table: Rows = []
-    for task, grown in stages(list(plan), lambda stage: "{}, with {} grown".format(*stage), progress):
+    for task, grown in stages(list(expected), lambda stage: "{}, with {} grown".format(*stage), progress):
         work, count = sizes[grown]
         contestants = [Ours(work, path, scheme) for path in paths for scheme in schemes]
         if task == "evaluate":
@@ -75,7 +81,7 @@ def scaling(
             for row, contestant in zip(rows, contestants, strict=True):
                 if row["status"] == "ok":
                     row |= {"unit": "MB", "samples": 1, **run_fresh(evaluation_memory, contestant, count)}
-        table += [row | {"grown": grown, "expected": plan[task, grown]} for row in rows]
+        table += [row | {"grown": grown, "expected": expected[task, grown]} for row in rows]
     frame = pd.DataFrame(table, columns=COLUMNS)
     frame["growth"] = frame["value"] / frame.groupby(["task", "contestant", "scheme"])["value"].transform("first")
     return stamp(frame, target, usual.shape, wide.shape)

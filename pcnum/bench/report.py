@@ -17,15 +17,37 @@ from pcnum.datasets import load_dataset
 
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")
-HEADINGS = {
-    "operation": "operation", "cache": "cache", "grown": "grown", "variables": "variables", "sums": "sums",
-    "images": "images", "contestant": "contestant",
-    "scheme": "scheme", "value": "value", "spread": "quartiles", "growth": "growth", "expected": "expected",
-    "vs_cirkit": "vs cirkit", "vs_best_cirkit": "vs its best", "vs_plain": "vs plain", "over_floor": "/ floor",
-    "compile_s": "compile s", "first_call_s": "1st call s", "baseline_mb": "baseline MB", "import_s": "import s",
-    "evaluation_s": "evaluated s", "step_s": "stepped s", "mpmath_s": "mpmath s", "flint_s": "flint s",
-    "speedup": "speedup", "memory_mb": "MB",
-}  # fmt: skip
+SETTING = ["components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status"]
+MEASUREMENT = ["unit", "value", "q1", "q3", "samples"]
+HEADINGS = {  # the columns that `render` shows, in their order
+    "operation": "operation",
+    "cache": "cache",
+    "grown": "grown",
+    "variables": "variables",
+    "sums": "sums",
+    "images": "images",
+    "contestant": "contestant",
+    "scheme": "scheme",
+    "value": "value",
+    "spread": "quartiles",
+    "growth": "growth",
+    "expected": "expected",
+    "vs_cirkit": "vs cirkit",
+    "vs_best_cirkit": "vs its best",
+    "vs_plain": "vs plain",
+    "over_power_of_two": "/ PowerOfTwo",
+    "over_floor": "/ floor",
+    "compile_s": "compile s",
+    "first_call_s": "1st call s",
+    "baseline_mb": "baseline MB",
+    "import_s": "import s",
+    "evaluation_s": "evaluated s",
+    "step_s": "stepped s",
+    "mpmath_s": "mpmath s",
+    "flint_s": "flint s",
+    "speedup": "speedup",
+    "memory_mb": "MB",
+}
 
 
 def stages(plan: Sequence[Stage], name: Callable[[Stage], str], progress: bool) -> Iterator[Stage]:
@@ -55,7 +77,17 @@ def stamp(table: pd.DataFrame, device: torch.device, *shapes: tuple[int, int]) -
 
 
 def render(table: pd.DataFrame) -> str:
-    """Any of this package's tables as short text for a terminal."""
+    """Turn a benchmark's table into short text for a terminal.
+
+    Args:
+        table: What any function of `pcnum.bench` returns, or its CSV file as `read_results` reads it.
+    Returns:
+        The hardware and the versions, and then a block for each task and size.
+    Example:
+        >>> table = pcnum.bench.references(components=2, image_shape=(2, 2), images=[1], progress=False)
+        >>> "References, C = 2, 4 variables" in pcnum.bench.render(table)
+        True
+    """
     first = table.iloc[0]
     lines = [f"{first['hardware']}; {first['date']}; {first['source']}", first["versions"]]
     if "gflop_s" in table:
@@ -65,7 +97,9 @@ def render(table: pd.DataFrame) -> str:
         status = part.get("status", pd.Series("ok", part.index))
         if (status == "ok").any():
             lines.append(_body(part[status == "ok"]))
-        lines += dict.fromkeys(f"{row['contestant']}: {row['status']}" for _, row in part[status != "ok"].iterrows())
+        if (status != "ok").any():
+            absent = part[status != "ok"]
+            lines += (absent["contestant"] + ": " + absent["status"]).unique().tolist()
     return "\n".join(lines)
 
 
@@ -80,8 +114,10 @@ def _title(part: pd.DataFrame) -> str:
     words = [names.get(task, task.capitalize()).format(first.get("batch")), f"C = {first['components']}"]
     shared = ["variables"] if task == "step" else ["variables", "images"]
     words += [f"{int(first[name]):,} {name}" for name in shared if name in part and part[name].nunique() == 1]
-    floor = f"; floor {_number(first['floor_ms'])} ms ({first['limit']})" if pd.notna(first.get("floor_ms")) else ""
-    return ", ".join(words) + floor
+    title = ", ".join(words)
+    if pd.notna(first.get("floor_ms")):
+        title += f"; floor {_number(first['floor_ms'])} ms ({first['limit']})"
+    return title
 
 
 def _body(part: pd.DataFrame) -> str:
@@ -94,8 +130,9 @@ def _body(part: pd.DataFrame) -> str:
     if "q1" in part:
         part = part.assign(spread=part["q1"].map(_number) + "-" + part["q3"].map(_number))
     shown = part[[name for name in HEADINGS if name in part and name not in hidden]].astype(object).map(_number)
-    headings = HEADINGS | ({"value": part["unit"].iloc[0]} if "unit" in part else {})
-    return shown.rename(columns=headings).to_string(index=False)
+    if "unit" in part:
+        shown = shown.rename(columns={"value": part["unit"].iloc[0]})
+    return shown.rename(columns=HEADINGS).to_string(index=False)
 
 
 def _number(value: Any) -> str:

@@ -28,9 +28,12 @@ def time_steps(
     """
     work, generator = contestants[0].work, np.random.default_rng(0)
     x = work.images(images)
-    first, *batches = (generator.choice(images, batch_size, False) for _ in range(1 + warmup + repeats * steps))
+    count = 1 + warmup + repeats * steps
+    first, *batches = (generator.choice(images, batch_size, replace=False) for _ in range(count))
     with strict(work.device):
-        rows, truth, steppers = admit(contestants, x[first]), exact_log_p(work.circuit(), x[first]).mean(), {}
+        rows = admit(contestants, x[first])
+        truth = exact_log_p(work.circuit(), x[first]).mean()
+        steppers = {}
         for contestant, row in rows.items():
             preparing, steppers[contestant] = timed(work.device, contestant.stepper, x)
             stepping, loss = timed(work.device, steppers[contestant], first)
@@ -69,9 +72,11 @@ def _choose_block(contestant: Theirs, x: np.ndarray) -> int:
     """Give cirkit the fastest of the batch sizes len(x), len(x) / 2, len(x) / 4 and so on that fit in memory."""
     work = contestant.work
     seconds: dict[int, float] = {}
-    blocks = [-(-len(x) // 2**halvings) for halvings in range(max(1, (len(x) // SMALLEST_BLOCK).bit_length()))]
-    if contestant.compiled:  # every size takes minutes to compile
-        blocks = blocks[2::2] or blocks[:1]
+    blocks = [len(x)]
+    while blocks[-1] >= 2 * SMALLEST_BLOCK:
+        blocks.append(math.ceil(blocks[-1] / 2))
+    if contestant.compiled:  # every size takes minutes to compile, so it gets a quarter, a sixteenth and so on
+        blocks = blocks[2::2] or [len(x)]
     for block in reversed(blocks):
         if seconds and not work.has_room(block):
             break
@@ -79,5 +84,5 @@ def _choose_block(contestant: Theirs, x: np.ndarray) -> int:
         if contestant.compiled or work.device.type == "cuda":
             contestant.evaluate(x)  # there, a new shape has a cost of its own
         seconds[block] = timed(work.device, contestant.evaluate, x)[0]
-    contestant.block = min(seconds, key=seconds.__getitem__)
+    contestant.block = min(seconds, key=lambda block: seconds[block])
     return contestant.block

@@ -1,5 +1,6 @@
 """What is timed: a circuit of a given size, and real images to fit it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +57,7 @@ class Workload:
         if self.noise:
             return np.random.default_rng(0).integers(CATEGORIES, size=(count, height, width), dtype=np.uint8)
         sample = load_dataset(DATASET).train.x.numpy()
-        down, across = -(-height // SIDE), -(-width // SIDE)
+        down, across = math.ceil(height / SIDE), math.ceil(width / SIDE)
         y, x = np.ogrid[:height, :width]
         y, x = y + (down * SIDE - height) // 2, x + (across * SIDE - width) // 2
         tile, rows, columns = y // SIDE * across + x // SIDE, y % SIDE, x % SIDE

@@ -21,9 +21,17 @@ from pcnum.referee.timing import race
 needs_cirkit = pytest.mark.skipif(not list(metadata.distributions(name="libcirkit")), reason="libcirkit is absent")
 RATES = bench.Rates(bandwidth=1e6, arithmetic=1e9)
 TINY = {
-    "image_shape": (3, 5), "step_components": [3], "evaluation_components": [4], "memory_components": [],
-    "batch_size": 5, "images": 120, "repeats": 2, "warmup": 1, "rates": RATES, "progress": False,
-}  # fmt: skip
+    "image_shape": (3, 5),
+    "step_components": [3],
+    "evaluation_components": [4],
+    "memory_components": [],
+    "batch_size": 5,
+    "images": 120,
+    "repeats": 2,
+    "warmup": 1,
+    "rates": RATES,
+    "progress": False,
+}
 PLAIN = TINY | {"paths": ["plain"], "schemes": [pcnum.NoFlo()]}
 
 
@@ -57,7 +65,7 @@ def test_all_contestants_run_the_same_model(device):
     random_state = torch.get_rng_state()
     table = bench.benchmark(**TINY, device=device)
     assert torch.equal(random_state, torch.get_rng_state()) and gc.isenabled()
-    assert table["task"].value_counts().to_dict() == {"step": 7, "evaluate": 10}
+    assert table["task"].value_counts().to_dict() == {"step": 7, "evaluate": 12}
     assert (table["status"] == "ok").all()
     assert (table["error"] <= table["tolerance"]).all()
     assert ((table["q1"] > 0) & (table["q1"] <= table["value"]) & (table["value"] <= table["q3"])).all()
@@ -108,6 +116,22 @@ def test_a_wrong_likelihood_is_caught(monkeypatch, offset):
     monkeypatch.setattr(contestants.Ours, "evaluate", lambda self, x: real(self, x) + offset)
     with pytest.raises(bench.Disagreement, match=r"plain \(NoFlo, C = 3\)"):
         bench.benchmark(**PLAIN, cirkit=False)
+
+
+def test_the_default_is_timed_beside_power_of_two(monkeypatch):
+    named, real = set(), contestants.log_likelihood
+
+    def log_likelihood(circuit, x, scheme, *others, **options):
+        named.add(scheme)
+        return real(circuit, x, scheme, *others, **options)
+
+    monkeypatch.setattr(contestants, "log_likelihood", log_likelihood)
+    table = bench.benchmark(**PLAIN | {"schemes": [pcnum.PowerOfTwo()], "step_components": []}, cirkit=False)
+    rows = table.set_index("scheme")
+    ratio = rows.loc["default", "value"] / rows.loc["PowerOfTwo", "value"]
+    assert None in named and rows["over_power_of_two"].dropna().to_dict() == {"default": ratio}
+    (line,) = (line for line in bench.render(table).splitlines() if " default " in line)
+    assert f" {ratio:.3g} " in line and "/ PowerOfTwo" in bench.render(table)
 
 
 def test_a_wrong_loss_is_caught(monkeypatch):
