@@ -104,12 +104,14 @@ def resolve(device="cuda"):
     return torch.device("cuda", state.current) if device == torch.device("cuda") else device
 
 
-def tensors_in(tree):
-    if isinstance(tree, Tensor):
-        return [tree]
-    if isinstance(tree, dict):
-        tree = list(tree.values())
-    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, tuple | list) else []
+def tensors_in(*items):
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (tuple, list)):
+            found += tensors_in(*item)
+    return found
 
 
 def copy_to(device, tensor):
@@ -166,7 +168,8 @@ def run_operator(operator, args, kwargs):
     family = operator.overloadpacket
     if family in UNTAGGED:
         return operator(*args, **kwargs)
-    device = device_of_result(operator, args, kwargs)
+    tensors = tensors_in(*args, *kwargs.values())
+    device = device_of_result(operator, args, tensors)
     capturing = state.graph is not None and device != CPU
     if on_gpu(device):
         args = shuffle_atomic_sum(family, args)
@@ -179,19 +182,20 @@ def run_operator(operator, args, kwargs):
         return kwargs.get("out", args[0])
 
     result = operator(*args, **kwargs)
-    given = {storage_of(tensor)._cdata for tensor in tensors_in((args, kwargs))}
-    new = [tensor for tensor in tensors_in(result) if storage_of(tensor)._cdata not in given]
+    given = {storage_of(tensor)._cdata for tensor in tensors}
+    new = []
     for tensor in tensors_in(result):
-        if storage_of(tensor)._cdata not in given or device_of(tensor) is UNKNOWN:
+        if storage_of(tensor)._cdata not in given:
+            new.append(put_on(device, tensor))
+        elif device_of(tensor) is UNKNOWN:
             put_on(device, tensor)
     if capturing and new:
         state.graph.steps.append(lambda: torch._foreach_copy_(new, tensors_in(operator(*args, **kwargs))))
     return result
 
 
-def device_of_result(operator, args, kwargs):
+def device_of_result(operator, args, tensors):
     """The one device of an operator's tensors, with the exceptions that CUDA makes."""
-    tensors = tensors_in((args, kwargs))
     if operator.overloadpacket is aten.copy_:  # it may read from anywhere
         tensors = tensors[:1]
     elif operator.overloadpacket in INDEXING:  # CPU indices may index a CUDA tensor, but not the reverse
@@ -284,7 +288,7 @@ def call(function, name, args, kwargs):
     if requested is None and function in _device_constructors():
         requested = default_device()
     if requested is None:
-        device = next(filter(on_gpu, map(device_of, tensors_in((args, kwargs)))), CPU)
+        device = next(filter(on_gpu, map(device_of, tensors_in(*args, *kwargs.values()))), CPU)
     else:
         device = requested = resolve(requested)
         kwargs["device"] = CPU

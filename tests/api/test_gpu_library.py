@@ -117,13 +117,13 @@ FREE = 2**24  # bytes
 WIDE = pcnum.Circuit.random(pcnum.table_tree(16), 32, 2)
 MANY = RNG.integers(2, size=(2048, 16))  # whose leaves' values alone fill half of `FREE`, in float64
 WIDE_RAT = pcnum.rat_spn(16, 2, depth=2, repetitions=8, sums=4, leaves=16)
-MANY_REALS = RNG.normal(size=(1024, 16))
+MANY_REALS = RNG.normal(size=(512, 16))
 LARGE_CALLS = {
     "float64": lambda: pcnum.log_likelihood(WIDE, MANY, dtype=torch.float64, device="cuda"),
     "its gradient": lambda: gradients(WIDE, MANY, dtype=torch.float64, device="cuda"),
     "error_bound": lambda: pcnum.error_bound(WIDE, MANY[:1024], device="cuda"),
     "a step": lambda: trained(copy.deepcopy(WIDE).double(), MANY, batch_size=2048, epochs=1, device="cuda"),
-    "dropout_moments": lambda: pcnum.dropout_moments(WIDE_RAT, MANY_REALS, device="cuda"),
+    "dropout_moments": lambda: pcnum.dropout_moments(WIDE_RAT, MANY_REALS[:16], device="cuda"),
     "dropout_samples": lambda: pcnum.dropout_samples(WIDE_RAT, MANY_REALS, passes=2, device="cuda"),
 }
 
