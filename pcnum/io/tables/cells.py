@@ -55,7 +55,8 @@ class Column:
         # A number has only one spelling, so the float 2.0 is "2".
         self.texts = [value if isinstance(value, str) else str(parse(value)) for value in values.tolist()] + [""]
         self.cells = [parse(text) for text in self.texts]
-        self.places = (places.astype(np.int64) % len(self.texts)).astype(np.min_scalar_type(len(self.texts)))
+        self.places = places.astype(np.min_scalar_type(len(self.texts)))
+        self.places[places < 0] = len(values)
         self.counts = np.bincount(self.places, minlength=len(self.texts))
 
     def where(self, place: int) -> str:

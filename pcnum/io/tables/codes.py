@@ -52,8 +52,8 @@ def count_changes(
 ) -> None:
     """Count the cells that are missing, are unknown, or share a category with another spelling."""
     spellings = column.texts
-    if all(text != text.strip() for text in spellings if text):
-        spellings = [text.strip() for text in spellings]  # spaces around every cell are the table's layout
+    if all(text != text.strip() for text in spellings if text):  # spaces around every cell are the table's layout
+        spellings = [text if text in labels else text.strip() for text in spellings]
     # The usual spelling of a code is its label. In a first table that lacks it, it is the first spelling there.
     usual = {float(code): label for code, label in enumerate(labels) if not first_table or label in spellings}
     if not labels:

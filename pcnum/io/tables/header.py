@@ -38,10 +38,24 @@ class Record(NamedTuple):
     @property
     def used(self) -> int:
         """The number of its fields, less the empty ones at its end."""
-        return next((count for count in range(len(self.fields), 0, -1) if self.fields[count - 1].strip()), 0)
+        count = len(self.fields)
+        while count and not self.fields[count - 1].strip():
+            count -= 1
+        return count
 
     def fits(self, width: int) -> bool:
         return self.used <= width <= len(self.fields)
+
+
+class _Top(NamedTuple):
+    """A cell of a first row, and the counts of the values below it."""
+
+    cell: Cell
+    below: Counter[Cell]
+
+    @property
+    def is_new(self) -> bool:
+        return self.cell not in self.below
 
 
 def find_header(head: Sequence[Record], width: int, columns: Columns) -> tuple[Record, Row]:
@@ -114,35 +128,38 @@ def _is_title(row: list[Cell], below: list[list[Cell]]) -> bool:
 def _judge(rows: list[list[Cell]]) -> Row:
     """Judge the first of the rows. A header's cells do not recur in their columns, or else they count."""
     first, body = rows[0], [row for row in rows[1:] if row != rows[0]]
-    # Each cell of the first row that is not missing, with the counts of the values below it.
-    cells = [
-        (cell, Counter(row[place] for row in body if row[place] is not None))
+    tops = [
+        _Top(cell, Counter(row[place] for row in body if row[place] is not None))
         for place, cell in enumerate(first)
         if cell is not None
     ]
-    new = [(cell, below) for cell, below in cells if cell not in below]
-    texts = [(cell, below) for cell, below in cells if isinstance(cell, str)]
-    numbers = [(cell, below) for cell, below in cells if not isinstance(cell, str)]
+    new = [top for top in tops if top.is_new]
+    texts = [top for top in tops if isinstance(top.cell, str)]
+    numbers = [top for top in tops if not isinstance(top.cell, str)]
+    many_rows = len(body) > _MOST_TITLES
 
-    run = [cell for cell, _ in numbers]
-    if len(run) > 1 and len(texts) < 2 and isinstance(run[0], int) and run == list(range(run[0], run[0] + len(run))):
-        strange = any(pair in new for pair in texts) or (len(body) > _MOST_TITLES and numbers[-1] in new)
-        if len(run) >= _LONG_RUN or (len(run) > 2 and run[0] in (0, 1) and strange):
-            return Row.HEADER if len(body) > _MOST_TITLES and len(new) >= max(4, len(cells) / 2) else Row.LIKELY_HEADER
-        if len(body) >= _FEW and math.prod(below[cell] / len(body) for cell, below in numbers) < _UNLIKELY:
+    if len(texts) < 2 and _counts_up([top.cell for top in numbers]):
+        strange = any(top.is_new for top in texts) or (many_rows and numbers[-1].is_new)
+        if len(numbers) >= _LONG_RUN or (len(numbers) > 2 and numbers[0].cell in (0, 1) and strange):
+            return Row.HEADER if many_rows and len(new) >= max(4, len(tops) / 2) else Row.LIKELY_HEADER
+        if len(body) >= _FEW and math.prod(top.below[top.cell] / len(body) for top in numbers) < _UNLIKELY:
             return Row.UNCLEAR
-    if not texts:
-        all_new = len({cell for cell, _ in new}) == len(cells) > 2
-        return Row.UNCLEAR if all_new and max(len(below) for _, below in cells) < len(body) / _FEW else Row.DATA
-    if 3 * len(new) <= len(cells):
+    if not texts:  # new numbers, such as years, may name columns that hold few values
+        all_new = len({top.cell for top in new}) == len(tops) > 2
+        return Row.UNCLEAR if all_new and max(len(top.below) for top in tops) < len(body) / _FEW else Row.DATA
+    if len(new) <= len(tops) / 3:
         return Row.DATA
 
-    all_names = len(new) == len(texts) == len(cells)
-    for cell, below in new:
-        if isinstance(cell, str) and below and not any(isinstance(value, str) for value in below):
-            return Row.HEADER if all_names else Row.LIKELY_HEADER  # text above numbers
-    if 3 * len(new) < 2 * len(cells) or len(body) < len(rows) - 1:
+    all_names = len(new) == len(texts) == len(tops)
+    for top in texts:
+        if top.below and not any(isinstance(cell, str) for cell in top.below):  # text above numbers
+            return Row.HEADER if all_names else Row.LIKELY_HEADER
+    if len(new) < 2 * len(tops) / 3 or first in rows[1:]:
         return Row.UNCLEAR
     # Good and Turing's estimate: a new value is as likely as the values that have occurred once.
-    chance = math.prod((list(below.values()).count(1) + 1) / (below.total() + 1) for _, below in new)
-    return Row.HEADER if all_names and len(cells) >= _MANY_NAMES and chance < _NO_CHANCE else Row.LIKELY_HEADER
+    chance = math.prod((list(top.below.values()).count(1) + 1) / (top.below.total() + 1) for top in new)
+    return Row.HEADER if all_names and len(tops) >= _MANY_NAMES and chance < _NO_CHANCE else Row.LIKELY_HEADER
+
+
+def _counts_up(cells: list[Cell]) -> bool:
+    return len(cells) > 1 and isinstance(cells[0], int) and cells == list(range(cells[0], cells[0] + len(cells)))
