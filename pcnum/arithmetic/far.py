@@ -30,7 +30,10 @@ def far_leaves(leaves: Leaves, weights: Tensor, codes: Tensor, dtype: torch.dtyp
     with decimal.localcontext(decimal.Context(prec=_DECIMALS)):
         log_2 = Decimal(2).ln()
         for *leaf, rounded in zip(*(t.tolist() for t in (region, parameters, values, logs.detach()[far])), strict=True):
-            count, rest = divmod(-(leaves.precise_log(*leaf) or Decimal(rounded)), log_2)
+            precise = leaves.precise_log(*leaf)
+            if precise is None and rounded < -_RESOLVED:
+                raise ValueError(f"a leaf's logarithm is {rounded:.3g}, and {leaves.kind} leaves have no precise_log")
+            count, rest = divmod(-(Decimal(rounded) if precise is None else precise), log_2)
             halvings.append(int(count))
             rests.append(-float(rest))
     shifts = range(max(halvings).bit_length() // DIGIT_BITS * DIGIT_BITS, -1, -DIGIT_BITS)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,10 +13,17 @@ from torch import Tensor
 from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import as_dtype, strict
-from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
+from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme, refuse_nested_forward_mode
 from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+
+_HEADROOM = 80  # bits by which a float64 gradient is scaled down, so that it can be divided by a subnormal weight
+_TOO_FAR = (
+    "an input has a log-likelihood below -1e9, where a second derivative is a difference of squared slopes that "
+    "float64 cannot resolve; standardise the inputs, or leave that one out"
+)
+_TOO_SMALL = "a weight is below 1e-300, where a second derivative overflows float64; set such weights to 0"
 
 
 @dataclass
@@ -44,15 +51,15 @@ class Query:
 
     def run(self, x: Any = None) -> Tensor:
         """Float64 [batch, heads]. If `x`, which the evidence was read from, is a tensor, it gets a gradient."""
-        real = isinstance(x, Tensor) and x.is_floating_point() and not self.circuit.leaves.all_discrete
-        inputs = x if real and not torch.masked.is_masked_tensor(x) else None
+        refuse_nested_forward_mode()
+        inputs = None if self.circuit.leaves.all_discrete else differentiable(x)
         tensors = [inputs, *(table.logits for table in self.circuit.tables)]
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             self.evidence = self.evidence.snapshot()
         return _LogLikelihood.apply(self, *tensors)
 
     def values(self, logits: Sequence[Tensor]) -> Tensor:
-        circuit, evidence = _with_logits(self.circuit, logits), self.evidence
+        circuit, evidence = with_logits(self.circuit, logits), self.evidence
         first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         if self.scheme is None:
             log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance)
@@ -66,19 +73,18 @@ class Query:
 
     def gradients(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
         """In `x` if it is given, then in each table's logits. Each block is evaluated again, in bounded memory."""
-        circuit = _with_logits(self.circuit, logits)
+        circuit = with_logits(self.circuit, logits)
         first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         plan = attempts(circuit, first, self.dtype, gradients=True) if self.scheme is None else [(first, self.dtype)]
         slopes = None if x is None else x.new_zeros(len(x), circuit.variables)
         totals: list[Tensor | None] = [None] * len(logits)
         for (evaluator, dtype), rows in zip(plan, self.answered, strict=False):
-            if not len(rows) and len(self.evidence):
-                continue
-            unit = 1.0 if self.scheme else _unit(upstream[rows], dtype)
-            flows = evaluator.flows(self._blocks(rows, evaluator.block, upstream, unit, slopes))
-            for number, (table, flow) in enumerate(zip(circuit.tables, flows, strict=True)):
-                gradient, total = table.gradient(flow if unit == 1 else flow.double().mul_(unit)), totals[number]
-                totals[number] = gradient if total is None else total.add_(gradient)
+            groups = [(rows, 1.0)] if self.scheme or not len(upstream) else _by_size(rows, upstream, dtype)
+            for group, unit in groups:
+                flows = evaluator.flows(self._blocks(group, evaluator.block, upstream, unit, slopes))
+                for number, (table, flow) in enumerate(zip(circuit.tables, flows, strict=True)):
+                    gradient, total = table.gradient(flow if unit == 1 else flow.double().mul_(unit)), totals[number]
+                    totals[number] = gradient if total is None else total.add_(gradient)
         return [None if x is None or slopes is None else slopes.view(x.shape), *totals]
 
     def _blocks(self, rows: np.ndarray, size: int, upstream: Tensor, unit: float, slopes: Tensor | None) -> Any:
@@ -93,7 +99,7 @@ class Query:
 
     def traced(self, x: Tensor | None, logits: Sequence[Tensor]) -> Tensor:
         """The same values from the plain walk, all under autograd, which can differentiate them any number of times."""
-        circuit = _with_logits(self.circuit, logits)
+        circuit = with_logits(self.circuit, logits)
         evaluator = PlainEvaluator(circuit, self.scheme, self.dtype) if self.scheme else ExtendedEvaluator(circuit)
         weights = [table.weights() for table in circuit.tables]
         roots = [weights[0].new_zeros(0, circuit.heads)]
@@ -106,12 +112,18 @@ class Query:
 
     def pullback(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
         """`gradients`, which can be differentiated again."""
+        unit = 2.0**_HEADROOM if self.has_tiny_weights(logits) else 1.0
         if x is None:
             _, pull = torch.func.vjp(lambda tables: self.traced(None, tables), list(logits))[:2]
-            return [None, *pull(upstream)[0]]
+            return [None, *(gradient * unit for gradient in pull(upstream / unit)[0])]
         _, pull = torch.func.vjp(self.traced, x, list(logits))[:2]
-        slopes, gradients = pull(upstream)
-        return [slopes, *gradients]
+        slopes, gradients = pull(upstream / unit)
+        return [gradient * unit for gradient in (slopes, *gradients)]
+
+    def has_tiny_weights(self, logits: Sequence[Tensor]) -> bool:
+        """Whether the default has a weight whose reciprocal, and so the gradient in it, could overflow float64."""
+        weights = (table.weights() for table in with_logits(self.circuit, logits).tables)
+        return self.scheme is None and any(((table > 0) & (table < 1e-300)).any() for table in weights)
 
 
 class _LogLikelihood(torch.autograd.Function):
@@ -134,8 +146,9 @@ class _LogLikelihood(torch.autograd.Function):
             if not torch.is_grad_enabled():
                 return None, *query.gradients(upstream, x, logits)
             gradients = query.pullback(upstream, x, logits)
-        if query.far:
-            gradients = [None if gradient is None else _Final.apply(gradient) for gradient in gradients]
+        if query.far or query.has_tiny_weights(logits):
+            reason = _TOO_FAR if query.far else _TOO_SMALL
+            gradients = [None if part is None else Undifferentiable.apply(part, reason) for part in gradients]
         return None, *gradients
 
     @staticmethod
@@ -156,43 +169,58 @@ class _LogLikelihood(torch.autograd.Function):
         raise ValueError("torch.func.vmap cannot map over a circuit's weights or inputs; pass a batch, or use jacrev")
 
 
-class _Final(torch.autograd.Function):
-    """A gradient that refuses to be differentiated again."""
+class Undifferentiable(torch.autograd.Function):
+    """A tensor whose derivative raises a ValueError with the given reason."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(gradient: Tensor) -> Tensor:
-        return gradient.clone()
+    def forward(tensor: Tensor, reason: str) -> Tensor:
+        return tensor.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        pass
+        ctx.reason = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise ValueError(
-            "an input has a log-likelihood below -1e9, where a second derivative is a difference of squared slopes "
-            "that float64 cannot resolve; standardise the inputs, or leave that one out"
-        )
+        raise ValueError(ctx.reason)
 
     jvp = backward
 
 
-def _unit(upstream: Tensor, dtype: torch.dtype) -> float:
-    """A power of two to divide `upstream` by, so that no flow over a small sum or weight leaves the dtype's range."""
-    largest = float(upstream.nan_to_num(0, 0, 0).abs().max()) if len(upstream) else 0.0
-    power = math.frexp(largest)[1] - 1
-    if dtype == torch.float64:
-        return math.ldexp(1, min(power + 80, 1023))
-    return math.ldexp(1, power) if abs(power) > 16 else 1.0
+def differentiable(x: Any) -> Tensor | None:
+    """`x`, if it is a tensor that a gradient can reach."""
+    if isinstance(x, list | tuple) and _holds_tracked_tensor(x):
+        raise ValueError("x is a list of tensors, which a gradient cannot reach; join them with torch.stack")
+    if isinstance(x, Tensor) and x.is_floating_point() and not torch.masked.is_masked_tensor(x):
+        return x
+    return None
 
 
-def _with_logits(circuit: Circuit, logits: Sequence[Tensor]) -> Circuit:
+def _holds_tracked_tensor(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return any(map(_holds_tracked_tensor, x))
+    return isinstance(x, Tensor) and (x.requires_grad or torch.autograd.forward_ad.unpack_dual(x).tangent is not None)
+
+
+def _by_size(rows: np.ndarray, upstream: Tensor, dtype: torch.dtype) -> Iterator[tuple[np.ndarray, float]]:
+    """Groups of rows with a similar `upstream`, and a power of two to divide it by that keeps the flows in range."""
+    sizes = upstream[rows].nan_to_num(0, 0, 0).abs().amax(1).cpu().numpy()
+    while len(rows):
+        power = math.frexp(sizes.max())[1] - 1
+        if dtype == torch.float64:
+            unit, span = math.ldexp(1, min(power + _HEADROOM, 1023)), 2.0**-512
+        else:
+            unit, span = math.ldexp(1, power) if abs(power) > 16 else 1.0, 2.0**-32
+        later = (sizes > 0) & (sizes < span * sizes.max())
+        yield rows[~later], unit
+        rows, sizes = rows[later], sizes[later]
+
+
+def with_logits(circuit: Circuit, logits: Sequence[Tensor]) -> Circuit:
     """The circuit, or a twin that holds `logits`. They differ under torch.func, which lends a module other tensors."""
     if all(table.logits is given for table, given in zip(circuit.tables, logits, strict=True)):
         return circuit
-    twin = copy.deepcopy(circuit, {id(part): part for part in (*circuit.parameters(), *circuit.buffers())})
-    for table, given in zip(twin.tables, logits, strict=True):
-        vars(table)["_parameters"] = {"logits": given}
-    return twin
+    tables = zip(circuit.tables, logits, strict=True)
+    return copy.deepcopy(circuit, {id(table): table.holding(given, table.correction) for table, given in tables})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import log_ratio, relative_logs
-from pcnum.arithmetic.gradients import Query
+from pcnum.arithmetic.gradients import Query, Undifferentiable, differentiable, with_logits
 from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import as_dtype, is_narrow, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
@@ -20,6 +20,10 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory, whole_number
 
 POWER_OF_TWO = PowerOfTwo()
+_NO_GRADIENT = (
+    "some given values have a log-likelihood below -1e9, where a conditional's gradient is a difference of slopes that "
+    "float64 cannot resolve; standardise the inputs, or leave that one out"
+)
 
 
 def log_likelihood(
@@ -102,6 +106,10 @@ def conditional_log_likelihood(
     condition = evidence.mask(given, "given")
     above = Evidence(circuit, evidence.x, None if evidence.observed is None else evidence.observed | condition)
     below, circuit = Evidence(circuit, evidence.x, condition), circuit.on(device)
+    if scheme is None and as_dtype(dtype) == torch.float32 and not circuit.leaves.tabulated:
+        # Such leaves can have steep slopes, which must cancel before they are rounded to float32.
+        circuit, dtype = with_logits(circuit, [table.logits.double() for table in circuit.tables]), torch.float64
+        x = x if differentiable(x) is None else x.double()
     denominator = Query(circuit, below, scheme, dtype, path, tf32).run(x)
     impossible = (denominator == -math.inf).nonzero()
     if len(impossible):
@@ -117,6 +125,8 @@ def conditional_log_likelihood(
             exact, rough = _exact_ratios(circuit, above, below, rows), result[rows]
             slopes = (rough - rough.detach()).masked_fill(rough == -math.inf, 0)  # 0, with the right derivatives
             result = result.index_put((torch.as_tensor(rows, device=result.device),), exact + slopes)
+        if is_far(denominator).any():
+            result = Undifferentiable.apply(result, _NO_GRADIENT)
     return result.squeeze(1)
 
 

@@ -121,7 +121,15 @@ def log(probabilities: Tensor) -> Tensor:
         >>> pcnum.log(torch.tensor([0.0, 1.0])).tolist()
         [-inf, 0.0]
     """
+    refuse_nested_forward_mode()
     return _Log.apply(probabilities)
+
+
+def refuse_nested_forward_mode() -> None:
+    """torch does not differentiate a custom operation's forward derivative, and would give zeros."""
+    functorch = torch._C._functorch
+    if sum(level.key() == functorch.TransformType.Jvp for level in functorch.get_interpreter_stack() or ()) > 1:
+        raise ValueError("forward-mode derivatives of a circuit cannot be nested; use torch.func.hessian, or jacrev")
 
 
 class _Log(torch.autograd.Function):

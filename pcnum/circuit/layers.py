@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcnum.circuit.weights import WeightTable
+from pcnum.circuit.weights import SoftmaxTable
 
 
-class Layer(WeightTable):
+class Layer(SoftmaxTable):
     """Each region computes weighted sums of products of its children.
 
     The wiring lets a layer run as a few batched operations, with no padding: take `taken` from the earlier layers

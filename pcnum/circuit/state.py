@@ -48,6 +48,12 @@ def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: 
     if marked:
         _check_mark(state[prefix + MARK], mark)
     _check_tables(state, prefix, tables)
+    if not marked and any(name + "logits" in state for name in tables):
+        warnings.warn(
+            f"the state dict has no {MARK}, so only its shapes were checked. It must be from a circuit of the same "
+            "structure, built with the same seed",
+            stacklevel=2,
+        )
     state.setdefault(prefix + MARK, mark)
     for name, table in tables.items():
         if name + "correction" in state:

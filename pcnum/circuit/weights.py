@@ -1,6 +1,7 @@
 """Weights that are kept as logits: the parameters of a layer, or of the leaves."""
 
 import copy
+from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 import numpy as np
@@ -8,15 +9,11 @@ import torch
 from torch import Tensor, nn
 
 
-class WeightTable(nn.Module):
-    """Distributions as logits [regions, outcomes, components], normalised over the outcomes.
-
-    A logarithm near -700 has lost nine bits of its weight. Tables made from given weights keep those bits in
-    `correction`, a factor within 1e-13 of 1, so that the weights come back as they went in.
-    """
+class WeightTable(nn.Module, ABC):
+    """Free numbers, the `logits` [regions, parameters, components], and the weights that they stand for."""
 
     kind: ClassVar[str]
-    fault: ClassVar[str] = "the logits hold NaN or +inf, or are all -inf"  # what `invalid` finds
+    fault: ClassVar[str] = "the logits define no distribution"  # what `invalid` finds
     correction: Tensor | None
 
     def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
@@ -24,31 +21,27 @@ class WeightTable(nn.Module):
         self.logits = nn.Parameter(logits)
         self.register_buffer("correction", correction)
 
+    @abstractmethod
     def weights(self) -> Tensor:
-        """The float64 weights that define the circuit, shaped like the logits."""
-        largest = self.logits.detach().amax(1, keepdim=True)
-        unnormalised = self.logits.to(torch.float64, copy=True).sub_(largest).exp_()
-        if self.correction is not None:
-            unnormalised = unnormalised * self.correction
-        total = unnormalised.sum(1, keepdim=True)
-        return unnormalised / total if torch.is_grad_enabled() else unnormalised.div_(total)
+        """The float64 numbers that define the circuit, shaped like the logits. Autograd can follow them."""
 
     def training_weights(self, dtype: torch.dtype) -> Tensor:
-        """The same, as a softmax in the wider of `dtype` and the parameters' dtype."""
-        return self.logits.softmax(1, dtype=torch.promote_types(dtype, self.logits.dtype))
+        """The same, as precisely as a training step in `dtype` needs them."""
+        return self.weights()
 
     def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
-        """Turn a gradient in the weights into one in their logarithms, in place."""
-        return gradient.masked_fill_(weights == 0, 0).mul_(weights)
+        """Turn a gradient in the weights into the one that the probe measures. It may work in place."""
+        return gradient
 
     def gradient(self, flows: Tensor) -> Tensor:
-        """Turn flows into the gradient in the logits, in place if the dtypes allow."""
-        weights = self.logits.detach().to(flows.dtype).softmax(1)
-        return flows.addcmul_(weights, flows.sum(1, keepdim=True), value=-1).to(self.logits.dtype)
+        """Turn flows into the gradient in the logits. It may work in place."""
+        logits = self.logits.detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(self.holding(logits, self.correction).weights(), logits, flows)[0]
 
     def invalid(self) -> Tensor:
         """[regions, components]: True where the logits define no distribution."""
-        return ~self.logits.detach().amax(1).isfinite()
+        return ~self.weights().detach().isfinite().all(1)
 
     def holding(self, logits: Tensor, correction: Tensor | None) -> Self:
         """A shallow copy that reads these tensors, so that its gradients flow back to them."""
@@ -59,6 +52,39 @@ class WeightTable(nn.Module):
 
     def extra_repr(self) -> str:
         return "regions={}, inputs={}, outputs={}".format(*self.logits.shape)
+
+
+class SoftmaxTable(WeightTable):
+    """Distributions as logits [regions, outcomes, components], normalised over the outcomes.
+
+    A logarithm near -700 has lost nine bits of its weight. Tables made from given weights keep those bits in
+    `correction`, a factor within 1e-13 of 1, so that the weights come back as they went in.
+    """
+
+    fault = "the logits hold NaN or +inf, or are all -inf"
+
+    def weights(self) -> Tensor:
+        largest = self.logits.detach().amax(1, keepdim=True)
+        unnormalised = self.logits.to(torch.float64, copy=True).sub_(largest).exp_()
+        if self.correction is not None:
+            unnormalised = unnormalised * self.correction
+        total = unnormalised.sum(1, keepdim=True)
+        return unnormalised / total if torch.is_grad_enabled() else unnormalised.div_(total)
+
+    def training_weights(self, dtype: torch.dtype) -> Tensor:
+        """A softmax in the wider of `dtype` and the parameters' dtype."""
+        return self.logits.softmax(1, dtype=torch.promote_types(dtype, self.logits.dtype))
+
+    def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient in the logarithms of the weights."""
+        return gradient.masked_fill_(weights == 0, 0).mul_(weights)
+
+    def gradient(self, flows: Tensor) -> Tensor:
+        weights = self.logits.detach().to(flows.dtype).softmax(1)
+        return flows.addcmul_(weights, flows.sum(1, keepdim=True), value=-1).to(self.logits.dtype)
+
+    def invalid(self) -> Tensor:
+        return ~self.logits.detach().amax(1).isfinite()
 
 
 def to_logits(weights: np.ndarray, first_region: int, place: str) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class Twin(Protocol):
     def add_counts(self, x: np.ndarray, flows: np.ndarray, counts: np.ndarray) -> None:
         """Add to `counts` [components, parameters] the derivatives of Σ flows × log value, over [batch, components].
 
-        They are derivatives in the logarithm of each parameter, except for a mean.
+        They are derivatives in each weight, or in its logarithm where the kind's `flows` takes that.
         """
 
 

@@ -184,7 +184,7 @@ class _CrossEntropy:
         hidden = torch.from_numpy(rng.random(codes.shape, np.float32) < self.noise.hide)
         codes = codes.masked_fill(hidden, circuit.leaves.missing)
         classes = self.classes[rows].to(circuit.device)
-        leaves, *inner, root = training_weights(circuit, dtype)
+        leaves, *inner, root = training_weights(circuit, scheme, dtype)
         weights = [leaves, *(self.noise.drop(table, rng) for table in inner), root]
 
         def block_loss(block: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finding Gaussian leaves that have shrunk onto one value, where the likelihood has no maximum."""
+"""Finding leaves for real numbers that have shrunk onto one value, where the likelihood has no maximum."""
 
 import warnings
 
@@ -35,9 +35,9 @@ def warn_of_collapse(plan: Plan) -> None:
         if len(found) > len(named):
             named.append(f"{len(found) - len(named)} more variables")
         warnings.warn(
-            f"Gaussian leaves collapse onto a single value: {'; '.join(named)}. Their variance shrinks for as long as "
-            "training goes on, and inflates the likelihood. Drop a constant column, add noise to repeated values, or "
-            "give the circuit a variance_range",
+            f"{leaves.kind.capitalize()} leaves collapse onto a single value: {'; '.join(named)}. Their variance "
+            "shrinks for as long as training goes on, and inflates the likelihood. Drop a constant column, add noise "
+            "to repeated values, or give the circuit a variance_range",
             stacklevel=4,
         )
 

@@ -45,7 +45,7 @@ def find_cause(plan: Plan, rows: np.ndarray) -> str:
     invalid = invalid_layer(circuit)
     if invalid is not None:
         return f"an update by {who} left weights in layer {invalid} that are not finite"
-    weights = training_weights(circuit, dtype)
+    weights = training_weights(circuit, scheme, dtype)
     for block in batches(rows, block_size(circuit, scheme)):
         codes = plan.evidence.codes(block)
         layers = [scheme.read(value) for value in walk_from_weights(circuit, scheme, dtype, weights, codes)]

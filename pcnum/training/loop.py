@@ -12,7 +12,9 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.gradients import Query
+from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.precision import dtype_name, strict
+from pcnum.arithmetic.schemes import EdgeLogSumExp
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory
 from pcnum.referee.losses import warn_of_losses
@@ -21,6 +23,7 @@ from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, inval
 from pcnum.training.placement import bytes_to_place, placed
 from pcnum.training.plan import Plan, batches
 from pcnum.training.state import Optimiser, Run, weights_file
+from pcnum.training.steppers import training_weights
 
 _ALWAYS_CHECKED = 2**18  # values of x that the check for lost values takes, however short the run
 _VISITS_PER_CHECK = 32  # beyond those, it takes one input for so many that training visits
@@ -111,10 +114,21 @@ def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
         evidence = Evidence(circuit, evidence.x[::stride], observed)
         when += f"and with the sample x[::{stride}] as x, "
     try:
-        log_p = Query(circuit, evidence, plan.scheme, plan.dtype, path).run()
+        log_p = _as_trained(plan, evidence, path)
         warn_of_losses(circuit, evidence, plan.scheme, plan.dtype, log_p=log_p, when=when)
     except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # it may need more memory than training does
         warnings.warn(f"{when}the check for lost values could not run: {error}", RuntimeWarning, stacklevel=4)
+
+
+@torch.no_grad()
+def _as_trained(plan: Plan, evidence: Evidence, path: str) -> torch.Tensor:
+    """The log-likelihoods that a step sees. Its softmax can lose a weight that `EdgeLogSumExp` would have kept."""
+    circuit, scheme, dtype = plan.circuit, plan.scheme, plan.dtype
+    if not isinstance(scheme, EdgeLogSumExp):
+        return Query(circuit, evidence, scheme, dtype, path).run()
+    weights, blocks = training_weights(circuit, scheme, dtype), evidence.slices(block_size(circuit, scheme))
+    walks = (walk_from_weights(circuit, scheme, dtype, weights, evidence.codes(rows)) for rows in blocks)
+    return torch.cat([read_root(scheme, values) for values in walks])
 
 
 def _failure(error: NotFinite, run: Run) -> NonFiniteLoss:

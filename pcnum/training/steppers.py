@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
@@ -43,8 +44,11 @@ def choose_stepper(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: A
         from pcnum.kernels.cpu.driver import CpuStepper
 
         return CpuStepper(circuit, scheme, adam)
-    sums_out = type(scheme).marginal is Scheme.marginal  # which the fused optimiser takes for granted
-    if path == "auto" and not obstacle and circuit.device.type == "cpu" and dtype != torch.float64 and sums_out:
+    # The fused optimiser keeps float32 weights, and takes a marginalised leaf to be 1.
+    suits = (
+        dtype != torch.float64 and not isinstance(scheme, ExtendedRange) and type(scheme).marginal is Scheme.marginal
+    )
+    if path == "auto" and not obstacle and circuit.device.type == "cpu" and suits:
         from pcnum.kernels.cpu.driver import WalkStepper
 
         return WalkStepper(circuit, scheme, dtype, adam)
@@ -68,7 +72,7 @@ class PlainStepper:
     @torch.enable_grad()
     def step(self, codes: Tensor) -> float:
         circuit, scheme = self.circuit, self.scheme
-        weights = training_weights(circuit, self.dtype)
+        weights = training_weights(circuit, scheme, self.dtype)
 
         def block_loss(block: Tensor) -> Tensor:
             log_p = read_root(scheme, walk_from_weights(circuit, scheme, self.dtype, weights, block))
@@ -80,7 +84,10 @@ class PlainStepper:
         return loss
 
 
-def training_weights(circuit: Circuit, dtype: torch.dtype) -> list[Tensor]:
+def training_weights(circuit: Circuit, scheme: Scheme, dtype: torch.dtype) -> list[Tensor]:
+    """The weights of a training step. `ExtendedRange` must lose none, so it gets them in float64."""
+    if isinstance(scheme, ExtendedRange):
+        return [table.weights() for table in circuit.tables]
     return [table.training_weights(dtype) for table in circuit.tables]
 
 

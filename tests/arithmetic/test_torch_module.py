@@ -117,3 +117,52 @@ def test_vmap_is_refused_by_name():
     stacked = {name: torch.stack([table, table]) for name, table in scorer.named_parameters()}
     with pytest.raises(ValueError, match="vmap"):
         torch.func.vmap(lambda tables: functional_call(scorer, tables, (x,)))(stacked)
+
+
+@each_scheme
+def test_nested_forward_mode_is_refused_and_never_zero(scheme):
+    circuit, x = normal(1.0, 4.0), torch.tensor([[3.0]])
+    for function in (lambda x: circuit(x, scheme).sum(), lambda x: pcnum.log(x).sum()):
+        with pytest.raises(ValueError, match="cannot be nested"):
+            torch.func.jacfwd(torch.func.jacfwd(function))(x)
+
+
+def test_a_list_of_tensors_does_not_lose_its_gradient_in_silence():
+    with pytest.raises(ValueError, match="torch.stack"):
+        normal(0.0, 1.0)([torch.ones(1, requires_grad=True)])
+    assert normal(0.0, 1.0)([torch.ones(1)]) == normal(0.0, 1.0)([[1.0]])
+
+
+@each("dtype", [torch.float32, torch.float64])
+def test_each_row_gets_its_slope_however_small_its_share_of_the_loss(dtype):
+    x = torch.tensor([[3.0], [20.0], [9.0], [37.0]], dtype=torch.float64, requires_grad=True)
+    reciprocals = (-normal(0.0, 1.0)(x, dtype=dtype)).exp()
+    reciprocals.sum().backward()
+    assert torch.allclose(x.grad[:, 0], (x[:, 0] * reciprocals).detach(), rtol=1e-5)
+
+
+def test_a_subnormal_weight_has_its_gradient_under_torch_func():
+    circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-310]]], [([[0]], [[[1.0]]])])
+
+    def function(logits):
+        return functional_call(circuit, {"leaves.logits": logits}, ([[1]],)).sum()
+
+    logits = circuit.leaves.logits.detach()
+    for transform in (torch.func.grad, torch.func.jacrev, torch.func.jacfwd):
+        assert transform(function)(logits).flatten().tolist() == pytest.approx([-1, 1])
+    with pytest.raises(ValueError, match="below 1e-300"):
+        torch.func.hessian(function)(logits)
+
+
+@each("parameters", [torch.float32, torch.float64])
+def test_a_conditionals_gradient_is_free_of_the_given_values_steep_slopes(parameters):
+    leaves = pcnum.Gaussians([[0], [1]], [[[0.0], [0.0]], [[-1.0], [1.0]]], [[[1e-6], [1e-6]], [[1.0], [1.0]]])
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[0.3, 0.7]]])]).to(parameters)
+    x = torch.tensor([[10.0, 0.0]], dtype=parameters, requires_grad=True)
+    pcnum.conditional_log_likelihood(circuit, x, given=[True, False]).backward()
+    assert x.grad[0].tolist() == pytest.approx([0, 0.7 - 0.3], abs=1e-5)
+    assert circuit.leaves.logits.grad[0].sum(1).tolist() == pytest.approx([0, 0], abs=1e-5)
+    far = pcnum.conditional_log_likelihood(circuit, [[1e9, 0.0]], given=[True, False])
+    assert far.item() == pytest.approx(-0.5 - 0.5 * np.log(2 * np.pi))
+    with pytest.raises(ValueError, match="a conditional's gradient"):
+        far.backward()

@@ -15,6 +15,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import pcnum
+from pcnum.circuit.leaves import Leaves
 
 F32, F64 = torch.float32, torch.float64
 RNG = np.random.default_rng(0)
@@ -211,3 +212,30 @@ def test_a_variable_has_one_set_of_values():
     for row, message in (([6, 0, 0, 0], "from 0 to 5"), ([0, 0, 0.5, 0], "from 0 to 2"), ([0, 1e31, 0, 0], "within")):
         with pytest.raises(ValueError, match=message):
             mixed()([row])
+
+
+class Laplaces(Leaves):
+    """A further kind, with no more than the methods that `Leaves` asks for. Its logits are a centre and a log-scale."""
+
+    kind = "laplace"
+    to_arrays = settings = draw = modes = accuracy = None
+
+    def weights(self):
+        centres, log_scales = self.logits.double().chunk(2, 1)
+        return torch.cat([centres, log_scales.exp()], 1)
+
+    def region_sizes(self):
+        return np.zeros(len(self.logits), int)
+
+    def log_values(self, weights, codes, dtype):
+        (centres, scales), x = weights.chunk(2, 1), self.inputs(codes)
+        return (-(x.nan_to_num(0) - centres).abs() / scales - (2 * scales).log()).masked_fill(x.isnan(), 0)
+
+
+def test_a_new_kind_gets_its_gradient_from_autograd_and_no_rough_answer():
+    leaves = Laplaces(torch.tensor([[[1.0], [math.log(2)]]]), None, [[0]])
+    circuit = pcnum.Circuit(pcnum.table_tree(1), [leaves, (torch.zeros(1, 1, 1), None)])
+    circuit([[4.0]]).backward()
+    assert leaves.logits.grad.flatten().tolist() == pytest.approx([1 / 2, 3 / 2 - 1])
+    with pytest.raises(ValueError, match="laplace leaves have no precise_log"):
+        circuit([[1e17]]).backward()

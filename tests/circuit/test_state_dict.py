@@ -104,7 +104,8 @@ def test_a_state_of_logits_alone_loads_strictly():
     for module, source in [(target, given), (parent, nn.Sequential(given))]:
         for parameter in module.parameters():
             parameter.data.zero_()
-        assert module.load_state_dict(logits_alone(source)) == ([], [])
+        with pytest.warns(UserWarning, match="only its shapes were checked"):
+            assert module.load_state_dict(logits_alone(source)) == ([], [])
     assert torch.equal(score(target), score(given)) and torch.equal(score(parent[0]), score(given))
 
 

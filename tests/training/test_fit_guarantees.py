@@ -313,3 +313,22 @@ def test_a_check_that_runs_out_of_memory_costs_no_training(monkeypatch):
     with pytest.warns(RuntimeWarning, match="weights, the check for lost values could not run: no room"):
         fit(circuit)
     assert same_weights(circuit, expected)
+
+
+def tiny_weights():
+    """x = [1, 1] has the probability 2e-100, by way of a tiny sum weight and two tiny leaves."""
+    leaves = [[[1.0, 1e-50], [0.0, 1.0]], [[1.0, 1e-50], [1.0, 1e-50]]]
+    return pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[1.0, 1e-50]]])]).float()
+
+
+@pytest.mark.filterwarnings("error")
+def test_extended_range_trains_on_weights_that_float32_cannot_hold():
+    history = pcnum.fit(tiny_weights(), [[1, 1]], pcnum.ExtendedRange(), epochs=2, validation=0, progress=False)
+    assert history["train_bpd"][0] == pytest.approx(-np.log2(2e-100) / 2, rel=1e-6)
+    assert history["train_bpd"][1] < history["train_bpd"][0]
+
+
+def test_a_weight_that_only_the_training_step_loses_is_reported():
+    circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-30], [0.0, 1.0]]] * 2, [([[0, 1]], [[[1.0, 1e-50]]])]).float()
+    with pytest.warns(RuntimeWarning, match="EdgeLogSumExp in float32 lost values"):
+        pcnum.fit(circuit, [[1, 1]], pcnum.EdgeLogSumExp(), epochs=1, validation=0, progress=False)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -24,12 +24,13 @@ class Modes(NamedTuple):
     heights: Tensor
 
 
-class Leaves(WeightTable, ABC):
+class Leaves(WeightTable):
     """Layer 0. Each region holds some distributions, its components, over the variables of its scope.
 
-    `logits` is [regions, parameters, components], and `scopes` is [regions, width], padded with -1. The methods take
-    the result of `weights()` as an argument, so that the caller decides whether autograd follows it. Their `codes` are
-    inputs [batch, variables], in which `missing` stands for a marginalised variable.
+    `logits` is [regions, parameters, components], and `scopes` is [regions, width], padded with -1. A subclass
+    defines `weights()`, or inherits them from `SoftmaxTable`. The other methods take those weights as an argument, so
+    that the caller decides whether autograd follows them. Their `codes` are inputs [batch, variables], in which
+    `missing` stands for a marginalised variable.
     """
 
     arrays_type: ClassVar[type]
@@ -90,7 +91,7 @@ class Leaves(WeightTable, ABC):
         return weights.new_zeros(len(codes))
 
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
-        """One component's logarithm with all its decimals, if it can be so large that float64 has none."""
+        """One component's logarithm with all its decimals. A kind needs this if its logarithms can pass -1e9."""
         return None
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.leaves.base import U64, Leaves, Modes, log_of, one_variable_each
-from pcnum.circuit.weights import to_logits
+from pcnum.circuit.weights import SoftmaxTable, to_logits
 
 MAX_TRIALS = 65_535  # so that the float64 logarithms of the factorials keep eight decimals
 
@@ -34,7 +34,7 @@ class Binomials(NamedTuple):
     q: Any = None
 
 
-class BinomialLeaves(Leaves):
+class BinomialLeaves(SoftmaxTable, Leaves):
     """`logits` is [regions, 2, components]: a distribution over one trial's failure and success."""
 
     kind = "binomial"

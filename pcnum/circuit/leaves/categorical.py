@@ -9,7 +9,7 @@ from torch import Tensor
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.leaves.base import U64, Leaves, Modes, log_of, one_variable_each
 from pcnum.circuit.limits import require_memory
-from pcnum.circuit.weights import draw_outcome, select, to_logits
+from pcnum.circuit.weights import SoftmaxTable, draw_outcome, select, to_logits
 
 
 class Categoricals(NamedTuple):
@@ -29,7 +29,7 @@ class Categoricals(NamedTuple):
     probabilities: Any
 
 
-class CategoricalRegions(Leaves):
+class CategoricalRegions(SoftmaxTable, Leaves):
     """Each region holds distributions over the categories of any one variable."""
 
     kind = "categorical regions"

@@ -95,9 +95,6 @@ class GaussianLeaves(Leaves):
         means, free = self.logits.double().chunk(2, 1)
         return torch.cat([means, self._variances(free)], 1)
 
-    def training_weights(self, dtype: torch.dtype) -> Tensor:
-        return self.weights()
-
     def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
         """The gradient in the means themselves, and in the logarithms of the variances."""
         gradient.chunk(2, 1)[1].mul_(weights.chunk(2, 1)[1])

@@ -18,7 +18,6 @@ class MixedLeaves(Leaves):
     """The regions of each part in turn. Their logits are one table, padded with zeros that nothing reads."""
 
     kind = "mixed"
-    fault = "the logits define no distribution"
 
     def __init__(self, parts: Sequence[Leaves]) -> None:
         components = sorted({part.logits.shape[2] for part in parts})
@@ -50,9 +49,6 @@ class MixedLeaves(Leaves):
 
     def weights(self) -> Tensor:
         return _stack(part.weights() for (part,) in self.split())
-
-    def training_weights(self, dtype: torch.dtype) -> Tensor:
-        return self.weights()
 
     def flows(self, weights: Tensor, gradient: Tensor) -> Tensor:
         return _stack(part.flows(*shares) for part, *shares in self.split(weights, gradient))
