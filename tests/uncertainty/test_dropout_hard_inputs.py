@@ -122,6 +122,7 @@ def test_our_posterior_is_what_its_formulas_define(case, dropout, priors):
     assume(circuit.is_tree)
     truth = Truth(*case, *dropout)
     mean, covariance = truth.log_moments(DAMPING)
+    assume(np.abs(covariance).max() < 1e150)  # past that, the truth has no decimals either
     assume(relative_logs(mean, priors) is not None)
     centres = [log + math.log(prior) if prior else -math.inf for log, prior in zip(mean, priors, strict=True)]
     expected = normal_average(centres, covariance.tolist(), truth.context)
@@ -234,6 +235,9 @@ def test_our_posterior_warns_where_float64_cannot_resolve_it():
     with pytest.warns(RuntimeWarning, match="span more than float64 resolves") as caught:
         pcnum.dropout_posterior(circuit, x, 0.2, "node", observed=observed)
     assert caught[0].filename == __file__
+    circuit, x, observed = hard_case(2163, "chain", "distant", 30, 0.4, 1e30)
+    with pytest.raises(ValueError, match=r"overflows float64 at x\[0\]"):
+        pcnum.dropout_posterior(circuit, x, 0.2, root=False, observed=observed)
 
 
 @pytest.mark.parametrize(
