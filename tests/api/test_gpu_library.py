@@ -123,7 +123,7 @@ LARGE_CALLS = {
     "its gradient": lambda: gradients(WIDE, MANY, dtype=torch.float64, device="cuda"),
     "error_bound": lambda: pcnum.error_bound(WIDE, MANY[:1024], device="cuda"),
     "a step": lambda: trained(copy.deepcopy(WIDE).double(), MANY, batch_size=2048, epochs=1, device="cuda"),
-    "dropout_moments": lambda: pcnum.dropout_moments(WIDE_RAT, MANY_REALS[:16], device="cuda"),
+    "dropout_moments": lambda: pcnum.dropout_moments(WIDE_RAT, MANY_REALS[:64], device="cuda"),
     "dropout_samples": lambda: pcnum.dropout_samples(WIDE_RAT, MANY_REALS, passes=2, device="cuda"),
 }
 

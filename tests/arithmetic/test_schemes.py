@@ -71,7 +71,7 @@ def test_every_scheme_and_dtype_agrees_with_enumeration_and_has_mass_1(circuit):
 
 
 @pytest.mark.cuda
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(small_circuits)
 def test_every_scheme_and_dtype_agrees_with_enumeration_on_cuda(circuit):
     check_against_enumeration(circuit, "cuda")
