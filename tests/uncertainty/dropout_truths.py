@@ -153,7 +153,10 @@ class Truth:
             yield [self.context.ln(head) for head in regions[-1]]
 
     def log_moments(self, damping):
-        """The mean and covariance of the log heads, as `pcnum.uncertainty.log_moments` defines them."""
+        """The mean and covariance of the log heads, as `pcnum.uncertainty.log_moments` defines them.
+
+        A variance can be squared in every layer. The result is None once one has no decimals left even in `BITS`.
+        """
         context = self.context
         log, log1p = np.frompyfunc(context.ln, 1, 1), np.frompyfunc(context.log1p, 1, 1)
         regions = [[(number, k) for k in range(len(means))] for number, means in enumerate(self.leaves)]
@@ -177,6 +180,8 @@ class Truth:
             mean = log(terms.sum(1)) + (shares @ noise.diagonal() - covariance.diagonal()) / 2
             mean += context.ln(1 - p) + (1 - p) * effects.sum(1) + dropped.sum(1)
             covariance += damping * p * (1 - p) * (own if self.masks == "node" else np.diag(own.diagonal()))
+            if np.abs(covariance).max() > 1e150:
+                return None
             regions.append([(len(found), k) for k in range(len(mean))])
             found.append((mean, covariance))
         return found[-1]

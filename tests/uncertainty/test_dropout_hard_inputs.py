@@ -121,8 +121,9 @@ def test_our_posterior_is_what_its_formulas_define(case, dropout, priors):
     (circuit, x, observed), (p, masks, root) = case, dropout
     assume(circuit.is_tree)
     truth = Truth(*case, *dropout)
-    mean, covariance = truth.log_moments(DAMPING)
-    assume(np.abs(covariance).max() < 1e150)  # past that, the truth has no decimals either
+    moments = truth.log_moments(DAMPING)
+    assume(moments is not None)
+    mean, covariance = moments
     assume(relative_logs(mean, priors) is not None)
     centres = [log + math.log(prior) if prior else -math.inf for log, prior in zip(mean, priors, strict=True)]
     expected = normal_average(centres, covariance.tolist(), truth.context)
