@@ -151,10 +151,10 @@ def weighted_heads(
 ) -> Tensor:
     """log p + `log_weights` [heads], less a constant for each input: what a posterior is the softmax of.
 
-    With no scheme, the differences between the heads are within the tolerance, however unlikely the input is.
+    With no scheme, each is within 1e-4 nats, however unlikely the input is.
     """
     query = Query(circuit, evidence, scheme, dtype, path, tf32)
-    query.tolerance = Tolerance(Tolerance.nats / 2, share=0)
+    query.tolerance = Tolerance(share=0)
     joint = query.run() + log_weights
     rows = np.flatnonzero(is_far(joint).tolist())
     if scheme is None and len(rows):

@@ -44,13 +44,23 @@ def is_far(log_p: Tensor) -> Tensor:
     return (log_p.isfinite() & (log_p.abs() >= FAR)).any(1)
 
 
-def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
-    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows. docs/default.md has the count."""
-    roundings = 2.0 * circuit.starts[1]
-    for layer in circuit.layers:
+def count_roundings(circuit: Circuit, per_leaf: int, per_sum: int) -> float:
+    """How many roundings can add up in a head. docs/default.md explains the count.
+
+    The errors of a product's factors add up. Those of a mixture's partitions are averaged, so the largest is counted.
+    """
+    counts = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
+    counts[: circuit.starts[1]] = per_leaf
+    for start, layer in zip(circuit.starts[1:], circuit.layers, strict=False):
         regions, terms, _ = layer.logits.shape
-        roundings += regions * (3 + math.sqrt(terms) / 4 + terms * min(1, terms / 2**13))
-    return roundings * unit_roundoff(dtype)
+        inherited = counts[layer.child_regions].sum(-1).reshape(regions, -1).max(1)
+        counts[start : start + regions] = inherited + per_sum + math.sqrt(terms) / 4 + terms * min(1, terms / 2**13)
+    return float(counts.max())
+
+
+def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
+    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows."""
+    return count_roundings(circuit, per_leaf=2, per_sum=3) * unit_roundoff(dtype)
 
 
 def least_sure_exponent(dtype: torch.dtype) -> int:

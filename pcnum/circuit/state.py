@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from pcnum.circuit.layers import Layer
 from pcnum.circuit.leaves import Leaves
+from pcnum.circuit.notices import warn
 from pcnum.circuit.weights import WeightTable, is_correction
 
 MARK = "_extra_state"  # torch's name for what `get_extra_state` returns
@@ -49,10 +49,9 @@ def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: 
         _check_mark(state[prefix + MARK], mark)
     _check_tables(state, prefix, tables)
     if not marked and any(name + "logits" in state for name in tables):
-        warnings.warn(
+        warn(
             f"the state dict has no {MARK}, so only its shapes were checked. It must be from a circuit of the same "
             "structure, built with the same seed",
-            stacklevel=2,
         )
     state.setdefault(prefix + MARK, mark)
     for name, table in tables.items():
@@ -69,7 +68,7 @@ def _check_mark(given: Any, own: Tensor) -> None:
         raise StateMismatch(f"the state dict's {MARK} is not the mark of a circuit's structure; nothing was loaded")
     intact, *same = (given.cpu().double().round() == own.cpu()).all(1).tolist()
     if not intact:  # a program has scaled every tensor, say
-        warnings.warn(f"the state dict's {MARK} has been altered, so its structure cannot be checked", stacklevel=2)
+        warn(f"the state dict's {MARK} has been altered, so its structure cannot be checked")
     elif not all(same):
         differing = " and ".join(aspect for aspect, equal in zip(_ASPECTS, same, strict=True) if not equal)
         raise StateMismatch(

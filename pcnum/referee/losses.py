@@ -1,7 +1,6 @@
 """Whether a named scheme lost a value that mattered, for training and the commands to say so."""
 
 import math
-import warnings
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.notices import warn
 from pcnum.referee.bounds import bound_for
 
 _JUDGED = 64  # rows; the bound takes as long as some ten evaluations on the plain path
@@ -53,12 +53,11 @@ def warn_of_losses(
         return False
     place, head = lost.nonzero()[0].tolist()
     row, count = int(rows[place]), int(lost.any(1).sum())
-    warnings.warn(
+    warn(
         f"{when}{scheme.name} in {dtype_name(dtype)} lost values that matter, on "
         f"{'at least ' if len(suspects) > _JUDGED else ''}{count:,} of {len(evidence):,} inputs: x[{row}] gets "
         f"log p = {float(found[row, head]):.6g}, and the truth is {float(truth[row, head]):.6g}. "
         "The scheme ExtendedRange loses none",
         RuntimeWarning,
-        stacklevel=2,
     )
     return True

@@ -1,7 +1,6 @@
 """One scheme in one dtype against the standard: raw measurements for each layer."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pcnum.arithmetic.values import Value, map_parts, parts
 from pcnum.arithmetic.walk import apply_layer
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.notices import warn
 from pcnum.referee.bounds import bound_for
 from pcnum.referee.standard import Standard, TrueLayer
 from pcnum.reference.truth import Truth
@@ -51,9 +51,8 @@ class Trial:
         """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
         log_p = self.standard.layers[-1].high
         if ((log_p < -_LARGEST_LOG) & (log_p > -math.inf)).any():
-            warnings.warn(
+            warn(
                 f"the probe has no true gradient where log p is below {-_LARGEST_LOG:.0e}, so gradient_error is NaN",
-                stacklevel=4,
             )
             return [math.nan] * len(self.standard.counts)
         ones = torch.ones(len(self.evidence), self.circuit.heads, dtype=torch.float64, device=self.circuit.device)
@@ -61,7 +60,7 @@ class Trial:
         try:
             flows = self.evaluator.flows(blocks)
         except RuntimeError as failure:
-            warnings.warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}", stacklevel=4)
+            warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}")
             return [math.nan] * len(self.standard.counts)
         errors = []
         for flow, true in zip(flows, self.standard.counts, strict=True):

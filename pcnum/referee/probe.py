@@ -1,6 +1,5 @@
 """The probe: schemes and dtypes against a reference, in every layer."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import describe
 from pcnum.circuit.limits import MAX_DIGITS, one_of, whole_number
+from pcnum.circuit.notices import warn
 from pcnum.referee.measure import Trial
 from pcnum.referee.standard import establish
 from pcnum.referee.summary import input_table, layer_table, region_table, variable_table
@@ -154,7 +154,7 @@ def examine(
                     readings = trial.readings()
                 except ExponentOverflow:
                     far = f"an input is so far from the leaves' means that the exponent of {name} cannot hold it"
-                    warnings.warn(f"{far}, so the tables have no rows for it in {dtype_name(dtype)}", stacklevel=2)
+                    warn(f"{far}, so the tables have no rows for it in {dtype_name(dtype)}")
                     continue
                 layers, regions = layer_table(trial, readings, gradients), region_table(circuit, readings)
             variables = variable_table(circuit, regions["contribution"].to_numpy())

@@ -1,9 +1,8 @@
 """Finding leaves for real numbers that have shrunk onto one value, where the likelihood has no maximum."""
 
-import warnings
-
 import numpy as np
 
+from pcnum.circuit.notices import warn
 from pcnum.training.plan import Plan
 
 _FAR = 10  # standard deviations, beyond which a value has no pull on a leaf
@@ -34,11 +33,10 @@ def warn_of_collapse(plan: Plan) -> None:
         named = [found[variable] for variable in sorted(found)[:_MOST_NAMED]]
         if len(found) > len(named):
             named.append(f"{len(found) - len(named)} more variables")
-        warnings.warn(
+        warn(
             f"{leaves.kind.capitalize()} leaves collapse onto a single value: {'; '.join(named)}. Their variance "
             "shrinks for as long as training goes on, and inflates the likelihood. Drop a constant column, add noise "
             "to repeated values, or give the circuit a variance_range",
-            stacklevel=4,
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -17,6 +16,7 @@ from pcnum.arithmetic.precision import dtype_name, strict
 from pcnum.arithmetic.schemes import EdgeLogSumExp
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory
+from pcnum.circuit.notices import warn
 from pcnum.referee.losses import warn_of_losses
 from pcnum.training.collapse import warn_of_collapse
 from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
@@ -117,7 +117,7 @@ def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
         log_p = _as_trained(plan, evidence, path)
         warn_of_losses(circuit, evidence, plan.scheme, plan.dtype, log_p=log_p, when=when)
     except (ValueError, MemoryError, torch.OutOfMemoryError) as error:  # it may need more memory than training does
-        warnings.warn(f"{when}the check for lost values could not run: {error}", RuntimeWarning, stacklevel=4)
+        warn(f"{when}the check for lost values could not run: {error}", RuntimeWarning)
 
 
 @torch.no_grad()

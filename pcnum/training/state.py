@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name
+from pcnum.circuit.notices import warn
 from pcnum.io.files import checksum, read_tensors, write_tensors
 from pcnum.io.tables import set_columns
 from pcnum.training.plan import Plan
@@ -130,9 +130,7 @@ class Run:
             raise ValueError(f"the checkpoint {path} holds {done} epochs, more than epochs={epochs}")
         kept = [saved[name] for name in _named("kept", self.logits)]
         if self.start not in (header["start"], _fingerprint(kept)):
-            warnings.warn(
-                f"the checkpoint {path} began from other weights than this circuit's, and replaces them", stacklevel=5
-            )
+            warn(f"the checkpoint {path} began from other weights than this circuit's, and replaces them")
         self.start = header["start"]
         for name, tensor in self._tensors().items():
             tensor.detach().copy_(saved[name])

@@ -1,7 +1,6 @@
 """Posteriors over classes, by Bayes' rule on the heads: plain, and under dropout in one pass."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,6 +17,7 @@ from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows
+from pcnum.circuit.notices import warn
 from pcnum.uncertainty.head_moments import HeadMoments
 from pcnum.uncertainty.log_moments import DAMPING, LogMoments, covariances, variances_of_differences
 from pcnum.uncertainty.logarithms import log_others
@@ -130,7 +130,6 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
         errors * terms.amax(1) > Tolerance.nats * mean.abs().amax(1).clamp_min(1),
         "the expansion's terms cancel so far that rounding may have changed its mean by more than 1e-4; "
         "take the moments in float64, a smaller p, or lognormal_posterior",
-        stacklevel=3,
     )
     return Posterior(mean, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
 
@@ -203,7 +202,6 @@ def dropout_posterior(
         _unresolved(found.mean, differences),
         "the log heads' variances span more than float64 resolves, so the split between some classes is unreliable; "
         "take monte_carlo_posterior",
-        stacklevel=4,  # past the wrapper that takes tables
     )
     return found
 
@@ -266,11 +264,11 @@ def _unresolved(mean: Tensor, differences: Tensor) -> Tensor:
     return (close.triu(1) & (largest > _RESOLVED)).any((1, 2))
 
 
-def _warn_of_rows(affected: Tensor, message: str, stacklevel: int) -> None:
+def _warn_of_rows(affected: Tensor, message: str) -> None:
     rows = affected.nonzero()
     if len(rows):
         where = f"at {len(rows):,} of {len(affected):,} inputs, first x[{int(rows[0])}]"
-        warnings.warn(f"{where}, {message}", RuntimeWarning, stacklevel=stacklevel)
+        warn(f"{where}, {message}", RuntimeWarning)
 
 
 def checked_log_priors(priors: Any, classes: int) -> Tensor:

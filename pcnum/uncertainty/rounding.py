@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name, unit_roundoff
-from pcnum.arithmetic.trusted import Tolerance
+from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow, unit_roundoff
+from pcnum.arithmetic.trusted import Tolerance, count_roundings
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.uncertainty.treatments import MomentArithmetic, Moments
@@ -23,26 +22,16 @@ _HUGE = 1e20  # no sum of smaller logarithms overflows float32
 def working_dtype(dtype: torch.dtype | str) -> torch.dtype:
     """`dtype`, if it is one that the dropout functions compute in."""
     dtype = as_dtype(dtype)
-    if dtype.itemsize < 4:
+    if is_narrow(dtype):
         raise ValueError(f"dropout is computed in float32 or float64, not {dtype_name(dtype)}")
     return dtype
 
 
 class Rounding:
-    """What rounding can cost a circuit's heads, counted as for `log_likelihood`.
-
-    The errors of a product's factors add up. Those of a sum's partitions are averaged, so the largest is counted.
-    """
+    """What rounding can cost a circuit's heads, counted as for `log_likelihood`."""
 
     def __init__(self, circuit: Circuit) -> None:
-        self.circuit = circuit
-        counts = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
-        counts[: circuit.starts[1]] = 3
-        for start, layer in zip(circuit.starts[1:], circuit.layers, strict=False):
-            regions, terms, _ = layer.logits.shape
-            inherited = counts[layer.child_regions].sum(-1).reshape(regions, -1).max(1)
-            counts[start : start + regions] = inherited + 6 + math.sqrt(terms) / 4 + terms * min(1, terms / 2**13)
-        self.count = float(counts.max())
+        self.circuit, self.count = circuit, count_roundings(circuit, per_leaf=3, per_sum=6)
 
     def error(self, dtype: torch.dtype) -> float:
         """In nats, where mantissas have this dtype, their scales are float64, and nothing underflows."""

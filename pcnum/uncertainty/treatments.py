@@ -9,7 +9,6 @@ where edge masks have the second term only if a = b. No term is negative, so not
 """
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from pcnum.arithmetic.trusted import Tolerance
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
+from pcnum.circuit.notices import warn
 from pcnum.uncertainty.logarithms import log_expm1, log_shares, outer_sum, softplus
 from pcnum.uncertainty.masks import Dropout, FactoredProducts, LayerWeights
 
@@ -191,11 +191,10 @@ class Lower(Treatment):
         inherited = torch.where(own > crossed, own + (-(crossed - own).expm1()).log(), -math.inf)
         lower = softplus(torch.logaddexp(inherited, log_odds + (2 * shares + low[:, :, None]).logsumexp(3)))
         if ((crossed < own + _CANCELLED) & (own + math.log(_CANCELLED / Tolerance.nats) > lower)).any():
-            warnings.warn(
+            warn(
                 "the lower bound is a difference of variances too large for float64 to resolve, so it may be off by "
                 "more than 1e-4; covariance='ignored' gives a tighter lower bound, without a difference",
                 RuntimeWarning,
-                stacklevel=1,
             )
         upper = Upper(self.dropout).spread(shares, high[..., None], log_odds, partitions)
         return torch.cat([lower[..., None], upper], 3)

@@ -1,11 +1,11 @@
 """The record of what reading a table left out, merged or took as missing, and the warnings made of it."""
 
-import inspect
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
+
+from pcnum.circuit.notices import warn
 
 DROP_ADVICE = "leave it out (drop=, or --drop)"
 HEADER_ADVICE = "give the header's line, or 0 if there is none (header=, or --header)"
@@ -74,7 +74,7 @@ class Changes:
     def warn(self, source: str) -> None:
         for kind in _MESSAGES:
             if self.total(kind):
-                warn(f"{source}: {self.message(kind)}")
+                warn(f"{source}: {self.message(kind)}", DataWarning)
 
     def frame(self) -> pd.DataFrame:
         return pd.DataFrame(self.found, columns=list(Change._fields))
@@ -84,14 +84,6 @@ def listing(texts: Sequence[str], most: int, separator: str = ", ") -> str:
     """The first `most` texts, and the number of the others."""
     shown = separator.join(texts[:most])
     return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
-
-
-def warn(message: str) -> None:
-    """Give a DataWarning at the line that called pcnum, since Python shows a warning once for each line."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("pcnum", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, DataWarning, stacklevel=level)
 
 
 def quoted(texts: Sequence[str], most: int = 8) -> str:

@@ -8,7 +8,8 @@ import pandas as pd
 from pcnum.circuit.arrays import TableValues, as_numpy
 from pcnum.circuit.circuit import Circuit, check_circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.io.tables.changes import listing, warn
+from pcnum.circuit.notices import warn
+from pcnum.io.tables.changes import DataWarning, listing
 from pcnum.io.tables.columns import Columns, as_number
 from pcnum.io.tables.data import SOURCES
 from pcnum.io.tables.matching import is_numbering, variable_places
@@ -32,7 +33,8 @@ def as_arrays(circuit: Circuit, x: Any, **masks: Any) -> dict[str, Any]:
         elif reordered and mask is not None and _tells_columns_apart(as_numpy(mask, name)):
             warn(
                 f"the columns of x were put into the circuit's order, and `{name}` has no names, so it is taken to be "
-                "in the circuit's order too. To match it by name, give it as a data frame or a Series"
+                "in the circuit's order too. To match it by name, give it as a data frame or a Series",
+                DataWarning,
             )
         arrays[name] = mask
     if columns and not isinstance(values, TableValues) and columns.has_two_readings:
@@ -75,5 +77,6 @@ def _warn_of_other_reading(evidence: Evidence, columns: Columns) -> None:
             "x is a bare array, so its values are not looked up among the circuit's labels and marks of missing "
             f"cells, as a data frame's are. That gives some of them another meaning: {listing(details, 10, '; ')}. "
             "If they are labels, pass pcnum.read_data(x, circuit). If they are categories' numbers, as `sample` draws "
-            "them, the result is right"
+            "them, the result is right",
+            DataWarning,
         )
