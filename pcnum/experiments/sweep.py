@@ -37,7 +37,18 @@ class JobsFailed(ValueError):
 
 @dataclass(frozen=True)
 class Place:
-    """Where jobs run: on `device`, with checkpoints and trained circuits in the folder `work`."""
+    """Where jobs run.
+
+    Args:
+        work: The folder for checkpoints and trained circuits.
+        device: The device that trains and evaluates.
+        progress: Whether to show progress bars.
+    Example:
+        >>> from pathlib import Path
+        >>> from pcnum.experiments.sweep import Place
+        >>> Place(Path("runs")).device
+        'cpu'
+    """
 
     work: Path
     device: str = "cpu"
@@ -46,13 +57,36 @@ class Place:
 
 @dataclass(frozen=True)
 class Job:
-    """One unit of work. Its fields are its settings, and become columns of every table that it adds to."""
+    """One unit of work: a frozen dataclass that names its `table` and has a method `perform`.
+
+    Its fields are its settings, and become columns of every table that it adds to.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from pathlib import Path
+        >>> from pcnum.experiments.sweep import Job, Place, sweep
+        >>> @dataclass(frozen=True)
+        ... class Square(Job):
+        ...     table = "squares"
+        ...     side: int
+        ...     def perform(self, place):
+        ...         return {self.table: pd.DataFrame({"area": [self.side**2]})}
+        >>> done = sweep([Square(3)], "results", Place(Path("runs")))
+        >>> pcnum.read_results("results/squares.csv")[["side", "area"]].values.tolist()
+        [[3, 9]]
+    """
 
     table: ClassVar[str]
     """The job is finished once this table has a row with its settings."""
 
     def perform(self, place: Place) -> Tables:
-        """The rows for each table, by the table's name."""
+        """Do the work.
+
+        Args:
+            place: The device, and the folder for checkpoints.
+        Returns:
+            The rows for each table, by the table's name. One of them must be `table`.
+        """
         raise NotImplementedError(f"{type(self).__name__} only holds settings, and adds to no table")
 
     def check_data(self) -> None:
@@ -105,7 +139,7 @@ def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
         >>> from pcnum.experiments.noflo.density import Density
         >>> from pcnum.experiments.sweep import Place, sweep
         >>> job = Density("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=4)
-        >>> [len(sweep([job], "results", Place(Path("runs"), progress=False))) for _ in range(2)]
+        >>> [len(sweep([job], "densities", Place(Path("runs"), progress=False))) for _ in range(2)]
         [1, 0]
     """
     performed, failures = [], []
@@ -166,15 +200,16 @@ def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()
             write_results(pd.concat([old[~after], new, old[after]], ignore_index=True), Path(results) / f"{name}.csv")
 
 
-def train_once(name: str, place: Place, fit: Callable[..., tuple[Circuit, pd.DataFrame]]) -> Circuit:
+def train_once(name: str, place: Place, fit: Callable[[Path], tuple[Circuit, pd.DataFrame]]) -> Circuit:
     """Train, resume from a checkpoint, or read the finished circuit, whichever `place.work` allows.
 
-    `fit` takes the options `checkpoint`, `device` and `progress`. Its history and origin go into the circuit's notes.
+    `fit` takes the checkpoint's path, and returns the circuit and its history. The history and the origin go into
+    the circuit's notes.
     """
     file, checkpoint = place.work / f"{name}.safetensors", place.work / f"{name}.checkpoint"
     with FileLock(place.work / "locks" / file.name):
         if not file.exists():
-            circuit, history = fit(checkpoint=checkpoint, device=place.device, progress=place.progress)
+            circuit, history = fit(checkpoint)
             circuit.notes |= {"history": history.to_dict("list"), "origin": origin(place.device)}
             circuit.save(file)
         checkpoint.unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from pcnum.plots.style import HOLLOW, PAPER, POINT, FormerTitle, legend, literal
 
 _EM: dict[str, Any] = {"color": "#000000", "marker": "*", "markersize": 6}
 _STARTS: dict[str, dict[str, Any]] = {"normal": POINT, "uniform": POINT | {"alpha": 0.35}}
+_RING: dict[str, Any] = HOLLOW | {"markersize": 11}  # large enough to show around our own point
 _BPD = "test bits per dimension (lower is better)"
 
 
@@ -47,7 +48,7 @@ def density_cells(
             runs = ours.merge(pair[CELL])
             heights = {"NoFlo": y - 0.12, "LogSumExp": y + 0.12}
             for cell in pair.to_dict("records"):
-                look = style(cell["scheme"]) | HOLLOW | {"markersize": 11}  # large enough to show around ours
+                look = style(cell["scheme"]) | _RING
                 panel.plot(cell["paper_bpd"], heights[cell["scheme"]], **look)
             for run in runs.to_dict("records"):
                 look = style(run["scheme"]) | _STARTS[run["init"]]

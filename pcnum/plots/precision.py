@@ -158,7 +158,7 @@ def magnitudes(
         floor = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
         panel.axhline(floor, color=style("Linear")["color"], linewidth=1)
         panel.annotate(
-            f"smallest {dtype_name(dtype)}", (0, floor), (4, -11), ("axes fraction", "data"), "offset points"
+            f"smallest {dtype_name(dtype)}", (0, floor), (4, -13), ("axes fraction", "data"), "offset points", size=8
         )
     panel.set_yscale("symlog", linthresh=1)
     panel.set(xlabel="layer (0 = leaves)", ylabel="true log p (nats)", ylim=(None, 0))

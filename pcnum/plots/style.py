@@ -161,6 +161,8 @@ def save(figure: Figure, path: StrPath) -> None:
     Args:
         figure: Any matplotlib figure.
         path: The file, such as `errors.png` or `errors.pdf`. Its folder is made if need be.
+    Returns:
+        Nothing.
     Example:
         >>> table = pd.DataFrame({"layer": [0, 1], "smallest": [-5.0, -9.0], "largest": [-1.0, -3.0]})
         >>> pcnum.plots.save(pcnum.plots.magnitudes(table), "magnitudes.png")

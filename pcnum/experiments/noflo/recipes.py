@@ -51,6 +51,8 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
         circuit: A categorical circuit, whose weights are replaced.
         x: Training images.
         seed: The seed of the random choices.
+    Returns:
+        Nothing. The circuit is changed in place.
     Example:
         >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2)
         >>> from pcnum.experiments.noflo.recipes import start_from_images

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -94,10 +95,11 @@ class Run(Job):
     def train(self, place: Place) -> "Trained":
         data = load_dataset(self.dataset)
 
-        def train(**more: Any) -> tuple[Circuit, pd.DataFrame]:
+        def train(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
             x = self.cut(data.train.x)
             circuit, options = self.start(x)
-            return circuit, fit(circuit, x, source=data.label, **options, **more)
+            options.update(checkpoint=checkpoint, device=place.device, progress=place.progress)
+            return circuit, fit(circuit, x, source=data.label, **options)
 
         return Trained(train_once(self.circuit_name, place, train), self.cut(data.test.x))
 

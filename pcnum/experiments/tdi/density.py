@@ -1,7 +1,8 @@
 """Dropout variance as an outlier score for a density circuit."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 import torch
@@ -31,10 +32,18 @@ class DensityScores(Pair):
     table: ClassVar[str] = "density-scores"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        def fit(**options: Any) -> tuple[Circuit, pd.DataFrame]:
+        def fit(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
             images = self.inlier_images("train")
             circuit = Circuit.random(pcnum.image_tree(28, 28), self.sums, seed=self.seed)
-            return circuit, pcnum.fit(circuit, images.x, epochs=self.max_epochs, seed=self.seed, **options)
+            return circuit, pcnum.fit(
+                circuit,
+                images.x,
+                epochs=self.max_epochs,
+                seed=self.seed,
+                checkpoint=checkpoint,
+                device=place.device,
+                progress=place.progress,
+            )
 
         circuit = train_once(
             f"image-{self.dataset}-{self.classes}-{self.sums}-{self.max_epochs}-{self.seed}", place, fit

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,12 +104,11 @@ class Classifier(Job):
         return images._replace(x=torch.from_numpy(np.array(grey)))
 
     def train(self, place: Place) -> "Trained":
-        def fit(**options: Any) -> tuple[Circuit, pd.DataFrame]:
+        def fit(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
             x, y, source = self.inlier_images("train")
             circuit = pcnum.rat_spn(x.shape[1:], self.classes, sums=self.sums, leaves=self.sums, seed=self.seed)
             circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
-            options |= RECIPES[one_of("recipe", self.recipe, RECIPES)]
-            options["batch_size"] = 50 if self.dataset == SAMPLE else 200
+            recipe = RECIPES[one_of("recipe", self.recipe, RECIPES)]
             return circuit, pcnum.fit_classifier(
                 circuit,
                 Trained(circuit).standardise(x),
@@ -119,7 +119,11 @@ class Classifier(Job):
                 validation=VALIDATION,
                 seed=self.seed,
                 source=source,
-                **options,
+                batch_size=50 if self.dataset == SAMPLE else 200,
+                checkpoint=checkpoint,
+                device=place.device,
+                progress=place.progress,
+                **recipe,
             )
 
         name = "-".join(map(str, self.model.values()))
@@ -139,12 +143,15 @@ class Trained:
         return x.to(torch.float32, copy=True).sub_(mean).div_(deviation)
 
     def estimators(self, x: Tensor, p: float, long_run: int = 0) -> dict[str, Callable[[], Posterior]]:
-        """Each method, in float32 with node masks and no dropout at the root. The long run has masks of its own."""
+        """Each method, with node masks and no dropout at the root. The long run has masks of its own.
+
+        All are in float32 but for the exact covariances, whose terms cancel too far in a Taylor expansion.
+        """
         circuit = self.circuit
 
         @cache
         def exact_moments() -> Any:
-            return pcnum.dropout_moments(circuit, x, p, MASKS, "exact", root=False, dtype=torch.float32)
+            return pcnum.dropout_moments(circuit, x, p, MASKS, "exact", root=False, dtype=torch.float64)
 
         def tdi() -> Posterior:
             moments = pcnum.dropout_moments(circuit, x, p, MASKS, "ignored", root=False, dtype=torch.float32)
