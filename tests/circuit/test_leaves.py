@@ -92,7 +92,9 @@ def test_draws_have_the_circuits_distribution():
     assert draws[:, 1].mean() == pytest.approx((shares * [MEANS[0, :, 0], MEANS[1, :, 1]]).sum(), abs=0.04)
 
 
-@each("trials, p", [(1, 0.5), (255, 1e-3), (65_535, 0.3), (40, 0.0), (40, 1.0), (1000, 1e-300), (9, 1 - 2**-50)])
+@pytest.mark.parametrize(
+    "trials, p", [(1, 0.5), (255, 1e-3), (65_535, 0.3), (40, 0.0), (40, 1.0), (1000, 1e-300), (9, 1 - 2**-50)]
+)
 def test_a_binomial_is_right_at_its_extremes(trials, p):
     circuit, x = single(pcnum.Binomials([0], trials, [[p]])), np.array([[0], [1], [trials // 3], [trials]])
     expected = stats.binom.logpmf(x[:, 0], trials, p)
@@ -137,7 +139,7 @@ def test_mixed_leaves_train_and_pass_the_audit():
     assert swapped.outcome == "failed"
 
 
-@each(
+@pytest.mark.parametrize(
     "make",
     [
         mixed,
@@ -187,7 +189,7 @@ def test_a_scheme_says_what_a_marginalised_leaf_is():
     assert best.item() == pytest.approx(mixed()(grid, MaxProduct(), F64).max().item())
 
 
-@each(
+@pytest.mark.parametrize(
     "leaves, message",
     [
         (pcnum.Binomials([0], 0, [[0.5]]), "trials must be a whole number from 1 to 65,535"),
