@@ -27,7 +27,10 @@ def as_arrays(circuit: Circuit, x: Any, **masks: Any) -> dict[str, Any]:
     arrays = {"x": values}
     for name, mask in masks.items():
         if isinstance(x, pd.DataFrame) and isinstance(mask, pd.DataFrame) and not x.index.equals(mask.index):
-            warn(f"x and `{name}` differ in their index. Their rows are paired in order, and not by the index")
+            warn(
+                f"x and `{name}` differ in their index. Their rows are paired in order, and not by the index",
+                DataWarning,
+            )
         if isinstance(mask, pd.DataFrame | pd.Series) and not is_numbering(list(map(str, mask.axes[-1]))):
             mask = _in_order(mask, name, columns or Columns(), circuit.variables)
         elif reordered and mask is not None and _tells_columns_apart(as_numpy(mask, name)):
