@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from circuits import SCHEMES, each
+from circuits import SCHEMES
 from scipy import stats
 from scipy.special import logsumexp
 
