@@ -52,7 +52,7 @@ def count_roundings(circuit: Circuit, per_leaf: int, per_sum: int) -> float:
     counts = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
     counts[: circuit.starts[1]] = per_leaf
     for start, layer in zip(circuit.starts[1:], circuit.layers, strict=False):
-        regions, terms, _ = layer.logits.shape
+        regions, terms = len(layer.child_regions), layer.logits.shape[1]
         inherited = counts[layer.child_regions].sum(-1).reshape(regions, -1).max(1)
         counts[start : start + regions] = inherited + per_sum + math.sqrt(terms) / 4 + terms * min(1, terms / 2**13)
     return float(counts.max())

@@ -34,7 +34,8 @@ def depth_scaling(steps: Sequence[int] = (2_000, 20_000), *, states: int = 2, pr
         A row for each kind of leaf, length and operation. `growth` is its `value` over that for the first length, and
         `expected` is what linear growth would make it.
     Example:
-        >>> table = pcnum.bench.depth_scaling([200, 2000])  # doctest: +SKIP
+        >>> pcnum.bench.depth_scaling([4], progress=False)["task"].unique().tolist()
+        ['categorical chain', 'gaussian chain']
     """
     lengths = [whole_number("steps", length, least=2) for length in steps]
     if not lengths:

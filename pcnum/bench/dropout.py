@@ -57,7 +57,8 @@ def dropout_speed(
         The table.
 
     Example:
-        >>> table = pcnum.bench.dropout_speed([5], images=256, memory=False)  # doctest: +SKIP
+        >>> pcnum.bench.dropout_speed([2], images=2, memory=False, progress=False)["contestant"][0]
+        'Monte Carlo'
     """
     target, train, rows = resolve_device(device, torch.device("cpu")), pcnum.load_dataset(DATASET).train, []
     images, repeats = whole_number("images", images, _FEWER, len(train.x)), whole_number("repeats", repeats)

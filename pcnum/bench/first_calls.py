@@ -42,7 +42,8 @@ def startup(
     Returns:
         A row for the empty cache, and one for the filled cache.
     Example:
-        >>> table = pcnum.bench.startup()  # doctest: +SKIP
+        >>> len(pcnum.bench.startup(components=2, image_shape=(2, 2), path="plain", progress=False))
+        2
     """
     check_entries([scheme], [path])
     batch_size = whole_number("batch_size", batch_size)

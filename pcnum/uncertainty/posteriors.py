@@ -53,7 +53,14 @@ class Posterior:
         return ~((self.mean >= 0) & (self.mean <= 1)).all(1)
 
     def clipped(self) -> Tensor:
-        """The mean as the TDI paper's code makes it a distribution: negative entries set to 0, then renormalised."""
+        """The mean as the TDI paper's code makes it a distribution: negative entries set to 0, then renormalised.
+
+        Returns:
+            A distribution over the classes for each input, [batch, classes].
+        Example:
+            >>> pcnum.Posterior(torch.tensor([[1.25, -0.25]]), torch.zeros(1, 2)).clipped().tolist()
+            [[1.0, 0.0]]
+        """
         kept = self.mean.relu()
         return kept / kept.sum(1, keepdim=True)
 
