@@ -57,7 +57,7 @@ def dropout_speed(
         The table.
 
     Example:
-        >>> pcnum.bench.dropout_speed([2], images=2, memory=False, progress=False)["contestant"][0]
+        >>> pcnum.bench.dropout_speed([2], images=16, memory=False, progress=False)["contestant"][0]
         'Monte Carlo'
     """
     target, train, rows = resolve_device(device, torch.device("cpu")), pcnum.load_dataset(DATASET).train, []
