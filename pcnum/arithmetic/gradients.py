@@ -110,9 +110,9 @@ class Query:
             roots.append(evaluator.traced_root(weights, codes))
         return torch.cat(roots)
 
-    def pullback(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
-        """`gradients`, which can be differentiated again."""
-        unit = 2.0**_HEADROOM if self.has_tiny_weights(logits) else 1.0
+    def pullback(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor], tiny: bool) -> list[Tensor | None]:
+        """`gradients`, which can be differentiated again. `tiny` is what `has_tiny_weights` says."""
+        unit = 2.0**_HEADROOM if tiny else 1.0
         if x is None:
             _, pull = torch.func.vjp(lambda tables: self.traced(None, tables), list(logits))[:2]
             return [None, *(gradient * unit for gradient in pull(upstream / unit)[0])]
@@ -145,8 +145,9 @@ class _LogLikelihood(torch.autograd.Function):
         with strict(query.circuit.device, tf32=query.tf32):
             if not torch.is_grad_enabled():
                 return None, *query.gradients(upstream, x, logits)
-            gradients = query.pullback(upstream, x, logits)
-        if query.far or query.has_tiny_weights(logits):
+            tiny = query.has_tiny_weights(logits)
+            gradients = query.pullback(upstream, x, logits, tiny)
+        if query.far or tiny:
             reason = _TOO_FAR if query.far else _TOO_SMALL
             gradients = [None if part is None else Undifferentiable.apply(part, reason) for part in gradients]
         return None, *gradients
@@ -157,7 +158,7 @@ class _LogLikelihood(torch.autograd.Function):
         query, (x, *logits) = ctx.query, ctx.saved_tensors
 
         def slope(upstream: Tensor) -> Any:
-            pairs = zip(query.pullback(upstream, x, logits), tangents, strict=True)
+            pairs = zip(query.pullback(upstream, x, logits, query.has_tiny_weights(logits)), tangents, strict=True)
             return sum((g * t).sum().double() for g, t in pairs if g is not None and t is not None)
 
         with strict(query.circuit.device, tf32=query.tf32):

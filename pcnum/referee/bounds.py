@@ -19,10 +19,10 @@ from pcnum.arithmetic.queries import POWER_OF_TWO, log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.leaves.base import U64
 from pcnum.referee.intervals import Interval
 
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
-_U64 = unit_roundoff(torch.float64)
 _NEVER = -1e100  # a logarithm below that of any value
 
 
@@ -74,7 +74,7 @@ class Bound(Scheme):
     def read(self, value: Interval) -> Tensor:
         bound = (value.up if self.upward else torch.maximum(value.up, value.down)) + value.drift
         if not isinstance(self.scheme, LogSumExp | EdgeLogSumExp):  # reading takes a logarithm in float64
-            bound = bound + 8 * _U64 * (value.true.abs() + value.top.abs() + bound + 1)
+            bound = bound + 8 * U64 * (value.true.abs() + value.top.abs() + bound + 1)
         return bound.nan_to_num(math.inf, math.inf).masked_fill(value.true == -math.inf, 0)
 
 
@@ -110,10 +110,10 @@ class _LogSumExp(_LogDomain):
 
 class _EdgeLogSumExp(_LogDomain):
     def leaf(self, stored: Tensor) -> Interval:
-        return self.rounded(Interval.at(stored.log()).logarithmic(FUNCTION * _U64))
+        return self.rounded(Interval.at(stored.log()).logarithmic(FUNCTION * U64))
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
-        terms, edge = weights.shape[-1], _gamma(3, self.u) + FUNCTION * _U64
+        terms, edge = weights.shape[-1], _gamma(3, self.u) + FUNCTION * U64
         rest = edge * (math.log(terms) + 2 * value.top.relu()) + FUNCTION * self.u * math.log(terms)
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
@@ -155,7 +155,7 @@ class _Linear(Bound):
         return self.rescaled(self.stored(self.exponential(log_density)), 0, 0)
 
     def exponential(self, log_density: Tensor) -> Interval:
-        return self.density(log_density).relative(FUNCTION * _U64)
+        return self.density(log_density).relative(FUNCTION * U64)
 
     def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
         """A partition's values, once its scale, of at least `least`, gives way to one of at most `common`."""
@@ -188,8 +188,8 @@ class _Scaled(_Linear):
         return value.absolute(self.eta(self.dtype) + value.top, 0)
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
-        value = self.exponential(log_density).logarithmic(4 * _U64)
-        of_scale = 4 * _U64 * value.top.abs()  # the error of taking it out
+        value = self.exponential(log_density).logarithmic(4 * U64)
+        of_scale = 4 * U64 * value.top.abs()  # the error of taking it out
         value = value.widened(of_scale, of_scale).relative(2 * self.u)
         value = self.added_scales(value, value.bottom, value.top)
         return value.absolute(self.eta(self.dtype) + math.log(2) + value.top)
@@ -227,14 +227,14 @@ class _ExtendedRange(Bound):
 
     def exponents(self, value: Interval) -> Interval:
         """Past 2**53, float64 rounds an exponent too."""
-        error = torch.where(value.true.abs() > 2**50, 4 * _U64 * value.true.abs(), 0)
+        error = torch.where(value.true.abs() > 2**50, 4 * U64 * value.true.abs(), 0)
         return value.widened(error, error)
 
     def leaf(self, stored: Tensor) -> Interval:
         return Interval.at(stored.log()).relative(2 * self.u)
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
-        return self.density(log_density).logarithmic(4 * _U64).relative((FUNCTION + 1) * _U64).relative(2 * self.u)
+        return self.density(log_density).logarithmic(4 * U64).relative((FUNCTION + 1) * U64).relative(2 * self.u)
 
     def product(self, children: Sequence[Interval]) -> Interval:
         return reduce(lambda a, b: self.exponents(a.times(b).relative(self.u)), children)

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from pcnum.arithmetic.plain import PlainEvaluator, block_size, read_root, walk_from_weights
 from pcnum.arithmetic.schemes import NoFlo, Scheme
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
 from pcnum.circuit.limits import one_of, positive_number, share
@@ -20,7 +21,7 @@ from pcnum.io.files import StrPath
 from pcnum.training.adam import Adam
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.loop import train
-from pcnum.training.plan import Plan, batches
+from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser
 from pcnum.training.steppers import accumulate_gradients, training_weights
 from pcnum.uncertainty.masks import MASKS, draw_mask
@@ -168,7 +169,7 @@ class _CrossEntropy:
         error = loss = math.nan
         if len(rows):
             evaluator = PlainEvaluator(plan.circuit, plan.scheme, plan.dtype)
-            blocks = [evaluator.root(plan.evidence.codes(block)) for block in batches(rows, evaluator.block)]
+            blocks = [evaluator.root(plan.evidence.codes(block)) for block in row_blocks(rows, evaluator.block)]
             heads = torch.cat(blocks).cpu()
             if not heads.amax(1).isfinite().all():
                 raise NotFinite("validation", find_cause(plan, rows))

@@ -7,9 +7,9 @@ import torch
 
 from pcnum.arithmetic.plain import block_size, walk_from_weights
 from pcnum.arithmetic.precision import dtype_name
-from pcnum.arithmetic.trusted import ExtendedEvaluator
+from pcnum.arithmetic.trusted import ExtendedEvaluator, row_blocks
 from pcnum.circuit.circuit import Circuit
-from pcnum.training.plan import Plan, batches
+from pcnum.training.plan import Plan
 from pcnum.training.steppers import training_weights
 
 
@@ -46,7 +46,7 @@ def find_cause(plan: Plan, rows: np.ndarray) -> str:
     if invalid is not None:
         return f"an update by {who} left weights in layer {invalid} that are not finite"
     weights = training_weights(circuit, scheme, dtype)
-    for block in batches(rows, block_size(circuit, scheme)):
+    for block in row_blocks(rows, block_size(circuit, scheme)):
         codes = plan.evidence.codes(block)
         layers = [scheme.read(value) for value in walk_from_weights(circuit, scheme, dtype, weights, codes)]
         failed = (~layers[-1][0].isfinite().all(1)).nonzero()

@@ -10,6 +10,7 @@ import torch
 from pcnum.arithmetic.paths import check_path, choose_evaluator
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import NoFlo, Scheme
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import positive_number, whole_number
 from pcnum.io.files import StrPath
@@ -18,7 +19,7 @@ from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
 from pcnum.training.loop import train
-from pcnum.training.plan import Plan, batches
+from pcnum.training.plan import Plan
 from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
 from pcnum.training.state import Optimiser
 from pcnum.training.steppers import Stepper, choose_stepper
@@ -142,7 +143,7 @@ class _Likelihood:
     def _bpd(self, rows: np.ndarray, stage: str) -> float:
         plan = self.plan
         evaluator = choose_evaluator(plan.circuit, plan.scheme, plan.dtype, self.path)
-        blocks = [evaluator.root(plan.evidence.codes(block)) for block in batches(rows, evaluator.block)]
+        blocks = [evaluator.root(plan.evidence.codes(block)) for block in row_blocks(rows, evaluator.block)]
         log_p = torch.cat(blocks)[:, 0].cpu()
         if not log_p.isfinite().all():
             raise NotFinite(stage, find_cause(plan, rows[~log_p.isfinite().numpy()]))
@@ -158,7 +159,7 @@ def _choose_optimiser(
         adam = Adam.start(circuit, lr)
         return adam, choose_stepper(circuit, plan.scheme, plan.dtype, adam, path)
     counter = choose_counter(circuit, plan.scheme, plan.dtype, path)
-    frequencies = category_frequencies(plan.evidence, batches(plan.train_rows, 1024))
+    frequencies = category_frequencies(plan.evidence, row_blocks(plan.train_rows, 1024))
     spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
     if em is None:
         assert spread is not None

@@ -14,6 +14,7 @@ from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.precision import dtype_name, strict
 from pcnum.arithmetic.schemes import EdgeLogSumExp
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import require_memory
 from pcnum.circuit.notices import warn
@@ -21,7 +22,7 @@ from pcnum.referee.losses import warn_of_losses
 from pcnum.training.collapse import warn_of_collapse
 from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
 from pcnum.training.placement import bytes_to_place, placed
-from pcnum.training.plan import Plan, batches
+from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser, Run, weights_file
 from pcnum.training.steppers import training_weights
 
@@ -93,7 +94,7 @@ def _train_epoch(plan: Plan, objective: Objective, epoch: int, bar: tqdm) -> dic
     began, total = time.perf_counter(), 0.0
     rng = np.random.default_rng([plan.seed, epoch])
     objective.start_epoch()
-    for rows in batches(rng.permutation(plan.train_rows), plan.batch_size):
+    for rows in row_blocks(rng.permutation(plan.train_rows), plan.batch_size):
         total += objective.step(rows, rng) * len(rows)
         bar.update()
     if invalid_layer(plan.circuit) is not None:  # by the last update, which no further step has tried

@@ -80,10 +80,6 @@ def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np
     return order[held_out:], order[:held_out]
 
 
-def batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(rows, range(size, len(rows), size))
-
-
 def _check_trainable(circuit: Circuit) -> None:
     if any(p.dtype not in (torch.float32, torch.float64) for p in circuit.parameters()):
         raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")

@@ -1,5 +1,6 @@
 """Sharing each leaf's counts between neighbouring categories, such as grey levels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,7 +83,7 @@ class Spreader:
         return torch.cat([band @ counts[:, columns] for band, columns in self.bands], 1)
 
 
-def category_frequencies(evidence: Evidence, batches: list[np.ndarray]) -> Tensor:
+def category_frequencies(evidence: Evidence, batches: Iterable[np.ndarray]) -> Tensor:
     """Each category's share of the observed values in the batches of rows, with one more count for each."""
     counts = torch.ones(evidence.categories, dtype=torch.float64, device="cpu")
     for rows in batches:

@@ -41,11 +41,10 @@ class ExtendedArithmetic(FactoredProducts):
 
     def __init__(self, circuit: Circuit, arithmetic: Treatment | LogMoments) -> None:
         self.circuit, self.arithmetic, self.evaluator = circuit, arithmetic, ExtendedEvaluator(circuit)
-        self.leaf_weights = circuit.leaves.weights()
 
     def root(self, codes: Tensor, spread: Tensor | None) -> ExtendedMoments:
         """The heads' moments, from the inputs and the leaves' log(1 + R)."""
-        mantissa, exponent = self.evaluator.leaves(self.leaf_weights, codes)
+        mantissa, exponent = self.evaluator.leaves(self.evaluator.stored[0], codes)
         spread = self.arithmetic.independent(torch.zeros_like(mantissa) if spread is None else spread)
         leaves = ExtendedMoments(mantissa, pad(exponent, (1, 0)), spread)  # a digit to spare, for `_power_of_two`
         layers = zip(self.evaluator.stored[1:], self.arithmetic.dropout.rates(self.circuit), strict=True)

@@ -38,7 +38,7 @@ class HeadMoments:
         self, circuit: Circuit, evidence: Evidence, arithmetic: Treatment | LogMoments, relative_leaf_variance: Any
     ) -> None:
         self.circuit, self.evidence, self.arithmetic, self.rounding = circuit, evidence, arithmetic, Rounding(circuit)
-        self.prior, count = LeafPrior(circuit, evidence, relative_leaf_variance), len(evidence)
+        self.prior, count = LeafPrior(circuit, relative_leaf_variance), len(evidence)
         require_memory(8 * count * circuit.heads**2, f"the covariances of {count:,} inputs", circuit.device)
         self.log_mean = torch.empty(count, circuit.heads, dtype=torch.float64, device=circuit.device)
         self.spread = self.log_mean.new_empty(count, circuit.heads, circuit.heads)
@@ -113,8 +113,8 @@ class HeadMoments:
 class LeafPrior:
     """A checked `relative_leaf_variance`."""
 
-    def __init__(self, circuit: Circuit, evidence: Evidence, relative_variance: Any) -> None:
-        self.circuit, self.evidence = circuit, evidence
+    def __init__(self, circuit: Circuit, relative_variance: Any) -> None:
+        self.circuit = circuit
         given, shape = as_numpy(relative_variance, "relative_leaf_variance"), circuit.leaves.logits.shape[::2]
         if given.shape not in ((), shape):
             raise ValueError(
