@@ -10,6 +10,7 @@ from torch import Tensor
 
 import pcnum
 from pcnum.experiments.sweep import Place
+from pcnum.experiments.tdi.recipes import VALIDATION
 from pcnum.experiments.tdi.run import (
     LOGNORMAL,
     LONG_RUN,
@@ -20,7 +21,6 @@ from pcnum.experiments.tdi.run import (
     PLAIN,
     TDI,
     TDI_EXACT,
-    VALIDATION,
     Classifier,
     Images,
 )

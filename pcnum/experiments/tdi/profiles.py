@@ -13,7 +13,8 @@ from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
 from pcnum.experiments.sweep import Job
 from pcnum.experiments.tdi.density import DensityScores
 from pcnum.experiments.tdi.outliers import Accuracy, Choice, Outliers
-from pcnum.experiments.tdi.run import HELD_OUT, VALIDATION, Classifier
+from pcnum.experiments.tdi.recipes import VALIDATION
+from pcnum.experiments.tdi.run import HELD_OUT, Classifier
 from pcnum.experiments.tdi.shift import ROTATION, SHIFTS, Shift
 from pcnum.experiments.tdi.workings import Bounds, Convergence, Passes, Rounding, Speed
 

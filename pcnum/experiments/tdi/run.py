@@ -13,20 +13,18 @@ from torch import Tensor
 
 import pcnum
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import SAMPLE
 from pcnum.datasets.photos import PHOTOS, load_photos
 from pcnum.experiments.sweep import Job, Place, train_once
+from pcnum.experiments.tdi.recipes import prepare
 from pcnum.uncertainty.posteriors import Posterior
 
 HELD_OUT = "held-out classes"  # as outliers: the data set's own images of the classes that were not trained on
 MASKS = "node"
 PASSES = 100  # of Monte Carlo dropout
-VALIDATION = 0.05
 PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance", "log-normal", "ours"
 MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
 METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
-RECIPES: dict[str, dict[str, Any]] = {"ours": {}, "authors": {"lr": 1e-3, "leaf_lr": 1e-3, "anneal": False}}
 
 
 class Images(NamedTuple):
@@ -106,24 +104,19 @@ class Classifier(Job):
     def train(self, place: Place) -> "Trained":
         def fit(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
             x, y, source = self.inlier_images("train")
-            circuit = pcnum.rat_spn(x.shape[1:], self.classes, sums=self.sums, leaves=self.sums, seed=self.seed)
+            circuit, options = prepare(self.recipe, x.shape[1:], self.classes, self.sums, self.train_p, self.seed)
             circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
-            recipe = RECIPES[one_of("recipe", self.recipe, RECIPES)]
             return circuit, pcnum.fit_classifier(
                 circuit,
                 Trained(circuit).standardise(x),
                 y,
-                p=self.train_p,
-                masks=MASKS,
                 epochs=self.max_epochs,
-                validation=VALIDATION,
-                seed=self.seed,
                 source=source,
                 batch_size=50 if self.dataset == SAMPLE else 200,
                 checkpoint=checkpoint,
                 device=place.device,
                 progress=place.progress,
-                **recipe,
+                **options,
             )
 
         name = "-".join(map(str, self.model.values()))
