@@ -6,7 +6,7 @@ import subprocess
 import traceback
 from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -43,6 +43,7 @@ class Place:
         work: The folder for checkpoints and trained circuits.
         device: The device that trains and evaluates.
         progress: Whether to show progress bars.
+        circuit: A trained circuit, which a job then takes in place of training its own.
     Example:
         >>> from pathlib import Path
         >>> from pcnum.experiments.sweep import Place
@@ -53,6 +54,7 @@ class Place:
     work: Path
     device: str = "cpu"
     progress: bool = True
+    circuit: Circuit | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,8 @@ def perform(job: Job, place: Place) -> Tables:
 def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()) -> None:
     """Add the rows, before those of the `later` jobs. Any that the job has there come from a try that was killed."""
     with FileLock(Path(results) / ".lock"):
-        for name in sorted(tables, key=lambda name: name == job.table):  # the table that marks the end is last
+        last = getattr(job, "table", "")  # it marks the job as finished
+        for name in sorted(tables, key=lambda name: name == last):
             new = pd.DataFrame(job.settings, index=tables[name].index).join(tables[name])
             old = job.upgrade(read_table(results, name))
             old = old[~job.matches(old)]
@@ -206,6 +209,8 @@ def train_once(name: str, place: Place, fit: Callable[[Path], tuple[Circuit, pd.
     `fit` takes the checkpoint's path, and returns the circuit and its history. The history and the origin go into
     the circuit's notes.
     """
+    if place.circuit is not None:
+        return place.circuit.on(place.device)
     file, checkpoint = place.work / f"{name}.safetensors", place.work / f"{name}.checkpoint"
     with FileLock(place.work / "locks" / file.name):
         if not file.exists():

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from PIL import Image
 
 from pcnum.io.files import StrPath, atomic
 
@@ -41,6 +42,8 @@ _OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
 HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
+_NOTEBOOK_DPI = 90
+_WIDEST_PAIR = 17  # inches
 
 
 class NothingToDraw(ValueError):
@@ -55,9 +58,43 @@ class Picture(Figure):
     """A figure that a notebook can show without pyplot."""
 
     def _repr_png_(self) -> bytes:
+        return _png(self)
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=_NOTEBOOK_DPI)
+    return buffer.getvalue()
+
+
+class SideBySide:
+    """Two figures as one picture for a notebook. If they are too wide to read so, the second goes under the first.
+
+    A line of text may stand in for a figure.
+    """
+
+    def __init__(self, first: Figure | str, second: Figure | str) -> None:
+        self.figures = [_notice(side) if isinstance(side, str) else side for side in (first, second)]
+        one, two = (Image.open(io.BytesIO(_png(figure))) for figure in self.figures)
+        x, y = (one.width + 20, 0) if one.width + two.width <= _WIDEST_PAIR * _NOTEBOOK_DPI else (0, one.height + 20)
+        both = Image.new("RGB", (max(one.width, x + two.width), max(one.height, y + two.height)), "white")
+        both.paste(one, (0, 0))
+        both.paste(two, (x, y))
         buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=90)
-        return buffer.getvalue()
+        both.save(buffer, format="png")
+        self.png = buffer.getvalue()
+
+    def __repr__(self) -> str:
+        return " | ".join(figure.get_suptitle().strip() for figure in self.figures)
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+def _notice(text: str) -> Figure:
+    figure = Picture((5, 0.5))
+    figure.suptitle(literal(text), fontweight="bold", y=0.85)
+    return figure
 
 
 def style(scheme: object) -> dict[str, Any]:
@@ -112,6 +149,15 @@ def _origin(table: pd.DataFrame) -> str:
         if column in table:
             parts.append(" / ".join(form.format(value) for value in table[column].dropna().unique()))
     return "; ".join(parts)
+
+
+def stacked_panels(table: pd.DataFrame, title: str, heights: Sequence[float]) -> tuple[Figure, list[Axes]]:
+    """Like `panels`, but one under another, each with its own height in inches, and room for a title and an axis."""
+    figure, axes = panels(table, title, 1, (8, sum(heights) / len(heights) + 0.6), rows=len(heights))
+    grid = axes[0].get_gridspec()
+    assert grid is not None
+    grid.set_height_ratios(heights)
+    return figure, axes
 
 
 def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any) -> None:

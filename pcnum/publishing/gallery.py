@@ -11,10 +11,10 @@ from pcnum import plots
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.structures import IMAGE_TREES, image_tree, table_tree
 from pcnum.experiments.noflo.cost import fit_cost_model
-from pcnum.experiments.noflo.paper import prefer_normal
 from pcnum.experiments.sweep import read_table
 from pcnum.io.files import StrPath
 from pcnum.plots import moments, outliers
+from pcnum.plots.density import usual_curves
 from pcnum.plots.style import NothingToDraw, literal
 
 
@@ -25,12 +25,6 @@ def _small_circuit() -> Figure:
 def _trees() -> Figure:
     trees = {kind: image_tree(1, 8, kind) for kind in IMAGE_TREES} | {"neighbor, odd": image_tree(1, 7)}
     return plots.partition_trees({name: Circuit.random(tree, 1, 2) for name, tree in trees.items()})
-
-
-def _curves(table: pd.DataFrame) -> Figure:
-    usual = table.query("tree == 'neighbor' and seed == 0 and (recipe == 'em' or lr == 0.05)")
-    usual = prefer_normal(usual.query("components == components.min()"), ["dataset", "recipe"])
-    return plots.curves(usual.sort_values("dataset", ascending=False, kind="stable"))
 
 
 def _last_device(table: pd.DataFrame) -> pd.DataFrame:
@@ -50,7 +44,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "density": ("density", plots.density_cells),
     "mislabelled-trees": ("density", plots.tree_evidence),
     "recipes": ("density", plots.recipes),
-    "curves": ("curves", _curves),
+    "curves": ("curves", usual_curves),
     "samples": ("samples", plots.samples),
     "figure-4-float32": ("ablation", plots.ablation),
     "figure-4-float64": ("ablation", partial(plots.ablation, dtype="float64")),
