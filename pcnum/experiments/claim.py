@@ -164,6 +164,16 @@ def overall(verdicts: Iterable[str]) -> str:
     return PARTLY if found & {REPRODUCED, PARTLY} else NOT_REPRODUCED
 
 
+def marked(verdict: str) -> str:
+    """A verdict in Markdown."""
+    return verdict if verdict == NOT_RUN else f"**{verdict}**"
+
+
+def count(number: int, thing: str, things: str = "") -> str:
+    """Such as "1 seed" or "3 seeds"."""
+    return f"{number:,} {thing if number == 1 else things or thing + 's'}"
+
+
 def select(table: pd.DataFrame, query: str) -> pd.DataFrame:
     """`table.query`, for a table that may be empty and so have no columns."""
     return table if table.empty else table.query(query)

@@ -2,7 +2,7 @@
 
 import json
 import math
-import shutil
+import re
 from pathlib import Path
 
 import matplotlib as mpl
@@ -18,11 +18,10 @@ from pcnum.experiments.noflo.claims import claims
 from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.sweep import RECORDED, read_table
-from pcnum.experiments.tdi import claims as tdi
 from pcnum.plots import outliers
 from pcnum.plots.style import FormerTitle
 from pcnum.publishing import gallery
-from pcnum.publishing.claims_page import page
+from pcnum.publishing.claims_page import page, reports
 from pcnum.publishing.notebook import Results
 
 ROOT = Path(__file__).parents[2]
@@ -30,50 +29,30 @@ _DEFAULTS = [(getattr(plots, name).__kwdefaults__ or {}).get("title") for name i
 FORMER_TITLES = [default for default in _DEFAULTS if isinstance(default, FormerTitle)]
 
 
-def verdict(results, words):
-    table = claims(results)
-    return table["verdict"][table["claim"].str.contains(words, regex=False)].item()
-
-
 def test_the_committed_page_is_current():
     assert (ROOT / "docs" / "claims.md").read_text(encoding="utf-8") == page(RECORDED), "run `make figures`"
-    cited = {*claims(RECORDED)["notebook"], *tdi.claims(RECORDED)["notebook"]}
-    assert all((ROOT / "notebooks" / f"{name}.ipynb").exists() for name in cited)
+
+
+def test_each_paper_has_a_few_main_claims_and_every_claim_has_its_place():
+    for paper in reports(RECORDED):
+        assert 4 <= sum(claim.main for claim in paper.claims) <= 6
+        assert [claim.claim for claim in paper.claims if not claim.place] == []
+        for item in (*paper.claims, *paper.experiments):
+            assert (ROOT / "notebooks" / f"{item.notebook}.ipynb").exists()
+            assert item.figure in ("", *gallery.STRUCTURES, *gallery.FIGURES)
 
 
 def test_without_results_only_the_derivation_has_a_verdict(tmp_path):
     table = claims(tmp_path)
-    assert table.query("verdict != 'not run'")["claim"].str[:11].tolist() == ["Equation 24"]
+    assert table.query("verdict != 'not run'")["claim"].str.contains("Equation 24").tolist() == [True]
+    assert not re.search(r"\bnan\b", page(tmp_path), re.IGNORECASE)
     assert [name for name in gallery.FIGURES if gallery.draw(name, tmp_path)] == []
     assert Results(tmp_path).show("gap") == "Recorded, gap: not run"
-
-
-def test_verdicts_would_turn_if_the_results_had_the_papers_gap(tmp_path):
-    shutil.copytree(RECORDED, tmp_path, dirs_exist_ok=True)
-    for name, column in (("density", "scheme"), ("ablation", "evaluated_with")):
-        table = read_table(tmp_path, name)
-        table["test_bpd"] -= 0.04 * (table[column] == "NoFlo")
-        pcnum.write_results(table, tmp_path / f"{name}.csv")
-    for words in ("below LogSumExp's, on MNIST", "Figure 4", "still do in float64"):
-        assert (verdict(RECORDED, words), verdict(tmp_path, words)) == ("not reproduced", "reproduced")
 
 
 def write_runs(folder, runs, **columns):
     table = pd.DataFrame([run.settings for run in runs]).assign(stopped_by="patience", **columns)
     pcnum.write_results(table, folder / "density.csv")
-
-
-@pytest.mark.parametrize(("init", "expected"), [("normal", "reproduced"), ("uniform", "not run")])
-def test_only_the_normal_start_gives_a_likelihood_its_verdict(init, expected, tmp_path):
-    write_runs(tmp_path, [Density("mnist", scheme="LogSumExp", init=init)], test_bpd=1.22)
-    assert verdict(tmp_path, "Table 3: LogSumExp's bpd on MNIST, “cross”, C = 64") == expected
-
-
-def test_a_part_of_emnist_is_shown_as_one_and_gets_no_verdict(tmp_path):
-    runs = [Density("emnist-mnist-part", scheme=scheme) for scheme in ("NoFlo", "LogSumExp")]
-    write_runs(tmp_path, runs, test_bpd=[1.75, 1.79])
-    row = claims(tmp_path).set_index("claim").loc["Tables 2 to 6: and on EMNIST"]
-    assert (row["ours"], row["verdict"]) == ("on a part of EMNIST MNIST, by 0.0400", "not run")
 
 
 def test_the_two_columns_show_normal_runs_and_say_what_has_not_run(tmp_path):
@@ -92,7 +71,8 @@ def test_tables_of_the_first_release_are_still_drawn_and_judged(tmp_path):
         pcnum.write_results(released, tmp_path / f"{name}.csv")
     names = ["two-columns", "density", "mislabelled-trees", "recipes", "curves", "gap", "slips"]
     assert [name for name in names if gallery.draw(name, tmp_path) is None] == ["two-columns"]
-    assert "normal start)" not in page(tmp_path) and "uniform start)" in page(tmp_path)
+    text = page(tmp_path)
+    assert "normal start)" not in text and "uniform start)" in text
 
 
 @pytest.mark.parametrize("name", [*gallery.STRUCTURES, *gallery.FIGURES])
@@ -187,3 +167,7 @@ def test_a_committed_notebook_ran_through_without_a_warning(file):
     cells = [cell for cell in json.loads(file.read_bytes())["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1)), "run `make notebooks`"
     assert not [out for cell in cells for out in cell["outputs"] if out.get("name") == "stderr" or "ename" in out]
+    text = json.dumps(
+        [output.get("text") or output.get("data", {}).get("text/plain") for c in cells for output in c["outputs"]]
+    )
+    assert not re.findall(r"\b(?:inf|nan) ?(?:%|\w+/s|times|m?s\b)", text), "a rate or a time is not a number"

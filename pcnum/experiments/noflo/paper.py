@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pcnum.experiments.claim import NOT_RUN
+from pcnum.experiments.claim import INCONCLUSIVE, NOT_REPRODUCED, NOT_RUN, REPRODUCED
 from pcnum.experiments.noflo.run import with_init
 from pcnum.experiments.noflo.slips import SUSPECT
 
@@ -49,8 +49,9 @@ def comparable(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
     `cut_at` is that limit if it ended the run, and 0 if patience did.
     """
     settings = ["recipe", "smoothing", "pixels", "categories", "dtype", "seed", "max_epochs", "init"]
-    runs = with_init(density).reindex(columns=[*CELL, *settings, "test_bpd", "slip_bpd", "stopped_by"])
-    runs = runs.query("recipe == @recipe and (recipe == 'em' or smoothing == 0)")
+    scores = ["test_bpd", "correct_bpd", "slip_bpd"]
+    runs = with_init(density).reindex(columns=[*CELL, *settings, *scores, "stopped_by"])
+    runs = runs.query("recipe == @recipe and (recipe != 'paper' or smoothing == 0)")
     runs = runs.query("pixels == '28x28' and categories == 256 and dtype == 'float32'")
     longest = runs.groupby([*CELL, "smoothing", "init"])["max_epochs"].transform("max")
     runs = runs[runs["max_epochs"] == longest].astype(paper_tables()[CELL].dtypes)
@@ -64,6 +65,13 @@ def our_gaps(density: pd.DataFrame) -> pd.DataFrame:
     pairs = noflo.merge(logsumexp, on=[*PAIR, "seed", "init"], suffixes=("_noflo", "_logsumexp"))
     pairs["ours"] = pairs["test_bpd_logsumexp"] - pairs["test_bpd_noflo"]
     return paper_gaps().merge(pairs[[*PAIR, "seed", "init", "ours"]])
+
+
+def seeds_spread(density: pd.DataFrame) -> float:
+    """The largest difference in bpd between two seeds of one cell and start. It is NaN until a cell has two."""
+    runs = comparable(density).query("cut_at == 0").merge(paper_tables()[CELL])
+    cells = runs.groupby([*CELL, "init"])["test_bpd"].agg(["min", "max", "size"]).query("size > 1")
+    return float((cells["max"] - cells["min"]).max())
 
 
 def summarise(density: pd.DataFrame, recipe: str = "paper") -> pd.DataFrame:
@@ -92,6 +100,21 @@ def beside_the_paper(density: pd.DataFrame) -> pd.DataFrame:
     """Every cell of Tables 2 to 6 with ours: from the normal start, or else from the uniform one, labelled as such."""
     cells = paper_tables().merge(prefer_normal(summarise(density), CELL), "left", on=CELL)
     return cells.assign(ours=cells.apply(in_words, axis=1))
+
+
+def cell_verdicts(density: pd.DataFrame) -> pd.DataFrame:
+    """`beside_the_paper` with a `verdict`, which only a run from the normal start that was not cut short can give."""
+    cells, spread = beside_the_paper(density), seeds_spread(density)
+
+    def verdict(cell: pd.Series) -> str:
+        if cell["init"] != "normal" or cell["cut_at"] != 0:
+            return NOT_RUN
+        beyond_rounding = abs(cell["bpd"] - cell["paper_bpd"]) - ROUNDING
+        if beyond_rounding <= 0:
+            return REPRODUCED
+        return NOT_REPRODUCED if beyond_rounding > spread else INCONCLUSIVE
+
+    return cells.assign(verdict=cells.apply(verdict, axis=1))
 
 
 def slip_table(density: pd.DataFrame) -> pd.DataFrame:
