@@ -9,6 +9,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 from scipy.optimize import nnls
 
 from pcnum.arithmetic.precision import strict
@@ -27,6 +28,8 @@ from pcnum.referee.timing import race
 BATCH = BATCH_SIZES["paper"]
 STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
 TERMS = ["steps", "bytes", "flops", "values"]
+_RATES = {"bytes": "GB/s", "flops": "GFLOP/s", "values": "billion values a second"}
+_SIGNIFICANCE = 0.01
 
 
 def _workload(components: int, place: Place) -> Workload:
@@ -120,7 +123,7 @@ def fit_cost_model(cost: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
     Returns:
         The table with each row's `model_ms`, relative `miss` and `paper_ms`, and the prices in seconds. `paper_ms` is
         Equation 24 for every image, times the one factor that suits the same rows best, since clock cycles are not
-        seconds.
+        seconds. A price can be 0, or little but noise, so show them with `price_table`.
     Example:
         >>> from pcnum.experiments.noflo.cost import fit_cost_model
         >>> from pcnum.publishing.notebook import Results
@@ -128,16 +131,55 @@ def fit_cost_model(cost: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
         >>> prices.index.tolist()
         ['steps', 'bytes', 'flops', 'values']
     """
-    work = np.array([work_in_a_step(c, batch) for c, batch in zip(cost["components"], cost["batch"], strict=True)])
+    work = _work(cost)
     paper = np.polyval(cycles(paper_operations()).loc["NoFlo, as printed"], cost["components"]) * cost["batch"]
     fitted, seconds = (cost["role"] == "fitted").to_numpy(), cost["step_ms"].to_numpy() / 1e3
     if fitted.sum() < len(TERMS):
         raise ValueError(f"{len(TERMS)} prices need as many fitted rows, and the table has {fitted.sum()}")
-
-    def price(terms: np.ndarray) -> np.ndarray:
-        relative = (terms / seconds[:, None])[fitted]
-        return nnls(relative / relative.max(0), np.ones(len(relative)))[0] / relative.max(0)
-
-    prices, paper_work = price(work), paper.to_numpy(float)[:, None]
-    table = cost.assign(model_ms=1e3 * work @ prices, paper_ms=1e3 * paper_work @ price(paper_work))
+    paper_work = paper.to_numpy(float)[:, None]
+    prices, factor = (_fit(terms[fitted], seconds[fitted])[0] for terms in (work, paper_work))
+    table = cost.assign(model_ms=1e3 * work @ prices, paper_ms=1e3 * paper_work @ factor)
     return table.assign(miss=table["model_ms"] / table["step_ms"] - 1), pd.Series(prices, TERMS)
+
+
+def price_table(cost: pd.DataFrame) -> pd.DataFrame:
+    """Say what each term of the cost model comes to, where the measured steps determine that.
+
+    The terms grow together, and arithmetic can hide behind the wait for memory. The fit may then give a term a price
+    near 0, whose inverse is no rate of any machine. So a term gets a figure only if the fit is significantly worse
+    without it, by an F-test at the 1% level.
+
+    Args:
+        cost: The rows of the result table `cost` for one device.
+    Returns:
+        A row for each of the `TERMS`. `largest_share` is the most that it takes of any fitted step, and `amounts_to`
+        is text, such as "47 GB/s" or "not determined by these timings".
+    Example:
+        >>> from pcnum.experiments.noflo.cost import price_table
+        >>> from pcnum.publishing.notebook import Results
+        >>> price_table(Results()["cost"].query("device == 'cpu'"))["term"].tolist()
+        ['steps', 'bytes', 'flops', 'values']
+    """
+    prices, fitted = fit_cost_model(cost)[1].to_numpy(), cost[cost["role"] == "fitted"]
+    work, seconds = _work(fitted), fitted["step_ms"].to_numpy() / 1e3
+    squares, freedom = _fit(work, seconds)[1], len(fitted) - len(TERMS)
+    noise = max(squares / freedom, np.finfo(float).eps) if freedom else math.inf
+    rows = []
+    for number, (term, price) in enumerate(zip(TERMS, prices, strict=True)):
+        worsening = _fit(np.delete(work, number, axis=1), seconds)[1] - squares
+        text = "not determined by these timings"
+        if freedom and worsening > noise * stats.f.isf(_SIGNIFICANCE, 1, freedom):
+            text = f"{1e-9 / price:.3g} {_RATES[term]}" if term in _RATES else f"{1e3 * price:.3g} ms a step"
+        rows.append((term, (work[:, number] * price / (work @ prices)).max(), text))
+    return pd.DataFrame(rows, columns=["term", "largest_share", "amounts_to"])
+
+
+def _work(cost: pd.DataFrame) -> np.ndarray:
+    return np.array([work_in_a_step(c, batch) for c, batch in zip(cost["components"], cost["batch"], strict=True)])
+
+
+def _fit(terms: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, float]:
+    """The prices, and the sum of the squared relative errors that they leave."""
+    relative = terms / seconds[:, None]
+    scaled, residual = nnls(relative / relative.max(0), np.ones(len(relative)))
+    return scaled / relative.max(0), residual**2
