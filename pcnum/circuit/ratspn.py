@@ -8,7 +8,7 @@ import torch
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.hardware import default_device
-from pcnum.circuit.limits import MAX_SEED, MAX_VARIABLES, require_memory, whole_number
+from pcnum.circuit.limits import MAX_SEED, MAX_VARIABLES, one_of, require_memory, whole_number
 from pcnum.circuit.structures import Tree
 
 _SPREAD_OF_MEANS, _FIRST_VARIANCE = 0.3, 0.95  # from wider means or narrower leaves, training stalls
@@ -51,8 +51,9 @@ def rat_spn(
     leaves: int = 20,
     variance_range: tuple[float, float] = (0.1, 1.0),
     seed: int = 0,
+    init: str = "narrow",
 ) -> Circuit:
-    """Make an untrained float32 RAT-SPN for standardised inputs. The defaults are those of the TDI paper's code.
+    """Make an untrained float32 RAT-SPN for standardised inputs. The default sizes are the TDI paper's.
 
     Args:
         shape: The number of variables, or the shape of one input.
@@ -63,6 +64,9 @@ def rat_spn(
         leaves: The number of Gaussians in each leaf region.
         variance_range: The variances stay between these two numbers.
         seed: It decides both the structure and the weights.
+        init: The start. "narrow" has means near 0, variances near their upper limit and standard normal logits.
+            "tdi" is that of the TDI paper's code, from which training is far slower: standard normal means, and all
+            else from a normal with the deviation 0.5, truncated at ±1.
     Returns:
         The circuit, on the CPU unless torch's default device is a GPU.
     Example:
@@ -70,6 +74,7 @@ def rat_spn(
         >>> circuit(torch.zeros(5, 8)).shape
         torch.Size([5, 3])
     """
+    one_of("init", init, ("narrow", "tdi"))
     graph = region_graph(shape, depth, repetitions, seed)
     assert graph.scopes is not None
     widths = [whole_number("leaves", leaves), *[whole_number("sums", sums)] * (depth - 1)]
@@ -82,6 +87,10 @@ def rat_spn(
     generator = torch.Generator("cpu").manual_seed(seed)
     tables = [torch.randn(size, generator=generator, dtype=torch.float32, device="cpu") for size in shapes]
     means, free = tables[0].chunk(2, 1)
-    means *= _SPREAD_OF_MEANS
-    free.fill_(math.log(_FIRST_VARIANCE / (1 - _FIRST_VARIANCE)))
+    if init == "narrow":
+        means *= _SPREAD_OF_MEANS
+        free.fill_(math.log(_FIRST_VARIANCE / (1 - _FIRST_VARIANCE)))
+    else:
+        for table in (free, *tables[1:]):
+            torch.nn.init.trunc_normal_(table, std=0.5, a=-1, b=1, generator=generator)
     return Circuit(graph, [(table.to(default_device()), None) for table in tables], variance_range=variance_range)

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from pcnum.arithmetic.plain import PlainEvaluator, block_size, read_root, walk_from_weights
+from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.paths import check_path
+from pcnum.arithmetic.plain import PlainEvaluator, block_size
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
-from pcnum.circuit.limits import one_of, positive_number, share
+from pcnum.circuit.limits import block_rows, positive_number
 from pcnum.io.files import StrPath
+from pcnum.kernels.masks import StepMasks
 from pcnum.training.adam import Adam
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.loop import train
+from pcnum.training.noise import MaskedWalk, Noise
 from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser
-from pcnum.training.steppers import accumulate_gradients, training_weights
-from pcnum.uncertainty.masks import MASKS, draw_mask
+from pcnum.training.steppers import accumulate_gradients
+from pcnum.uncertainty.fast_variances import has_dropout_kernel
 
 _SCHEME = NoFlo()
 
@@ -36,7 +39,9 @@ def fit_classifier(
     *,
     p: float = 0.2,
     masks: str = "node",
+    shared: bool = True,
     hide: float = 0.2,
+    leaf_dropout: float = 0.0,
     lr: float = 0.1,
     leaf_lr: float = 0.01,
     anneal: bool = True,
@@ -48,6 +53,7 @@ def fit_classifier(
     dtype: torch.dtype | None = None,
     observed: Any = None,
     device: str | torch.device | None = None,
+    path: str = "auto",
     checkpoint: StrPath | None = None,
     progress: bool = True,
     source: str = "unspecified",
@@ -61,10 +67,12 @@ def fit_classifier(
         circuit: A circuit with one head for each class, such as `rat_spn` makes.
         x: The inputs, as an array [inputs, variables], images, a data frame or a file.
         y: Each input's class, counted from 0.
-        p: The share of the edges or product nodes below the root that a step drops, alike for its whole batch. A sum
-            that would lose every input keeps them all.
+        p: The share of the edges or product nodes below the root that a step drops.
         masks: Whether to drop each "edge" or each product "node".
+        shared: Whether the whole batch gets one mask, under which a sum that would lose every input keeps them all.
+            With False, each input gets its own mask on the nodes, which is drawn again if a region loses them all.
         hide: The share of the inputs' values that a step marginalises.
+        leaf_dropout: The chance that a step marginalises one variable in one leaf component, for one input.
         lr: The learning rate of the sums.
         leaf_lr: The learning rate of the leaves.
         anneal: Whether both rates fall to 0 along a cosine.
@@ -76,6 +84,8 @@ def fit_classifier(
         dtype: The format of the walk, by default that of the parameters.
         observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
         device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
+        path: "plain", "fast", or "auto" for the kernels where they exist. They serve a RAT-SPN in float32 on the CPU,
+            under `NoFlo` or `ExtendedRange`, and leave to the plain path any input that underflow could change.
         checkpoint: A file that is written after every epoch. The same call resumes from it to the same result.
         progress: Whether to show a progress bar.
         source: A label for the data, which is copied into the history.
@@ -109,43 +119,38 @@ def fit_classifier(
     labels = check_labels(y, len(plan.evidence), circuit.heads)
     if circuit.heads == 1:
         raise ValueError("a classifier has a head for each class, and this root has one output; see fit for a density")
-    noise = _Noise(share("p", p), one_of("masks", masks, MASKS), share("hide", hide))
+    noise = Noise(p, masks, hide, shared, leaf_dropout)
     lr, leaf_lr, anneal = positive_number("lr", lr), positive_number("leaf_lr", leaf_lr), bool(anneal)
+    check_path(path)
     memory = 64 * sum(table.logits.numel() for table in circuit.tables)
-    return train(plan, lambda: _CrossEntropy(plan, labels, noise, lr, leaf_lr, anneal), plan.epochs, memory)
+    return train(plan, lambda: CrossEntropy(plan, labels, noise, lr, leaf_lr, anneal, path), plan.epochs, memory)
 
 
-@dataclass(frozen=True)
-class _Noise:
-    p: float
-    masks: str
-    hide: float
-
-    def drop(self, weights: Tensor, rng: np.random.Generator) -> Tensor:
-        kept = draw_mask(rng, self.masks, self.p, 1, weights.mT.shape)[0].mT.to(weights.device)
-        emptied = ~(kept & (weights > 0)).any(1, keepdim=True)
-        return weights * (kept | emptied)
-
-
-class _CrossEntropy:
+class CrossEntropy:
     """The `Objective` of a classifier."""
 
-    path = "plain"
+    path = "plain"  # of its evaluations. Only a step has kernels
     criterion = "validation_error"
 
-    def __init__(self, plan: Plan, classes: Tensor, noise: _Noise, lr: float, leaf_lr: float, anneal: bool) -> None:
+    def __init__(
+        self, plan: Plan, classes: Tensor, noise: Noise, lr: float, leaf_lr: float, anneal: bool, path: str
+    ) -> None:
         self.plan, self.classes, self.noise = plan, classes, noise
         self.lr, self.leaf_lr, self.anneal = lr, leaf_lr, anneal
         self.adam = Adam.start(plan.circuit, lr)
         self.optimiser: Optimiser = self.adam
         self.block = block_size(plan.circuit, plan.scheme)
-        self.labels: dict[str, str] = {}
+        if noise.leaf_dropout:  # whose factors are kept apart
+            leaves = plan.circuit.leaves
+            self.block = min(self.block, block_rows(leaves.scopes.numel() * leaves.logits.shape[2], plan.device))
+        self.kernel = _choose_kernel(plan, path)
+        self.labels = {"path": "plain" if self.kernel is None else "fast"}
         schedule = f", annealed over {plan.epochs} epochs" if anneal else ""
         self.recipe: dict[str, Any] = {
             "optimiser": f"Adam on cross-entropy{schedule}",
             "lr": lr,
             "leaf_lr": leaf_lr,
-            **asdict(noise),
+            **vars(noise),
             "labels": zlib.crc32(classes.numpy().data),
         }
 
@@ -154,13 +159,18 @@ class _CrossEntropy:
 
     def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         plan, adam = self.plan, self.adam
-        loss, gradients = self._gradients(rows, rng)
+        codes, masks = self.noise.draw(plan.circuit, plan.evidence.codes(rows), rng)
+        loss, gradients = self.gradients(codes, self.classes[rows], masks)
         if not math.isfinite(loss):
             raise NotFinite("training", "under dropout, " + find_cause(plan, rows))
         fade = (1 + math.cos(math.pi * adam.steps / (plan.epochs * plan.steps_per_epoch))) / 2 if self.anneal else 1
         logits: list[Tensor] = [table.logits for table in plan.circuit.tables]
         for number, gradient in gradients.items():
-            adam.update(logits, {number: gradient}, fade * (self.leaf_lr if number == 0 else self.lr))
+            lr = fade * (self.leaf_lr if number == 0 else self.lr)
+            if self.kernel is None:
+                adam.update(logits, {number: gradient}, lr)
+            else:
+                self.kernel.update(adam, number, gradient, lr)
         adam.advance()
         return loss
 
@@ -177,20 +187,47 @@ class _CrossEntropy:
             loss = float(cross_entropy(heads, self.classes[rows]))
         return {"train_loss": train_loss, "validation_error": error, "validation_loss": loss}
 
+    def gradients(self, codes: Tensor, classes: Tensor, masks: StepMasks) -> tuple[float, dict[int, Tensor]]:
+        """One batch's mean loss, and its gradient in each table that is not frozen."""
+        if self.kernel is None:
+            return self._plain_gradients(codes, classes, masks, torch.arange(len(codes), device="cpu"))
+        loss, found, in_doubt = self.kernel.gradients(codes, classes, masks)
+        gradients = {n: found[n] for n, table in enumerate(self.plan.circuit.tables) if table.logits.requires_grad}
+        if len(in_doubt):
+            more, others = self._plain_gradients(codes, classes, masks, in_doubt)
+            loss += more
+            for number, gradient in others.items():
+                gradients[number] += gradient
+        return loss, gradients
+
     @torch.enable_grad()
-    def _gradients(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[float, dict[int, Tensor]]:
-        """One batch's mean loss under fresh noise, and its gradient."""
-        circuit, scheme, dtype = self.plan.circuit, self.plan.scheme, self.plan.dtype
-        codes = self.plan.evidence.codes(rows)
-        hidden = torch.from_numpy(rng.random(codes.shape, np.float32) < self.noise.hide)
-        codes = codes.masked_fill(hidden, circuit.leaves.missing)
-        classes = self.classes[rows].to(circuit.device)
-        leaves, *inner, root = training_weights(circuit, scheme, dtype)
-        weights = [leaves, *(self.noise.drop(table, rng) for table in inner), root]
+    def _plain_gradients(
+        self, codes: Tensor, classes: Tensor, masks: StepMasks, rows: Tensor
+    ) -> tuple[float, dict[int, Tensor]]:
+        """What these rows of the batch add to both."""
+        circuit = self.plan.circuit
+        masked = MaskedWalk(circuit, self.plan.scheme, self.plan.dtype, masks)
 
-        def block_loss(block: slice) -> Tensor:
-            heads = read_root(scheme, walk_from_weights(circuit, scheme, dtype, weights, codes[block]))
-            return cross_entropy(heads, classes[block], reduction="sum") / len(codes)
+        def block_loss(block: Tensor) -> Tensor:
+            heads = masked.heads(codes, block)
+            return cross_entropy(heads, classes[block].to(circuit.device), reduction="sum") / len(codes)
 
-        blocks = [slice(start, start + self.block) for start in range(0, len(codes), self.block)]
-        return accumulate_gradients(circuit, block_loss, blocks)
+        return accumulate_gradients(circuit, block_loss, rows.split(self.block))
+
+
+def _choose_kernel(plan: Plan, path: str) -> Any:
+    """A `ClassifierKernel`, or None for the plain path."""
+    circuit, obstacle = plan.circuit, None
+    if type(plan.scheme) not in (NoFlo, ExtendedRange):
+        obstacle = f"a classifier's kernels serve NoFlo and ExtendedRange themselves, not {plan.scheme.name}"
+    elif not has_dropout_kernel(circuit, plan.dtype):
+        obstacle = "a classifier's kernels serve a RAT-SPN in float32 on the CPU"
+    elif any(t.logits.dtype != torch.float32 or not t.logits.is_contiguous() for t in circuit.tables):
+        obstacle = "a classifier's kernels need contiguous float32 parameters"
+    if path == "fast" and obstacle:
+        raise ValueError(f"there is no fast path here: {obstacle}")
+    if path == "plain" or obstacle:
+        return None
+    from pcnum.kernels.cpu.classifier_driver import ClassifierKernel
+
+    return ClassifierKernel(circuit, min(plan.batch_size, len(plan.train_rows)))

@@ -75,6 +75,10 @@ class Leaves(WeightTable):
         A marginalised variable adds nothing to them.
         """
 
+    def log_factors(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same for each variable, [regions, batch, width, components]. A kind with wider scopes needs its own."""
+        return self.log_values(weights, codes, dtype)[:, :, None]
+
     @abstractmethod
     def draw(self, chosen: Tensor, rng: torch.Generator) -> Tensor:
         """Float64 draws [regions, count, width], from the chosen components' weights [regions, count, parameters]."""

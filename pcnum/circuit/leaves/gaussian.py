@@ -147,6 +147,11 @@ class GaussianLeaves(Leaves):
                 found.append(total - (terms * seen[:, None] if missing else terms).sum(2))
         return torch.cat(found).mT
 
+    def log_factors(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        means, precisions, constants = (term[:, None] for term in self.terms(weights))
+        x = self.inputs(codes)[..., None]
+        return (constants - precisions * (x.nan_to_num(0) - means).square()).masked_fill(x.isnan(), 0)
+
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal:
         width, total = self.scopes.shape[1], Decimal(0)
         for value, mean, variance in zip(values[:width], parameters, parameters[width:], strict=False):

@@ -62,6 +62,12 @@ class MixedLeaves(Leaves):
     def log_values(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.cat([part.log_values(share, codes, dtype) for part, share in self.split(weights)])
 
+    def log_factors(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        factors = (part.log_factors(share, codes, dtype) for part, share in self.split(weights))
+        return (
+            _stack(part.transpose(1, 2).flatten(2) for part in factors).unflatten(2, (len(codes), -1)).transpose(1, 2)
+        )
+
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
         number = bisect_right(self.starts, region) - 1
         return self.parts[number].precise_log(region - self.starts[number], parameters, values)
