@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
 from pcnum.arithmetic.schemes import Scheme
@@ -33,6 +34,8 @@ def warn_of_losses(
     It costs one evaluation of the evidence by the default, and one by the scheme unless its `log_p` is given. `when`
     begins the message, as in "with the starting weights, ". A user's own scheme may differ on purpose, and passes.
     """
+    if type(scheme) is ExtendedRange:
+        return False
     rounding = bound_for(scheme, dtype, circuit, underflow=False)
     if rounding is None or not len(evidence):
         return False
