@@ -129,6 +129,25 @@ CATALOG = {
     "emnist-letters": _emnist("letters", "Letters", ascii_uppercase, first_label=1),
     "emnist-balanced": _emnist("balanced", "Balanced", digits + ascii_uppercase + "abdefghnqrt"),
     "emnist-byclass": _emnist("byclass", "ByClass", digits + ascii_uppercase + ascii_lowercase),
+    "kmnist": Entry(
+        title="KMNIST",
+        classes=("o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo"),
+        folder="kmnist",
+        files=IDX_FILES,
+        url="https://codh.rois.ac.jp/kmnist/dataset/kmnist/",
+        downloads={
+            IDX_FILES[0]: "bdb82020997e1d708af4cf47b453dcf7",
+            IDX_FILES[1]: "e144d726b3acfaa3e44228e80efcd344",
+            IDX_FILES[2]: "5c965bf0a639b31b8f53240b1b52f4d7",
+            IDX_FILES[3]: "7320c461ea6c1c855c0b718fb2a4b134",
+        },
+        stored_digests=(
+            "51467d22d8cc72929e2a028a0428f2086b092bb31cfb79c69cc0a90ce135fde4",
+            "e38f9ebcd0f3ebcdec7fc8eabdcdaef93bb0df8ea12bee65224341c8183d8e17",
+            "edd7a857845ad6bb1d0ba43fe7e794d164fe2dce499a1694695a792adfac43c5",
+            "20bb9a0ef54c7db3efc55a92eef5582c109615df22683c380526788f98e42a1c",
+        ),
+    ),
 }
 
 DATASETS = (*CATALOG, SAMPLE)
@@ -139,10 +158,12 @@ TRAINING_IMAGES = {
     "emnist-letters": 124_800,
     "emnist-balanced": 112_800,
     "emnist-byclass": 697_932,
+    "kmnist": 60_000,
     "svhn": 73_257,
     SAMPLE: 6_000,
     EMNIST_PART: 17_368,
 }
+SVHN_EXTRA_IMAGES = 531_131
 
 
 def canonical_name(name: str, *, sample: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""The colour images of the TDI slides' table: SVHN, CIFAR-100, CINIC-10 and LSUN."""
+"""The colour images of the TDI paper's table: SVHN, CIFAR-100, CINIC-10 and LSUN."""
 
 import io
 import pickle
@@ -55,7 +55,7 @@ def load_photos(
 
     Args:
         name: "svhn", "cifar100", "cinic10" or "lsun".
-        split: "test", or for the first two also "train".
+        split: "test", or for the first two also "train". SVHN also has "extra", with 531,131 more training images.
         limit: The most images to take: the first ones, or evenly spaced ones from the last two sets, which are sorted.
         root: The only folder to search, which also takes downloads.
         download: Whether to download missing files. CINIC-10 and LSUN are never downloaded.
@@ -185,6 +185,7 @@ def _decode(file: Path | IO[bytes]) -> np.ndarray:
 _SVHN = "http://ufldl.stanford.edu/housenumbers/"
 _SVHN_TRAIN = Storage("train_32x32.mat", _svhn, _SVHN + "train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373")
 _SVHN_TEST = Storage("test_32x32.mat", _svhn, _SVHN + "test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3")
+_SVHN_EXTRA = Storage("extra_32x32.mat", _svhn, _SVHN + "extra_32x32.mat", "a93ce644f1a588dc4d68dda5feec44a7")
 _CIFAR = Storage(
     "cifar-100-python.tar.gz",
     _cifar_archive,
@@ -193,7 +194,7 @@ _CIFAR = Storage(
 )
 _CINIC = Storage("CINIC-10.tar.gz", _cinic_archive, "https://datashare.ed.ac.uk/handle/10283/3192")
 PHOTOS: dict[str, tuple[str, dict[str, list[Storage]]]] = {
-    "svhn": ("SVHN", {"train": [_SVHN_TRAIN], "test": [_SVHN_TEST]}),
+    "svhn": ("SVHN", {"train": [_SVHN_TRAIN], "test": [_SVHN_TEST], "extra": [_SVHN_EXTRA]}),
     "cifar100": ("CIFAR-100", {"train": [_CIFAR], "test": [_CIFAR, Storage("test.npz", _cifar_arrays)]}),
     "cinic10": ("CINIC-10", {"test": [_CINIC, Storage("test", _cinic_folder)]}),
     "lsun": ("LSUN", {"test": [Storage(_SCENES, _lsun, "https://github.com/fyu/lsun")]}),

@@ -19,8 +19,9 @@ import numpy as np
 import pytest
 import torch
 
-from pcnum.datasets import DATASETS, download, load_dataset
+from pcnum.datasets import DATASETS, download, load_dataset, load_test_images
 from pcnum.datasets.catalog import CATALOG, IDX_FILES
+from pcnum.datasets.outliers import NPZ
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -50,7 +51,7 @@ def generate(seed):
     return [rng.integers(0, high, (n, *shape)) for n in (5, 3) for high, shape in ((256, (28, 28)), (10, ()))]
 
 
-ARRAYS = {"mnist": generate(0), "fashion-mnist": generate(1)}
+ARRAYS = {"mnist": generate(0), "fashion-mnist": generate(1), "kmnist": generate(2)}
 FILES = {name: {f: gz(idx(a)) for f, a in zip(IDX_FILES, arrays, strict=True)} for name, arrays in ARRAYS.items()}
 MEMBERS = {
     f"emnist-{split}-{part}-{kind}-ubyte.gz": gz(idx(values))
@@ -110,6 +111,8 @@ def server(monkeypatch, tmp_path):
             md5s = {file: hashlib.md5(FILES[entry.folder][file]).hexdigest() for file in entry.downloads}
             digests = tuple(hashlib.sha256(idx(array)).hexdigest() for array in ARRAYS.get(name, ()))
             monkeypatch.setitem(CATALOG, name, dataclasses.replace(entry, downloads=md5s, digests=digests))
+        stored = tuple(map(digest, FILES["kmnist"].values()))
+        monkeypatch.setitem(CATALOG, "kmnist", dataclasses.replace(CATALOG["kmnist"], stored_digests=stored))
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("PCNUM_DATA", raising=False)
@@ -170,7 +173,9 @@ def test_local_files_load_without_pooch():
 # Finding and downloading
 
 
-@pytest.mark.parametrize(("name", "title"), [("mnist", "MNIST"), ("fashion-mnist", "Fashion-MNIST")])
+@pytest.mark.parametrize(
+    ("name", "title"), [("mnist", "MNIST"), ("fashion-mnist", "Fashion-MNIST"), ("kmnist", "KMNIST")]
+)
 def test_download_once(name, title, server, cache):
     for _ in range(2):
         data = load_dataset(name)
@@ -415,6 +420,39 @@ def test_damaged_archive_is_named_and_left_alone(content, cause, tmp_path):
     with pytest.raises(ValueError, match=f"gzip.zip.*{cause}"):
         load_dataset("emnist-letters", root=tmp_path)
     assert contents(tmp_path) == {"gzip.zip": content}
+
+
+# Test images alone
+
+
+def publish_arrays(monkeypatch, name, folder, **changes):
+    hashes = {file: digest((folder / file).read_bytes()) for file in NPZ[name].hashes}
+    monkeypatch.setitem(NPZ, name, NPZ[name]._replace(hashes=hashes, **changes))
+
+
+def test_kmnists_arrays_spare_the_download(tmp_path, monkeypatch, server):
+    with pytest.raises(FileNotFoundError, match="KMNIST was not found"):
+        load_test_images("kmnist", root=tmp_path, download=False)
+    np.savez(tmp_path / "kmnist-test-imgs.npz", [LETTER_L] * 2)
+    np.savez(tmp_path / "kmnist-test-labels.npz", np.uint8([9, 0]))
+    with pytest.raises(ValueError, match="kmnist-test-imgs.npz is no file of KMNIST"):
+        load_test_images("kmnist", root=tmp_path)
+    publish_arrays(monkeypatch, "kmnist", tmp_path, published_images=2)
+    test, label = load_test_images("KMNIST", root=tmp_path)
+    assert (label, test.y.tolist(), server.requests) == ("KMNIST (full test set)", [9, 0], [])
+    np.testing.assert_array_equal(test.x, [LETTER_L] * 2)
+    np.testing.assert_array_equal(load_test_images("kmnist")[0].x, ARRAYS["kmnist"][2])
+
+
+def test_a_part_of_the_letters_says_so_and_gives_way_to_the_whole_set(tmp_path, monkeypatch, server):
+    np.savez(tmp_path / "letters-test-part.npz", images=[LETTER_L], labels=np.uint8([12]))
+    publish_arrays(monkeypatch, "emnist-letters", tmp_path)
+    test, label = load_test_images("emnist-letters", root=tmp_path)
+    assert (label, test.y.tolist()) == ("EMNIST Letters (part: 1 of 20,800 test images)", [11])
+    np.testing.assert_array_equal(test.x[0], LETTER_L)
+    place(tmp_path, FILES["emnist"])
+    test, label = load_test_images("emnist-letters", root=tmp_path)
+    assert (label, test.y.tolist(), server.requests) == ("EMNIST Letters (full set)", [0, 25], [])
 
 
 # Real files
