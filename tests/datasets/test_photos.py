@@ -11,6 +11,7 @@ import lmdb
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from scipy.io import savemat
 
@@ -21,9 +22,11 @@ from pcnum.experiments import profiles
 from pcnum.experiments.sweep import Place, read_table, sweep
 from pcnum.experiments.tdi.claims import claims
 from pcnum.experiments.tdi.outliers import Outliers
+from pcnum.experiments.tdi.run import Classifier, Trained
 from pcnum.experiments.tdi.tables import slides_table
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
+EXTRA = IMAGES[:7] // 2
 LABELS = np.arange(20) % 10
 
 
@@ -47,9 +50,9 @@ def data(tmp_path, monkeypatch):
     root = tmp_path / "data"
     for name in PHOTOS:
         (root / name).mkdir(parents=True)
-    for split in ("train", "test"):
-        labels = np.where(LABELS, LABELS, 10).astype(np.uint8)[:, None]
-        savemat(root / "svhn" / f"{split}_32x32.mat", {"X": IMAGES.transpose(1, 2, 3, 0), "y": labels})
+    for split, images in (("train", IMAGES), ("test", IMAGES), ("extra", EXTRA)):
+        labels = np.where(LABELS, LABELS, 10).astype(np.uint8)[: len(images), None]
+        savemat(root / "svhn" / f"{split}_32x32.mat", {"X": images.transpose(1, 2, 3, 0), "y": labels})
     batch = pickle.dumps({"data": IMAGES.transpose(0, 3, 1, 2).reshape(20, -1), "fine_labels": LABELS.tolist()}, 2)
     tar(
         root / "cifar100" / "cifar-100-python.tar.gz",
@@ -94,6 +97,7 @@ def test_unpacked_forms_grey_pictures_and_large_ones(data, tmp_path):
 def test_downloads_are_checked_and_missing_files_are_named(data, tmp_path):
     for name in ("svhn", "cifar100"):
         assert np.array_equal(pcnum.load_photos(name, root=tmp_path / "new").x, IMAGES)
+    assert np.array_equal(pcnum.load_photos("svhn", "extra", root=tmp_path / "new").x, EXTRA)
     for name, file in (("svhn", "test_32x32.mat"), ("cinic10", "CINIC-10.tar.gz"), ("lsun", "_val_lmdb")):
         with pytest.raises(FileNotFoundError, match=file):
             pcnum.load_photos(name, root=tmp_path / "empty", download=False)
@@ -116,6 +120,21 @@ def test_a_cut_off_file_is_named(data, file, share):
     (data / file).write_bytes(content[: int(share * len(content))])
     with pytest.raises(ValueError, match=file.split("/")[1]):
         pcnum.load_photos(file.split("/")[0])
+
+
+@pytest.mark.parametrize(("recipe", "count"), [("tdi", 27), ("tdi-script", 27), ("authors", 20), ("ours", 20)])
+def test_only_the_authors_recipes_add_svhns_extra_images(data, recipe, count):
+    images, _ = Classifier("svhn", recipe=recipe).training_set()
+    expected = (np.concatenate([IMAGES, EXTRA])[:count] - IMAGES.mean((0, 1, 2))) / IMAGES.std((0, 1, 2))
+    np.testing.assert_allclose(images.x, expected, atol=1e-5)
+    assert images.y.tolist() == [*LABELS, *LABELS][:count]
+
+
+def test_lsuns_own_statistics_are_the_constants_in_the_authors_code():
+    run, x = Trained(pcnum.rat_spn(2, depth=1)), torch.from_numpy(IMAGES)
+    theirs, usual = (run.standardise_outliers(x, name, "own") for name in ("lsun", "cinic10"))
+    np.testing.assert_allclose(theirs[..., 2], (IMAGES[..., 2] / 255 - 0.4325) / 0.0382, atol=1e-4)
+    assert float(usual.std()) == pytest.approx(1, abs=1e-3)
 
 
 def test_the_slides_table_fills_in(data, tmp_path):

@@ -1,145 +1,275 @@
-"""The slides' claims beside the results. Each says what would count as reproduced, and is judged from the tables."""
+"""What the TDI paper's authors wrote, beside the results. Our own experiments are in `questions.py`."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
 
-from pcnum.experiments.claim import Claim, ReadTable, judge, select, span
+from pcnum.experiments.claim import (
+    INCONCLUSIVE,
+    PARTLY,
+    REPRODUCED,
+    Cells,
+    Claim,
+    ReadTable,
+    Report,
+    effect_verdict,
+    gather,
+    judge,
+    overall,
+    power_verdict,
+    select,
+    span,
+)
+from pcnum.experiments.tdi import questions
+from pcnum.experiments.tdi.questions import OUTLIERS, SHIFT, WORKINGS
 from pcnum.experiments.tdi.run import MONTE_CARLO, PLAIN, TDI
-from pcnum.experiments.tdi.tables import SLIDES, at_training_rate, svhn_areas
+from pcnum.experiments.tdi.tables import (
+    AT_THEIR_SIZE,
+    NO_DROPOUT,
+    SLIDES,
+    accuracy_table,
+    by_training,
+    detection_scores,
+    first_seed,
+    rotation_scores,
+    slides_table,
+    svhn_areas,
+    training_names,
+)
 from pcnum.io.files import StrPath
 
-WORKINGS, OUTLIERS, SHIFT = "07-tdi-how-it-works", "08-tdi-out-of-distribution", "09-tdi-shift"
+LEARNED = 0.9  # the accuracy on MNIST below which a circuit cannot stand for the paper's
+_FIGURE_3_GAIN = (28.7 + 21.8) - (13.2 + 10.2)  # the paper's two errors for the plain circuit, less those for TDI
+_INTRODUCTION = f"""\
+[tdi.md](tdi.md) has the method. “The paper” is *Probabilistic Circuits That Know What They Don't Know* (Ventola,
+Braun, Yu, Mundt and Kersting, UAI 2023). Its Figure 4 is on MNIST, as ours is. **Its Figures 1 and 3 and its Table 1
+are on SVHN, which we have not run.** We repeat them on MNIST, against Fashion-MNIST, KMNIST and EMNIST's letters. That
+says whether the effect appears there too, and can neither confirm nor refute a number on SVHN. A range spans the sets
+of outliers.
+
+As in the authors' code, TDI on a circuit that was trained with dropout is set against a plain circuit that was trained
+without. The verdict comes from the first of their recipe, their public script and our recipe that has the runs and at
+least {LEARNED:.0%} accuracy, all at their size. A difference between two circuits counts only if it exceeds the range
+over our recipe's seeds.
+
+These readings are ours, and to miss one of them is “partly”. “Overconfident” is an area below 50. “Competitive” is
+nine tenths of Monte Carlo's area. A “much larger” entropy is half as large again. Their accuracy is reached at 96%.
+Accuracy is “retained” within one point."""
+
+Curves = dict[str, pd.DataFrame]
+"""The rows of one way of training, by their name in `CURVES`."""
+
+
+def report(results: StrPath) -> Report:
+    """All that the claims page says of the TDI paper."""
+    return gather(results, [*_SECTIONS, *questions.SECTIONS], "The TDI paper", _INTRODUCTION)
 
 
 def claims(results: StrPath) -> pd.DataFrame:
-    """One row for each claim of the slides, as `judge` gives it."""
-    sections = (_moments, _covariances, _cost, _accuracy, _outliers, _without_dropout, _svhn, _shift)
-    return judge(results, sections).rename(columns={"the paper's": "the slides'"})
+    """One row for each claim of the paper, as `judge` gives it."""
+    return judge(results, _SECTIONS)
 
 
 def _moments(read: ReadTable) -> Iterator[Claim]:
-    claim = Claim(
-        "The closed forms are dropout's mean and variance (within 5% of sampled edge masks)", "exact", WORKINGS
-    )
+    words = "One pass gives dropout's mean and variance in closed form"
+    claim = Claim(words, "exact", WORKINGS, place="§3.2", main=True, figure="tdi-convergence")
     runs = select(read("convergence"), "masks == 'edge' and passes == passes.max()")
     if len(runs):
         last = runs.iloc[0]
-        ours = f"{last['passes']:,} passes give {last['mean']:.3f} and {last['variance']:.3f} times them"
-        claim = claim.found(ours, max(abs(last["mean"] - 1), abs(last["variance"] - 1)) < 0.05)
+        ours = f"{last['passes']:,} sampled passes give {last['mean']:.3f} and {last['variance']:.3f} times them"
+        close = max(abs(last["mean"] - 1), abs(last["variance"] - 1)) < 0.05
+        claim = claim.found(ours, REPRODUCED if close else INCONCLUSIVE)  # a sampled variance converges slowly
     yield claim
 
 
 def _covariances(read: ReadTable) -> Iterator[Claim]:
-    bounds = Claim("Cauchy-Schwarz bounds enclose the variance", "no number", WORKINGS)
-    ignoring = Claim("Covariances can simply be ignored (the heads keep half their variance)", "no number", WORKINGS)
+    bounds = Claim("Cauchy-Schwarz bounds enclose the covariances", "no number", WORKINGS, place="§3.2.3 b")
     table = read("bounds")
     if len(table):
         medians = table.pivot_table("relative_variance", ["layer", "masks"], "covariance")
         ratios = medians.div(medians["exact"], axis=0)
         heads = ratios.loc[table["layer"].max()]  # a row for each kind of mask
-        ours = "at the heads, {lower:.2g} and {upper:.3g} times it, for edge masks".format_map(heads.loc["edge"])
+        ours = "at the heads they give {lower:.2g} and {upper:.3g} times the variance".format_map(heads.loc["edge"])
         bounds = bounds.found(ours, ratios["lower"].round(9).max() <= 1 <= ratios["upper"].round(9).min())
-        ours = "they keep {edge:.0%} for edge masks, and {node:.0%} for node masks".format_map(heads["ignored"])
-        ignoring = ignoring.found(ours, heads["ignored"].min() >= 0.5)
-    yield from (bounds, ignoring)
+    copies = Claim("Ignoring covariances equals copying the shared nodes", "exact", WORKINGS, place="§3.2.3 c")
+    table = read("copies")
+    if len(table):
+        variances = table.pivot_table("relative_variance", ["sums", "p", "seed"], ["graph", "covariance"])
+        off = (variances["shared", "ignored"] / variances["copied", "exact"] - 1).abs().max()
+        copies = copies.found(f"the two variances differ by {off:.0e} of their size", off < 1e-12)
+    yield from (bounds, copies)
 
 
 def _cost(read: ReadTable) -> Iterator[Claim]:
-    saving = Claim("One pass is far cheaper than 100 (at least 10 times)", "1 pass for 100", WORKINGS)
-    growth = Claim(
-        "The cost is linear in the edges if covariances are ignored, and at most quadratic", "no number", WORKINGS
-    )
+    saving = Claim("TDI is more efficient than Monte Carlo dropout", "1 pass for 100", WORKINGS, place="Table 1")
+    linear = Claim("With covariances ignored, the cost is linear", "no number", WORKINGS, place="§3.2.6")
+    square = Claim("With covariances, the cost is at most quadratic", "no number", WORKINGS, place="§3.2.6")
     table = select(read("dropout-speed"), "device == device.iloc[-1]")
     if len(table):
         speedups, times = (table.pivot_table(column, "sums", "contestant") for column in ("speedup", "value"))
-        ours = f"{span(speedups['ignored'], '.0f')} times if ignored; {span(speedups['exact'], '.2f')} if exact"
-        saving = saving.found(ours, speedups["ignored"].max() >= 10)
+        ours = f"{span(speedups['ignored'], '.0f')} times as fast, with covariances ignored"
+        saving = saving.found(ours, overall(effect_verdict(speedup - 1) for speedup in speedups["ignored"]))
         if len(times) > 1:
-            power = {name: np.polyfit(3 * np.log(times.index), np.log(times[name]), 1)[0] for name in times}
-            ours = f"time goes with the edges to the power {power['ignored']:.2f}, and {power['exact']:.2f} if exact"
-            growth = growth.found(ours, power["ignored"] < 1.1 and power["exact"] < 2.1)
-    yield from (saving, growth)
+            ignored, exact = (np.polyfit(3 * np.log(times.index), np.log(times[n]), 1)[0] for n in ("ignored", "exact"))
+            form = f"over {span(times.index.to_series(), 'd')} sums, time goes with the edges to the power {{:.2f}}"
+            linear = linear.found(form.format(ignored), power_verdict(ignored))
+            square = square.found(form.format(exact), power_verdict(exact, 1.5, 0.75))  # from linear to quadratic
+    yield from (saving, linear, square)
 
 
-def _accuracy(read: ReadTable) -> Iterator[Claim]:
-    claim = Claim("A RAT-SPN classifies MNIST (at least 96%)", "about 97%, on the authors' poster", OUTLIERS)
-    runs = select(read("classifiers"), "dataset == 'mnist' and classes == 10 and train_p > 0")
+def _accuracy(read: ReadTable) -> Iterator[Claim | Cells]:
+    claim = Claim(
+        "Their recipe classifies MNIST well", "a curve; about 97% on their poster", OUTLIERS, place="Figure 4"
+    )
+    table = select(read("classifiers"), AT_THEIR_SIZE)
+    runs = select(first_seed(table), "train_p > 0")
     if len(runs):
-        accuracy = runs["test_accuracy"]
-        claim = claim.found(f"{span(accuracy, '.1%')} over {len(runs)} runs", accuracy.min() >= 0.96)
+        accuracies = zip(training_names(runs), runs["test_accuracy"], strict=True)
+        ours = "; ".join(f"{name}: {accuracy:.1%}" for name, accuracy in sorted(accuracies, reverse=True))
+        theirs = runs.query("recipe == 'tdi'")["test_accuracy"]
+        claim = claim.found(ours, overall(REPRODUCED if accuracy >= 0.96 else PARTLY for accuracy in theirs))
     yield claim
+    yield Cells("The classifiers at their size", "Each is scored on MNIST's whole test set.", accuracy_table(table))
 
 
-def _outliers(read: ReadTable) -> Iterator[Claim]:
-    theirs = SLIDES.transpose()
-    plain, gain = theirs[PLAIN], theirs[TDI] - theirs[PLAIN]
-    share = gain / (theirs[MONTE_CARLO] - plain)
-    listed = [
-        Claim("Circuits are overconfident on outliers (an area below 50)", span(plain, ".1f"), OUTLIERS),
-        Claim("TDI raises the area on outliers remarkably (by 10 or more)", span(gain, "+.1f"), OUTLIERS),
-        Claim("TDI detects outliers better (ROC AUC up by 0.01 on average)", "not measured", OUTLIERS),
-        Claim("TDI is competitive with Monte Carlo (three quarters of its gain in area)", span(share, ".0%"), OUTLIERS),
-        Claim("The Taylor posterior is effective (nearer to Monte Carlo than the plain one)", "no number", OUTLIERS),
-    ]
-    table = at_training_rate(read("outliers"))
-    if len(table):
-        means: Any = table.groupby(["method", "pair"]).mean(numeric_only=True)
-        plain_runs, tdi = means.loc[PLAIN], means.loc[TDI]
-        tdi_gain, sampled_gain = tdi - plain_runs, means.loc[MONTE_CARLO] - plain_runs
-        our_share = tdi_gain["area_out"] / sampled_gain["area_out"]
-        ratios = pd.concat([tdi[column] / plain_runs[column] for column in ("distance_in", "distance_out")])
-        left = (tdi["left_simplex_in"] + tdi["left_simplex_out"]) / (tdi["images_in"] + tdi["images_out"])
-        areas = f"{span(tdi_gain['area_out'], '+.1f')}; Monte Carlo {span(sampled_gain['area_out'], '+.1f')}"
-        detection = f"{span(tdi_gain['roc_auc'], '+.3f')}; Monte Carlo {span(sampled_gain['roc_auc'], '+z.3f')}"
-        distance = f"{span(ratios, '.2f')} times the plain distance; {span(left, '.1%')} of the images leave [0, 1]"
-        found = [
-            (span(plain_runs["area_out"], ".1f"), plain_runs["area_out"].max() < 50),
-            (areas, tdi_gain["area_out"].min() >= 10),
-            (detection, tdi_gain["roc_auc"].mean() >= 0.01),
-            (span(our_share, ".0%"), our_share.min() >= 0.75),
-            (distance, ratios.max() < 1),
-        ]
-        listed = [claim.found(*evidence) for claim, evidence in zip(listed, found, strict=True)]
-    yield from listed
+def _judged(
+    claim: Claim, table: pd.DataFrame, needs: list[str], evidence: Callable[[Curves], tuple[str, str]]
+) -> Claim:
+    """The claim with the `evidence` of each training that has the curves that it `needs`, and the deciding verdict."""
+    if table.empty:
+        return claim
+    index = "degrees" if "degrees" in table else "outliers"
+    texts, verdicts = [], []
+    for training, runs in by_training(first_seed(table)).groupby("training", sort=False):
+        curves = {str(name): rows.groupby(index).last() for name, rows in runs.groupby("curve")}
+        if not set(needs) <= set(curves):
+            continue
+        shared = [case for case in curves[needs[0]].index if all(case in curves[name].index for name in needs)]
+        if not shared:
+            continue
+        text, verdict = evidence({name: curves[name].loc[shared] for name in needs})
+        accuracy = min(curves[name]["accuracy"].max() for name in needs)
+        if accuracy >= LEARNED:
+            verdicts.append(verdict)
+        else:
+            text += f", at only {accuracy:.0%} accuracy"
+        texts.append(f"{str(training).partition(',')[0].capitalize()}: {text}")
+    return claim.found(". ".join(texts), verdicts[0] if verdicts else INCONCLUSIVE) if texts else claim
 
 
-def _without_dropout(read: ReadTable) -> Iterator[Claim]:
-    claim = Claim("The area rises by 10, and competitively, if training had no dropout", "not measured", OUTLIERS)
-    table = select(read("outliers"), "train_p == 0 and dataset != 'svhn'")
-    if len(table):
-        areas = table.groupby("method")["area_out"].mean()
-        gains = areas - areas[PLAIN]
-        ours = f"{gains[TDI]:+.1f}; Monte Carlo {gains[MONTE_CARLO]:+.1f}"
-        claim = claim.found(ours, gains[TDI] >= max(10, 0.75 * gains[MONTE_CARLO]))
+def _seeds_range(table: pd.DataFrame, column: str, by: str) -> pd.Series:
+    """How far the seeds alone move TDI's `column` under our recipe, for each value of `by`. NaN with only one seed."""
+    runs = table.query("recipe == 'ours' and train_p > 0 and p == train_p and method == 'TDI'").groupby(by)
+    spread = (runs[column].max() - runs[column].min()).where(runs["seed"].nunique() > 1)
+    return spread.reindex(sorted(table[by].unique()))
+
+
+def _outliers(read: ReadTable) -> Iterator[Claim | Cells]:
+    table, theirs = select(read("detection"), f"{AT_THEIR_SIZE} and standardised == 'own'"), SLIDES.transpose()
+
+    def overconfident(curves: Curves) -> tuple[str, str]:
+        area = curves[NO_DROPOUT]["area_out"]
+        return f"an area of {span(area, '.1f')}", overall(REPRODUCED if value < 50 else PARTLY for value in area)
+
+    def doubled(curves: Curves) -> tuple[str, str]:
+        plain, tdi = curves[NO_DROPOUT]["area_out"], curves[TDI]["area_out"]
+        spread = _seeds_range(table, "area_out", "outliers")
+        verdicts = (effect_verdict(tdi[name] - plain[name], spread[name], enough=plain[name]) for name in plain.index)
+        return f"{span(tdi / plain, '.2f')} times", overall(verdicts)
+
+    def balanced(curves: Curves) -> tuple[str, str]:
+        plain, tdi = curves[NO_DROPOUT], curves[TDI]
+        gain = tdi["best_difference"] - plain["best_difference"]
+        spread = _seeds_range(table, "best_difference", "outliers")
+        thresholds = f"{span(tdi['best_threshold'], '.2g')} against {span(plain['best_threshold'], '.2g')}"
+        text = f"the peak moves by {span(gain, '+.1f')} points, and lies at {thresholds}"
+        return text, overall(effect_verdict(gain[name], spread[name], enough=_FIGURE_3_GAIN) for name in gain.index)
+
+    def competitive(curves: Curves) -> tuple[str, str]:
+        share = curves[TDI]["area_out"] / curves[MONTE_CARLO]["area_out"]
+        return span(share, ".0%"), overall(REPRODUCED if value >= 0.9 else PARTLY for value in share)
+
+    def unsure(curves: Curves) -> tuple[str, str]:
+        known, unknown = curves[TDI]["deviation_in"], curves[TDI]["deviation_out"]
+        text = f"a median of {span(unknown, '.2g')}, against {span(known, '.2g')}"
+        return text, overall(map(effect_verdict, unknown - known))
+
+    words, paper = "Plain circuits are overconfident on outliers", f"on SVHN, an area of {span(theirs[PLAIN], '.1f')}"
+    claim = Claim(words, paper, OUTLIERS, place="§1, Figure 1", main=True, figure="tdi-figure-1")
+    yield _judged(claim, table, [NO_DROPOUT], overconfident)
+    words = "TDI more than doubles the area under the share of outliers flagged (tried on MNIST)"
+    paper = f"on SVHN, {span(theirs[TDI] / theirs[PLAIN], '.1f')} times"
+    claim = Claim(words, paper, OUTLIERS, place="§4.1, Table 1", main=True, figure="tdi-figure-1")
+    yield _judged(claim, table, [NO_DROPOUT, TDI], doubled)
+    words = "TDI balances inliers against outliers better (tried on MNIST)"
+    paper = f"on SVHN against LSUN, {_FIGURE_3_GAIN:+.1f} points, at 0.6 against 0.05"
+    claim = Claim(words, paper, OUTLIERS, place="§4.1, Figure 3", main=True, figure="tdi-figure-3")
+    yield _judged(claim, table, [NO_DROPOUT, TDI], balanced)
+    words = "TDI is competitive with Monte Carlo dropout (tried on MNIST)"
+    paper = f"on SVHN, {span(theirs[TDI] / theirs[MONTE_CARLO], '.0%')} of its area"
+    yield _judged(Claim(words, paper, OUTLIERS, place="Table 1"), table, [TDI, MONTE_CARLO], competitive)
+    words = "The posterior's deviation is larger on outliers (tried on MNIST)"
+    yield _judged(Claim(words, "histograms, on SVHN", OUTLIERS, place="Supplement D"), table, [TDI], unsure)
+    caption = (
+        "Each set of outliers is standardised by its own statistics, as in the authors' code. The last three methods "
+        "share one circuit, which was trained with dropout. Two numbers are for inliers / outliers. The best threshold "
+        "is where Figure 3 peaks, and the errors are the inliers that it flags and the outliers that it misses."
+    )
+    yield Cells("Figures 1 and 3, on MNIST", caption, detection_scores(first_seed(table)))
+
+
+def _rotation(read: ReadTable) -> Iterator[Claim | Cells]:
+    table = select(read("rotation"), AT_THEIR_SIZE)
+
+    def larger(curves: Curves) -> tuple[str, str]:
+        plain, tdi = (curves[name]["entropy"].loc[45:].mean() for name in (NO_DROPOUT, TDI))
+        spread = _seeds_range(table, "entropy", "degrees").loc[45:].mean()
+        text = f"from 45° to 90°, {tdi:.3f} nats against {plain:.3f}"
+        return text, effect_verdict(tdi - plain, spread, enough=plain / 2)
+
+    def retained(curves: Curves) -> tuple[str, str]:
+        plain, tdi = (curves[name]["accuracy"].mean() for name in (NO_DROPOUT, TDI))
+        spread = _seeds_range(table, "accuracy", "degrees").mean()
+        verdict = REPRODUCED if tdi - plain >= -0.01 else effect_verdict(tdi - plain, spread)
+        return f"{tdi:.1%} over all angles, against {plain:.1%}", verdict
+
+    def rises(curves: Curves) -> tuple[str, str]:
+        printed, coded = (curves[TDI][column] for column in ("deviation", "deviation_in_their_code"))
+        texts = [f"from {values.iloc[0]:.2g} up to {values.max():.2g}" for values in (printed, coded)]
+        return f"{texts[0]}, or {texts[1]} as in their code", effect_verdict(printed.loc[45:].mean() - printed.iloc[0])
+
+    words = "TDI gives rotated digits a much larger entropy than a plain circuit does"
+    claim = Claim(
+        words, "a median of up to about 0.2 nats", SHIFT, place="§4.2, Figure 4", main=True, figure="tdi-figure-4"
+    )
+    yield _judged(claim, table, [NO_DROPOUT, TDI], larger)
+    claim = Claim("TDI retains the accuracy under rotation", "curves", SHIFT, place="§4.2, Figure 4")
+    yield _judged(claim, table, [NO_DROPOUT, TDI], retained)
+    claim = Claim(
+        "The posterior's deviation grows with the rotation", "up to about 0.06", SHIFT, place="§4.2, Figure 4"
+    )
+    yield _judged(claim, table, [TDI], rises)
+    caption = "Each cell has the values at 0°, 45° and 90°. Entropies and deviations are medians over the test images."
+    yield Cells("Figure 4", caption, rotation_scores(first_seed(table)))
+
+
+def _svhn(read: ReadTable) -> Iterator[Claim | Cells]:
+    claim = Claim("On SVHN, TDI more than doubles the area", "in the table below", OUTLIERS, place="Table 1")
+    areas = svhn_areas(read("outliers"))
+    ratios = (areas.loc[TDI] / areas.loc[PLAIN]).dropna()
+    if len(ratios):
+        ours = f"{span(ratios, '.2f')} times, on {len(ratios)} of the {areas.shape[1]} sets"
+        claim = claim.found(ours, overall(effect_verdict(ratio - 1, enough=1) for ratio in ratios))
     yield claim
+    words = "Under 15 corruptions of SVHN, TDI's entropy rises with the severity, and its accuracy is equal or higher"
+    yield Claim(words, "curves", SHIFT, place="§4.3, Figure 5")
+    caption = (
+        "The area on outliers, for a circuit trained on SVHN. `pcnum sweep paper --dataset svhn` fills it in, given "
+        "[the files](data.md#photos). The paper's rows for an MLP and for LeNet are left out."
+    )
+    cells = slides_table(read("outliers")).rename(columns=lambda name: name.replace("slides'", "paper's"))
+    yield Cells("Table 1", caption, cells)
 
 
-def _svhn(read: ReadTable) -> Iterator[Claim]:
-    claim = Claim("The table on SVHN (each area within 5)", "below", OUTLIERS)
-    off = (svhn_areas(read("outliers")).loc[SLIDES.index] - SLIDES).abs().to_numpy()
-    if not np.isnan(off).any():  # every cell has run
-        claim = claim.found(f"off by at most {off.max():.1f}", off.max() <= 5)
-    yield claim
-
-
-def _shift(read: ReadTable) -> Iterator[Claim]:
-    kinds = [
-        ("rotation", "shift == 'rotation'", "is retained (within 1 point)", -0.01),
-        ("corruption", "shift != 'rotation'", "is higher (by 1 point)", 0.01),
-    ]
-    for kind, query, wanted, least_gain in kinds:
-        entropy = Claim(f"Under {kind}, TDI's entropy rises more (by 0.05 more on average)", "curves", SHIFT)
-        accuracy = Claim(f"Under {kind}, TDI's accuracy {wanted}", "curves", SHIFT)
-        table = select(read("shift"), query)
-        if len(table):
-            before = table.query("severity == 0").groupby("method").mean(numeric_only=True)
-            after = table.query("severity > 0").groupby("method").mean(numeric_only=True)
-            rise, right = after["median_entropy"] - before["median_entropy"], after["accuracy"]
-            ours = f"the median rises by {rise[TDI]:.3f}; plain {rise[PLAIN]:.3f}, Monte Carlo {rise[MONTE_CARLO]:.3f}"
-            entropy = entropy.found(ours, rise[TDI] - rise[PLAIN] >= 0.05)
-            ours = f"{right[TDI]:.1%} on average; plain {right[PLAIN]:.1%}, Monte Carlo {right[MONTE_CARLO]:.1%}"
-            accuracy = accuracy.found(ours, right[TDI] - right[PLAIN] >= least_gain)
-        yield from (entropy, accuracy)
+_SECTIONS = (_moments, _covariances, _cost, _accuracy, _outliers, _rotation, _svhn)

@@ -41,7 +41,7 @@ class Accuracy(Classifier):
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         run = self.train(place)
         test = self.inlier_images("test")
-        history = pd.DataFrame(run.circuit.notes["history"])
+        history = pd.DataFrame(run.circuit.notes["history"]).astype({"validation_error": float})
         kept = history[history["kept"]].iloc[0]
         row = {
             "test_accuracy": scores.accuracy(pcnum.posterior(run.circuit, run.standardise(test.x)).mean.cpu(), test.y),
@@ -52,6 +52,18 @@ class Accuracy(Classifier):
             "source": test.source,
         }
         return {self.table: pd.DataFrame([row | run.circuit.notes["origin"]])}
+
+
+@dataclass(frozen=True)
+class TrainingCurve(Classifier):
+    """The loss under dropout in each epoch, and the validation error if the recipe holds images out."""
+
+    table: ClassVar[str] = "classifier-curves"
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        notes = self.train(place).circuit.notes
+        history = pd.DataFrame(notes["history"])[["epoch", "train_loss", "validation_error", "source"]]
+        return {self.table: history.astype({"validation_error": float}).assign(**notes["origin"])}
 
 
 class Sets(NamedTuple):
@@ -93,10 +105,9 @@ class Outliers(Pair):
         run = self.train(place)
         methods = (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
         sets = self.test_sets()
-        inside, outside = (
-            run.posteriors(run.standardise(images.x, own=self.standardised == "own"), self.p, methods, self.long_run)
-            for images in sets
-        )
+        unknown = run.standardise_outliers(sets.outliers.x, self.outliers, self.standardised)
+        known = run.standardise(sets.inliers.x, own=self.standardised == "own")
+        inside, outside = (run.posteriors(x, self.p, methods, self.long_run) for x in (known, unknown))
         tables = {self.table: compare(inside, outside, sets.inliers.y)}
         if (self.seed, self.standardised, self.p) == (0, "training", self.train_p):
             tables["entropies"] = _histograms({"inliers": inside, "outliers": outside})

@@ -13,7 +13,9 @@ from torch import Tensor
 
 import pcnum
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of, require_memory
 from pcnum.datasets.catalog import SAMPLE
+from pcnum.datasets.outliers import load_test_images
 from pcnum.datasets.photos import PHOTOS, load_photos
 from pcnum.experiments.sweep import Job, Place, train_once
 from pcnum.experiments.tdi.recipes import prepare
@@ -25,6 +27,10 @@ PASSES = 100  # of Monte Carlo dropout
 PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance", "log-normal", "ours"
 MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
 METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
+PAPERS_METHODS = (PLAIN, TDI, MONTE_CARLO)
+THEIR_RECIPES = ("tdi", "tdi-script")  # not "authors", which has only their learning rate
+STANDARDISED = ("training", "own")
+_LSUN_IN_THEIR_CODE = [[0.5071, 0.4699, 0.4325], [0.0355, 0.0356, 0.0382]]  # means and deviations, as shares of white
 
 
 class Images(NamedTuple):
@@ -40,15 +46,26 @@ class Images(NamedTuple):
     def first(self, count: int) -> "Images":
         return Images(self.x[:count], self.y[:count], self.source)
 
+    def spaced(self, count: int | None) -> "Images":
+        """At most `count` of them, evenly spaced."""
+        if count is None or count >= len(self.x):
+            return self
+        return self.take(torch.arange(count, device=self.x.device) * len(self.x) // count)
+
 
 def load_images(name: str, split: str, limit: int | None = None) -> Images:
+    """The first `limit` images of a split, or evenly spaced ones if it is sorted by class."""
     if name in PHOTOS:
         photos = load_photos(name, split, limit=limit)
         labels = torch.full((len(photos.x),), -1, device=photos.x.device) if photos.y is None else photos.y
         return Images(photos.x, labels, photos.label)
-    data = pcnum.load_dataset(name)
-    part = data.train if split == "train" else data.test
-    return Images(part.x[:limit], part.y[:limit], data.label)
+    if split == "train":
+        data = pcnum.load_dataset(name)
+        return Images(data.train.x[:limit], data.train.y[:limit], data.label)
+    test, label = load_test_images(name)
+    if (test.y.diff() >= 0).all():
+        return Images(test.x, test.y, label).spaced(limit)
+    return Images(test.x[:limit], test.y[:limit], label)
 
 
 def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +100,25 @@ class Classifier(Job):
     def inlier_images(self, split: str) -> Images:
         """The split's images of the classes that the circuit knows."""
         images = load_images(self.dataset, split)
-        return images.take(images.y < self.classes)
+        known = images.y < self.classes
+        return images if known.all() else images.take(known)
+
+    @property
+    def takes_extra(self) -> bool:
+        """Whether it also trains on SVHN's split `extra`, as the authors do."""
+        return self.dataset == "svhn" and self.recipe in THEIR_RECIPES
+
+    def training_set(self) -> tuple[Images, list[list[float]]]:
+        """The standardised training images, and the mean and deviation of the split `train` that made them so."""
+        parts = [self.inlier_images(split) for split in (("train", "extra") if self.takes_extra else ("train",))]
+        mean, deviation = statistics(parts[0].x)
+        y, shape = torch.cat([part.y for part in parts]), parts[0].x.shape[1:]
+        require_memory(4 * len(y) * shape.numel(), f"standardising {len(y):,} training images")
+        x = torch.empty(len(y), *shape, dtype=torch.float32, device=y.device)  # the only copy: 7.4 GB for SVHN
+        for rows, part in zip(x.split([len(part.x) for part in parts]), parts, strict=True):
+            rows.copy_(part.x)
+        source = " and ".join(dict.fromkeys(part.source for part in parts))
+        return Images(x.sub_(mean).div_(deviation), y, source), [mean.tolist(), deviation.tolist()]
 
     def outlier_images(self, name: str, split: str, count: int) -> Images:
         """Outliers. For a grey model, photos are made grey and scaled down."""
@@ -103,12 +138,12 @@ class Classifier(Job):
 
     def train(self, place: Place) -> "Trained":
         def fit(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
-            x, y, source = self.inlier_images("train")
+            (x, y, source), standard = self.training_set()
             circuit, options = prepare(self.recipe, x.shape[1:], self.classes, self.sums, self.train_p, self.seed)
-            circuit.notes["standard"] = [part.tolist() for part in statistics(x)]
+            circuit.notes["standard"] = standard
             return circuit, pcnum.fit_classifier(
                 circuit,
-                Trained(circuit).standardise(x),
+                x,
                 y,
                 epochs=self.max_epochs,
                 source=source,
@@ -134,6 +169,14 @@ class Trained:
         else:
             mean, deviation = torch.tensor(self.circuit.notes["standard"], dtype=torch.float32, device=x.device)
         return x.to(torch.float32, copy=True).sub_(mean).div_(deviation)
+
+    def standardise_outliers(self, x: Tensor, name: str, way: str) -> Tensor:
+        """In one of the ways of `STANDARDISED`. For LSUN, the authors' "own" statistics are those in their code."""
+        own = one_of("standardised", way, STANDARDISED) == "own"
+        if own and name == "lsun" and x.ndim == 4:
+            mean, deviation = 255 * torch.tensor(_LSUN_IN_THEIR_CODE, dtype=torch.float32, device=x.device)
+            return (x - mean) / deviation
+        return self.standardise(x, own=own)
 
     def estimators(self, x: Tensor, p: float, long_run: int = 0) -> dict[str, Callable[[], Posterior]]:
         """Each method, with node masks and no dropout at the root. The long run has masks of its own.
