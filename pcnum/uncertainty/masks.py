@@ -1,6 +1,7 @@
 """Dropout's settings and masks, and the products that its arithmetics share."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,6 +45,19 @@ def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape
     regions, outputs, inputs = shape
     size = (passes, regions, outputs if masks == "edge" else 1, inputs)
     return torch.from_numpy(rng.random(size, np.float32) >= p if p else np.ones(size, bool))
+
+
+def stratified_masks(rng: np.random.Generator, masks: str, p: float, shape: Sequence[int]) -> Iterator[np.ndarray]:
+    """As `draw_mask`, one pass after another, in rounds of ⌊1 / p⌋ passes that take turns to drop each node or edge.
+
+    Each draws one uniform number for a whole round, and is dropped in turn t if that lies in [t p, (t + 1) p). So any
+    one pass has the masks of ordinary dropout.
+    """
+    regions, outputs, inputs = shape
+    while True:
+        draws = rng.random((regions, outputs if masks == "edge" else 1, inputs), np.float32)
+        for turn in itertools.takewhile(lambda turn: (turn + 1) * p <= 1, itertools.count()):
+            yield (draws < turn * p) | (draws >= (turn + 1) * p)
 
 
 def mask_generators(circuit: Circuit, seed: int, stream: int) -> list[np.random.Generator]:

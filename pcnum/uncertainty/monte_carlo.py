@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
 from pcnum.uncertainty.fast_variances import has_dropout_kernel
-from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators
+from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators, stratified_masks
 from pcnum.uncertainty.posteriors import Posterior, checked_log_priors
 from pcnum.uncertainty.rounding import Rounding, working_dtype
-from pcnum.uncertainty.samplers import ExtendedSampler, KernelSampler, PlainSampler
+from pcnum.uncertainty.samplers import ExtendedSampler, KernelSampler, PlainSampler, RepetitionSampler
 
 
 @torch.no_grad()
@@ -32,6 +33,7 @@ def dropout_samples(
     root: bool = True,
     seed: int = 0,
     shared: bool = True,
+    stratified: bool = False,
     dtype: torch.dtype = torch.float64,
     observed: Any = None,
     device: str | torch.device | None = None,
@@ -45,6 +47,8 @@ def dropout_samples(
         root: With False, the last layer drops nothing.
         seed: It alone decides the masks, whatever the dtype, device and path.
         shared: Whether all inputs get the same masks. Masks of its own for each input take far longer.
+        stratified: With True, the passes come in rounds of ⌊1 / p⌋, in which nothing is dropped twice. Each pass is
+            still ordinary dropout, but they are not independent, and their average settles sooner.
         dtype, observed, device: As in `dropout_moments`.
         path: "plain", "fast" or "auto". The fast path is for a RAT-SPN in float32 on the CPU, with shared masks.
 
@@ -57,7 +61,8 @@ def dropout_samples(
         [0.0, 0.75]
     """
     evidence = Evidence(circuit, x, observed)
-    run = _MonteCarlo(circuit.on(device), evidence, Dropout(p, masks, root), passes, seed, shared, dtype, path)
+    dropout = Dropout(p, masks, root)
+    run = _MonteCarlo(circuit.on(device), evidence, dropout, passes, seed, shared, stratified, dtype, path)
     count, device = len(evidence), run.circuit.device
     require_memory(8 * run.passes * count * circuit.heads, f"keeping {passes:,} passes of {count:,} inputs", device)
     heads = torch.empty(run.passes, count, circuit.heads, dtype=torch.float64, device=device)
@@ -79,6 +84,7 @@ def monte_carlo_posterior(
     root: bool = True,
     seed: int = 0,
     shared: bool = True,
+    stratified: bool = False,
     dtype: torch.dtype = torch.float64,
     observed: Any = None,
     device: str | torch.device | None = None,
@@ -89,6 +95,8 @@ def monte_carlo_posterior(
     Args:
         circuit, x, p, masks, passes: As in `dropout_samples`.
         priors: A weight for each class, by default equal.
+        stratified: As in `dropout_samples`. It has the same limit, and needs fewer passes; take a multiple of ⌊1 / p⌋.
+            With node masks it also has a faster kernel.
         root, seed, shared, dtype, observed, device, path: As in `dropout_samples`.
 
     Returns:
@@ -98,10 +106,12 @@ def monte_carlo_posterior(
         >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
         >>> pcnum.monte_carlo_posterior(circuit, [[0]], p=0.2, passes=5000).mean.round(decimals=1).tolist()
         [[0.7, 0.3]]
+        >>> pcnum.monte_carlo_posterior(circuit, [[0]], passes=2000, stratified=True).mean.round(decimals=1).tolist()
+        [[0.7, 0.3]]
     """
     evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
     prior = checked_log_priors(priors, circuit.heads).to(circuit.device)
-    run = _MonteCarlo(circuit, evidence, Dropout(p, masks, root), passes, seed, shared, dtype, path, prior)
+    run = _MonteCarlo(circuit, evidence, Dropout(p, masks, root), passes, seed, shared, stratified, dtype, path, prior)
     mean, squares = (prior.new_zeros(len(evidence), circuit.heads) for _ in range(2))
     defined = prior.new_zeros(len(evidence), 1)
     with strict(circuit.device):
@@ -134,11 +144,13 @@ class _MonteCarlo:
         passes: int,
         seed: int,
         shared: bool,
+        stratified: bool,
         dtype: torch.dtype,
         path: str,
         log_priors: Tensor | None = None,
     ) -> None:
         self.circuit, self.evidence, self.dropout, self.shared = circuit, evidence, dropout, shared
+        self.stratified = stratified
         self.passes = whole_number("passes", passes, most=MAX_PASSES)
         self.seed = whole_number("seed", seed, 0, MAX_SEED)
         dtype, self.log_priors = working_dtype(dtype), log_priors
@@ -160,19 +172,33 @@ class _MonteCarlo:
     def _extended(self) -> ExtendedSampler:
         return ExtendedSampler(self.circuit, self.log_priors)
 
+    def _first_sampler(self) -> PlainSampler | KernelSampler | RepetitionSampler:
+        circuit, dropout = self.circuit, self.dropout
+        if not self.kernels:
+            return PlainSampler(circuit, dropout, self.dtype)
+        mixes_below_root = any(layer.child_regions[0].size > 2 for layer in circuit.layers[:-1])
+        if self.stratified and dropout.masks == "node" and self.log_priors is not None and not mixes_below_root:
+            return RepetitionSampler(circuit, dropout, self.log_priors)
+        return KernelSampler(circuit, dropout)
+
     def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
         circuit, dropout = self.circuit, self.dropout
-        sampler = KernelSampler(circuit, dropout) if self.kernels else PlainSampler(circuit, dropout, self.dtype)
+        sampler = self._first_sampler()
         shapes, rates = [layer.logits.mT.shape for layer in circuit.layers], dropout.rates(circuit)
         size = sum(shape.numel() // (1 if dropout.masks == "edge" else shape[1]) for shape in shapes)
         for rows in self.evidence.slices(sampler.block if self.shared else 1):
             rngs = mask_generators(circuit, self.seed, 0 if self.shared else rows.start + 1)
+            layers = list(zip(rngs, rates, shapes, strict=True))
+            rounds = [stratified_masks(rng, dropout.masks, p, shape) for rng, p, shape in layers]
             outputs = (rows.stop - rows.start) * circuit.heads
             step = min(block_rows(size, room=2 * LARGE), block_rows(outputs, room=2 * MEDIUM))
             for first in range(0, self.passes, step):
-                count, layers = min(step, self.passes - first), zip(rngs, rates, shapes, strict=True)
-                masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
+                count = min(step, self.passes - first)
+                if self.stratified:
+                    masks = [torch.from_numpy(np.stack(list(islice(layer, count)))) for layer in rounds]
+                else:
+                    masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
                 logs = sampler.log_heads(self.evidence, rows, masks)
                 yield slice(first, first + count), rows, self._redo_if_in_doubt(logs, rows.start, masks)
 

@@ -1,7 +1,7 @@
 """Passes of Monte Carlo dropout under given masks, many at once: by kernels, in torch, or with extended range.
 
-Each sampler has a `block`, the most rows that it takes at once, and a method `log_heads`. The first two give NaN for a
-pass in which underflow could have changed a head.
+Each sampler has a `block`, the most rows that it takes at once, and a method `log_heads`. All but the last give NaN
+for a pass in which underflow could have changed a head.
 """
 
 import math
@@ -18,7 +18,7 @@ from pcnum.arithmetic.extended import Extended, ExtendedRange, relative_logs
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
-from pcnum.arithmetic.trusted import ExtendedEvaluator
+from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance
 from pcnum.arithmetic.values import map_parts
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
@@ -28,6 +28,7 @@ from pcnum.uncertainty.mantissas import Window, outer_sums, rows_per_block, wide
 from pcnum.uncertainty.masks import Dropout, FactoredProducts
 
 HEADROOM = 1  # bit
+_NEGLIGIBLE = Tolerance.nats / 2  # of a probability
 
 
 class PassValues(NamedTuple):
@@ -147,8 +148,56 @@ class KernelSampler:
 
     def log_heads(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> Tensor:
         """Float64 [passes, rows, heads], under each layer's masks."""
-        log_scale, mantissas = self.kernel.samples(evidence, rows, masks)
-        return (mantissas.log() + (log_scale - math.log(self.window.top))).mT
+        return _logarithms(*self.kernel.samples(evidence, rows, masks), self.window)
+
+
+class RepetitionSampler:
+    """The same for a posterior under node masks, but for the repetitions that cannot move it by `_NEGLIGIBLE`.
+
+    Dropout only takes terms away. So a repetition without dropout is at least as large as in any pass, and leaving it
+    out moves a pass's posterior by no more than that value over the sum of what is left in.
+    """
+
+    def __init__(self, circuit: Circuit, dropout: Dropout, log_priors: Tensor) -> None:
+        from pcnum.kernels.cpu.dropout import RepetitionKernel
+
+        self.window, self.log_priors = window(torch.float32, HEADROOM), log_priors
+        self.kernel = RepetitionKernel(circuit, dropout.rates(circuit), self.window)
+        self.block = self.kernel.block
+
+    def log_heads(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> Tensor:
+        """Float64 [passes, rows, heads], under each layer's masks."""
+        from pcnum.kernels.cpu.outer import TILE
+
+        kernel, every = self.kernel, torch.arange(rows.stop - rows.start, device="cpu")
+        plain, plan = kernel.plan([torch.ones_like(mask[:1]) for mask in masks]), kernel.plan(masks)
+
+        def part(number: int, some: Tensor, passes: Any) -> Tensor:
+            return _logarithms(*kernel.repetition(number, evidence, rows.start + some.numpy(), passes), self.window)
+
+        most = torch.cat([self._total(part(number, every, plain)) for number in range(len(kernel.layouts))])
+        logs = most.new_full((len(masks[0]), len(every), len(self.log_priors)), -math.inf)
+        done = torch.zeros_like(most, dtype=torch.bool)
+
+        def add(number: int, some: Tensor) -> None:
+            if len(some):
+                logs[:, some] = logs[:, some].logaddexp(part(number, some, plan))
+                done[number, some] = True
+
+        for number, behind in enumerate(most.amax(0) - most):  # each row's largest, and runners-up to fill the tile
+            add(number, behind.argsort()[: TILE * math.ceil(int((behind == 0).sum()) / TILE)])
+        harm, order = (most[:, None] - self._total(logs)).exp().mean(1).masked_fill(done, 0).sort(0)
+        negligible = torch.empty_like(done).scatter_(0, order, harm.cumsum(0) <= _NEGLIGIBLE)  # a NaN is not
+        for number, needed in enumerate(~(done | negligible)):
+            add(number, every[needed])
+        return logs
+
+    def _total(self, logs: Tensor) -> Tensor:
+        return (logs + self.log_priors).logsumexp(2)
+
+
+def _logarithms(log_scale: Tensor, mantissas: Tensor, limits: Window) -> Tensor:
+    return (mantissas.log() + (log_scale - math.log(limits.top))).mT
 
 
 @dataclass(frozen=True)

@@ -139,13 +139,18 @@ class Truth:
             regions.append(sums)
         return [least / mean**2 if mean else 0 for mean, least, _ in regions[-1]]
 
-    def samples(self, passes, seed):
-        """The log heads of each pass, under the masks that the first release draws for this seed."""
+    def samples(self, passes, seed, stratified=False):
+        """The log heads of each pass. Unless stratified, the masks are those of the first release for this seed."""
         kept = []
         for number, ((_, weights, *_), p) in enumerate(zip(self.arrays[1], self.rates, strict=True)):
             regions, outputs, inputs = weights.shape
             size = (passes, regions, outputs if self.masks == "edge" else 1, inputs)
-            kept.append(np.random.default_rng([seed, number, 0]).random(size, np.float32) >= p)
+            draws = np.random.default_rng([seed, number, 0]).random(size, np.float32)
+            if stratified and p:
+                rounds, turns = np.divmod(np.arange(passes), int(1 / p))
+                kept.append(draws[rounds].astype(float) // p != turns[:, None, None, None])
+            else:
+                kept.append(draws >= p)
         for masks in zip(*kept, strict=True):
             regions, rows = list(self.leaves), itertools.chain(*masks)
             for (inputs, matrix, _), mask in zip(self._regions(regions), rows, strict=True):

@@ -280,13 +280,14 @@ def test_masks_depend_on_the_seed_and_not_on_the_blocks(masks, monkeypatch):
 
 
 @each_mask
-def test_the_monte_carlo_posterior_is_the_enumerated_one_without_the_passes_that_drop_everything(masks):
+@each("stratified", [False, True])
+def test_the_monte_carlo_posterior_is_the_enumerated_one_without_the_passes_that_drop_everything(masks, stratified):
     circuit, x, priors, passes = pairs(0), np.array([0, 1, 2, 0]), np.array([0.3, 0.7]), 50_000
     heads, chance = every_mask(circuit, x, 0.4, masks)
     alive = heads.sum(1) > 0
     shares, weights = heads[alive] * priors / (heads[alive] @ priors)[:, None], chance[alive] / chance[alive].sum()
     found, noise = (
-        pcnum.monte_carlo_posterior(circuit, x[None], 0.4, masks, passes, priors=priors),
+        pcnum.monte_carlo_posterior(circuit, x[None], 0.4, masks, passes, priors=priors, stratified=stratified),
         3 / math.sqrt(passes),
     )
     np.testing.assert_allclose(found.mean[0], weights @ shares, atol=noise)

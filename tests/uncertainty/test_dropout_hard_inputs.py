@@ -86,13 +86,16 @@ def test_the_lower_bound_is_right(case, dropout):
 
 
 @settings(max_examples=25)
-@given(cases, dropouts, some_priors)
-def test_the_passes_and_their_posterior_are_right(case, dropout, priors):
+@given(cases, dropouts, some_priors, st.booleans())
+@example(hard_case(3, "rat", "tied", 30, 0.4, 1e8), (0.2, "node", True), (0, 1, 1), True)
+@example(hard_case(4, "rat", "distant", 200, 0, 20), (0.2, "node", False), (0.2, 0.5, 0.3), True)
+def test_the_passes_and_their_posterior_are_right(case, dropout, priors, stratified):
     (circuit, x, observed), (p, masks, root) = case, dropout
-    passes = list(Truth(*case, *dropout).samples(8, seed=3))
+    passes = list(Truth(*case, *dropout).samples(8, 3, stratified))
     defined = [logs for logs in (relative_logs(heads, priors) for heads in passes) if logs is not None]
     for dtype, path in ((torch.float32, "auto"), (torch.float32, "plain"), (torch.float64, "auto")):
         options = {"root": root, "observed": observed, "seed": 3, "dtype": dtype, "path": path}
+        options["stratified"] = stratified
         assert_right(pcnum.dropout_samples(circuit, x, p, masks, 8, **options)[:, 0], passes)
         if defined:
             found = pcnum.monte_carlo_posterior(circuit, x, p, masks, 8, priors=priors, **options)
@@ -139,6 +142,7 @@ def posteriors(circuit, x, dtype, **options):
     found = [
         pcnum.posterior(circuit, x, **given),
         pcnum.monte_carlo_posterior(circuit, x, 0.2, "node", 10, **given),
+        pcnum.monte_carlo_posterior(circuit, x, 0.2, "node", 10, stratified=True, **given),
         pcnum.monte_carlo_posterior(circuit, x, 0.2, "edge", 10, shared=False, **given),
         pcnum.dropout_posterior(circuit, x, 0.2, "node", **given),
         *map(pcnum.taylor_posterior, moments),

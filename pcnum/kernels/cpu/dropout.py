@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,15 @@ from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.kernels.cpu.entry import together
 from pcnum.kernels.cpu.outer import REGION, TILE, run_tiles
+
+_MOST_TURNS = 10  # passes that share the first layer's work
+
+
+class Plan(NamedTuple):
+    """The passes to make: their masks [passes, all the layers' nodes or edges], and a `RepetitionKernel`'s turns."""
+
+    masks: np.ndarray = np.zeros((0, 0), np.uint8)
+    turns: np.ndarray = np.zeros((0, 2), np.int64)
 
 
 class OuterKernel:
@@ -45,23 +55,29 @@ class OuterKernel:
         regions["weights"] = _starts(inputs * regions["outputs"])[:-1]
         regions["mask_row"] = inputs if masks == "edge" else 0
         regions["mask"] = regions["weights"] if masks == "edge" else _starts(inputs)[:-1]
-        weights = torch.cat([layer.weights().float().mT.flatten() for layer in circuit.layers])
-        weights = torch.stack([weights, weights.square()])
         self.room = int(((regions["width"] + 2) * regions["width"] * TILE + inputs * regions["outputs"]).max())
         scopes = circuit.leaves.scopes.clamp_min(0).numpy()
-        self.layout = (scopes, terms, self.slots[:leaves], regions, self.slots[children], weights.numpy())
+        self.layout = (scopes, terms, self.slots[:leaves], regions, self.slots[children], self._weights().numpy())
+        self.parts = 0
+
+    def _weights(self) -> Tensor:
+        """Each region's [outputs, inputs] in one row, and their squares in another."""
+        weights = torch.cat([layer.weights().float().mT.flatten() for layer in self.circuit.layers])
+        return torch.stack([weights, weights.square()])
 
     def moments(self, evidence: Evidence, rows: slice) -> tuple[Tensor, Tensor]:
         """The root's log scale [1, 1, batch], and its means, squares and variances [1, 3 × heads, batch]."""
-        return self._run(evidence, rows, np.zeros((0, 0), np.uint8), 3)
+        return self._run(self.layout, evidence, rows, Plan(), 3)
 
     def samples(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The root's log scale [passes, 1, batch] and mantissas [passes, heads, batch], under each layer's masks."""
-        return self._run(evidence, rows, torch.cat([mask.flatten(1) for mask in masks], 1).numpy().view(np.uint8), 1)
+        return self._run(self.layout, evidence, rows, Plan(_joined(masks)), 1)
 
-    def _run(self, evidence: Evidence, rows: slice, masks: np.ndarray, kinds: int) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, layout: Any, evidence: Evidence, rows: slice | np.ndarray, plan: Plan, kinds: int
+    ) -> tuple[Tensor, Tensor]:
         """The root's log scale, and `kinds` rows for each head."""
-        count, passes = rows.stop - rows.start, max(1, len(masks))
+        count, passes = len(rows) if isinstance(rows, np.ndarray) else rows.stop - rows.start, max(1, len(plan.masks))
         share = TILE * math.ceil(count / TILE / torch.get_num_threads())
         starts = range(0, count, share)
         outs = [np.empty((passes, 1 + kinds * self.circuit.heads, min(share, count - start))) for start in starts]
@@ -69,21 +85,80 @@ class OuterKernel:
         def work(thread: int) -> None:
             memory, out = self._memory(), outs[thread]
             for first in range(0, out.shape[2], 4 * TILE):  # the float64 copy of so few inputs stays in the cache
-                part, start = out[..., first : first + 4 * TILE], rows.start + starts[thread] + first
-                x = evidence.codes(slice(start, start + part.shape[2])).numpy()
-                run_tiles(self.layout, x, evidence.observed is not None, masks, self.limits, memory, out, first)
+                start = starts[thread] + first
+                x = evidence.codes(_among(rows, start, start + min(4 * TILE, out.shape[2] - first))).numpy()
+                run_tiles(layout, x, evidence.observed is not None, tuple(plan), self.limits, memory, out, first)
 
         together(work, range(len(starts)))
         found = torch.from_numpy(np.concatenate(outs, 2))
         return found[:, :1], found[:, 1:]
 
     def _memory(self) -> tuple[np.ndarray, ...]:
-        """One thread's inputs, leaf logarithms, scales, slots and room for products. torch aligns them."""
+        """One thread's inputs, leaf logarithms, scales, slots, and room for products and parts. torch aligns them."""
         columns = torch.zeros(self.circuit.variables, TILE, dtype=torch.float64, device="cpu")
         logs = columns.new_zeros(self.circuit.leaves.logits.shape[2], TILE)
         scales = columns.new_empty(int(self.slots[-1]))
         slots = torch.empty_like(scales, dtype=torch.float32)
-        return tuple(part.numpy() for part in (columns, logs, scales, slots, slots.new_empty(self.room)))
+        rooms = slots.new_empty(self.room), slots.new_empty(self.parts)
+        return tuple(part.numpy() for part in (columns, logs, scales, slots, *rooms))
+
+
+class RepetitionKernel(OuterKernel):
+    """The same under node masks, for one of the root's partitions at a time. No other region may have several."""
+
+    def __init__(self, circuit: Circuit, rates: Sequence[float], window: tuple[float, float]) -> None:
+        super().__init__(circuit, rates, "node", window)
+        scopes, terms, slots, regions, children, weights = self.layout
+        pairs, owners = circuit.layers[-1].child_regions.reshape(-1, 2), np.full(circuit.starts[-1], -1)
+        owners[pairs] = np.arange(len(pairs))[:, None]
+        for layer, start in reversed(list(zip(circuit.layers[:-1], circuit.starts[1:], strict=False))):
+            owners[layer.child_regions.reshape(-1, 2)] = owners[start : start + len(layer.child_regions), None]
+        self.layouts, size = [], regions["width"][-1] ** 2
+        for number in range(len(pairs)):
+            owners[-1] = number
+            leaves, own = owners[: len(slots)] == number, regions[owners[len(slots) :] == number]
+            own["partitions"][-1] = 1
+            for name, step in (("children", 2), ("mask", size), ("weights", size * circuit.heads)):
+                own[name][-1] += number * step
+            self.layouts.append((scopes[leaves], terms[leaves], slots[leaves], own, children, weights))
+        self.parts = int(leaves.sum()) // 2 * (_MOST_TURNS + 1) * int(regions["outputs"][0]) * TILE
+
+    def _weights(self) -> Tensor:
+        """Each region's [inputs, outputs], in one row."""
+        return torch.cat([layer.weights().float().flatten() for layer in self.circuit.layers])[None]
+
+    @staticmethod
+    def plan(masks: Sequence[Tensor]) -> Plan:
+        """Group consecutive passes among which no node of the first layer is dropped twice.
+
+        `turns` holds each pass's turn in its group, from 1, and the group's size. In a group's first pass, the first
+        layer's masks give way to the turn in which each node is dropped, or 0.
+        """
+        marks, dropped = _joined(masks), ~masks[0].flatten(1).numpy()
+        turns: list[tuple[int, int]] = []
+        while len(turns) < len(marks):
+            first, count = len(turns), 0
+            own = marks[first, : dropped.shape[1]]
+            own[:] = 0
+            for nodes in dropped[first : first + _MOST_TURNS]:
+                if (nodes & (own > 0)).any():
+                    break
+                count += 1
+                own += nodes * np.uint8(count)
+            turns += [(turn, count) for turn in range(1, count + 1)]
+        return Plan(marks, np.array(turns, np.int64))
+
+    def repetition(self, number: int, evidence: Evidence, rows: np.ndarray, plan: Plan) -> tuple[Tensor, Tensor]:
+        """As `samples`, for one repetition's part of the heads."""
+        return self._run(self.layouts[number], evidence, rows, plan, 1)
+
+
+def _joined(masks: Sequence[Tensor]) -> np.ndarray:
+    return torch.cat([mask.flatten(1) for mask in masks], 1).numpy().view(np.uint8)
+
+
+def _among(rows: slice | np.ndarray, start: int, stop: int) -> slice | np.ndarray:
+    return rows[start:stop] if isinstance(rows, np.ndarray) else slice(rows.start + start, rows.start + stop)
 
 
 def _starts(sizes: np.ndarray) -> np.ndarray:

@@ -26,13 +26,16 @@ from pcnum.kernels.cpu.simd import (
     inlined,
     kernel,
     load,
+    load_within,
     single,
     store,
+    store_within,
     swap_underflow,
     where,
 )
 
 TILE = 4 * LANES
+_AT_ONCE = 64  # products that stay in the first-level cache
 REGION = np.dtype(
     [(name, np.int64) for name in ("slot", "outputs", "width", "partitions", "children", "weights", "mask", "mask_row")]
     + [("log_q", np.float64), ("p", np.float32), ("q", np.float32)],
@@ -162,13 +165,78 @@ def _means(region: Any, children: Any, weights: Pointer, values: Pointer, scales
 def _sampled(
     region: Any, children: Any, weights: Any, mask: Any, values: Pointer, scales: Pointer, room: Pointer, limits: Any
 ) -> None:
-    inputs, slot = region.partitions * region.width**2, values + region.slot
+    inputs = region.partitions * region.width**2
     masked = room + (region.width**2 + 2 * region.width) * TILE
     for output in range(region.outputs):
         row, kept = weights[region.weights + output * inputs :], mask[region.mask + output * region.mask_row :]
         for place in range(inputs):
             masked[output * inputs + place] = row[place] * kept[place]
     _means(region, children, masked, values, scales, room)
+    _rescale(region, children, values, scales, limits)
+
+
+@kernel
+def _add_marked(
+    region: Any, children: Any, weights: Pointer, marks: Any, mark: int, values: Pointer, room: Pointer, out: Pointer
+) -> None:
+    """Set `out` to the sums over the products that have this `mark`. The weights are [inputs, outputs]."""
+    width, outputs, count = region.width, region.outputs, 0
+    left, right, chosen = values + children[0], values + children[1], room + width * width * TILE
+    for place in range(0, outputs * TILE, LANES):
+        store(out, place, single(0.0))
+    for i in range(width):
+        row = left + (1 + i) * TILE
+        a, b, c, d = load(row, 0), load(row, LANES), load(row, 2 * LANES), load(row, 3 * LANES)
+        for j in range(width):
+            if marks[region.mask + i * width + j] == mark:
+                source, target = right + (1 + j) * TILE, room + count * TILE
+                store(target, 0, a * load(source, 0))
+                store(target, LANES, b * load(source, LANES))
+                store(target, 2 * LANES, c * load(source, 2 * LANES))
+                store(target, 3 * LANES, d * load(source, 3 * LANES))
+                own = weights + (region.weights + (i * width + j) * outputs)
+                for output in range(0, outputs, LANES):
+                    store_within(chosen + count * outputs, output, outputs, load_within(own, output, outputs))
+                count += 1
+        if count and (count + width > _AT_ONCE or i == width - 1):
+            multiply((chosen, 1, outputs), (room, TILE), (out, TILE), (outputs, count, TILE), True, (room, 0))
+            count = 0
+
+
+@kernel
+def _in_turn(circuit: Any, marks: Any, turn: int, turns: int, memory: Any, limits: Any) -> None:
+    """One pass through one repetition under node masks, which `marks` holds as `RepetitionKernel.plan` describes.
+
+    The leaves are the same in every pass. So the first layer adds up the products of each turn once, in `parts`, and
+    a pass takes all the parts but its own.
+    """
+    _, _, leaves, regions, children, table = circuit
+    values, scales, room, parts = memory
+    weights = floats(table.ctypes.data)
+    for region in regions:
+        own, sums, size = children[region.children :], values + (region.slot + TILE), region.outputs * TILE
+        if own[0] > leaves[-1]:
+            _add_marked(region, own, weights, marks, 1, values, room, sums)
+        else:
+            if turn == 1:
+                for part in range(turns + 1):
+                    _add_marked(region, own, weights, marks, part, values, room, parts + part * size)
+            for place in range(0, size, LANES):
+                total = load(parts, place)
+                for part in range(1, turns + 1):
+                    if part != turn:
+                        total = total + load(parts, part * size + place)
+                store(sums, place, total)
+            parts = parts + (turns + 1) * size
+        for lane in range(0, TILE, LANES):
+            store(scales + region.slot, lane, _of_pair(scales, own, 0, lane))
+        _rescale(region, own, values, scales, limits)
+
+
+@kernel
+def _rescale(region: Any, children: Any, values: Pointer, scales: Pointer, limits: Any) -> None:
+    """Bring a pass's sums into the window, and count what underflow may have cost them."""
+    inputs, slot = region.partitions * region.width**2, values + region.slot
     top, bottom = limits[0], limits[1]
     for lane in range(0, TILE, LANES):
         lost = single(0.0)
@@ -244,10 +312,11 @@ def _moments(
 
 def _compile(sources: int) -> Any:
     @entry_point
-    def run_tiles(circuit: Any, x: Any, missing: bool, masks: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
-        """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if `masks` has no passes."""
+    def run_tiles(circuit: Any, x: Any, missing: bool, plan: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
+        """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if the `plan` has no passes."""
         scopes, terms, slots, regions, children, weights = circuit
-        columns, logs, scale_memory, slot_memory, room_memory = memory
+        masks, turns = plan
+        columns, logs, scale_memory, slot_memory, room_memory, parts = memory
         scales, room = doubles(scale_memory.ctypes.data), floats(room_memory.ctypes.data)
         values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)
         for start in range(0, len(x), TILE):
@@ -260,12 +329,16 @@ def _compile(sources: int) -> Any:
                 pointers = doubles(logs.ctypes.data), values + slots[leaf], scales + slots[leaf]
                 _leaf(doubles(columns.ctypes.data), scopes[leaf], terms[leaf], missing, *pointers, limits)
             for number in range(len(out)):
-                for region in regions:
-                    own = children[region.children :]
-                    if len(masks):
-                        _sampled(region, own, weights[0], masks[number], values, scales, room, limits)
-                    else:
-                        _moments(region, own, weights, values, scales, room, limits, own[0] <= slots[-1])
+                if len(turns):
+                    places = values, scales, room, floats(parts.ctypes.data)
+                    _in_turn(circuit, masks[number], turns[number, 0], turns[number, 1], places, limits)
+                else:
+                    for region in regions:
+                        own = children[region.children :]
+                        if len(masks):
+                            _sampled(region, own, weights[0], masks[number], values, scales, room, limits)
+                        else:
+                            _moments(region, own, weights, values, scales, room, limits, own[0] <= slots[-1])
                 root = regions[-1].slot
                 for lane in range(count):
                     lost = len(masks) > 0 and values[root + lane] > 0
