@@ -18,7 +18,7 @@ from pcnum.datasets.catalog import SAMPLE
 from pcnum.datasets.outliers import load_test_images
 from pcnum.datasets.photos import PHOTOS, load_photos
 from pcnum.experiments.sweep import Job, Place, train_once
-from pcnum.experiments.tdi.recipes import prepare
+from pcnum.experiments.tdi.recipes import AS_PUBLISHED, prepare
 from pcnum.uncertainty.posteriors import Posterior
 
 HELD_OUT = "held-out classes"  # as outliers: the data set's own images of the classes that were not trained on
@@ -28,7 +28,6 @@ PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance"
 MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
 METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
 PAPERS_METHODS = (PLAIN, TDI, MONTE_CARLO)
-THEIR_RECIPES = ("tdi", "tdi-script")  # not "authors", which has only their learning rate
 STANDARDISED = ("training", "own")
 _LSUN_IN_THEIR_CODE = [[0.5071, 0.4699, 0.4325], [0.0355, 0.0356, 0.0382]]  # means and deviations, as shares of white
 
@@ -106,7 +105,7 @@ class Classifier(Job):
     @property
     def takes_extra(self) -> bool:
         """Whether it also trains on SVHN's split `extra`, as the authors do."""
-        return self.dataset == "svhn" and self.recipe in THEIR_RECIPES
+        return self.dataset == "svhn" and self.recipe in AS_PUBLISHED
 
     def training_set(self) -> tuple[Images, list[list[float]]]:
         """The standardised training images, and the mean and deviation of the split `train` that made them so."""
