@@ -1,8 +1,11 @@
 """The commands that reproduce the two papers."""
 
+import shlex
 import sys
+import textwrap
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +16,10 @@ from pcnum.io.files import atomic
 from pcnum.publishing.shipping import copy_out
 
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]
+_TABLES = (
+    "The NoFlo paper's Figure 3 is timing, its Tables 2 to 6 are density, and its Figure 4 is ablation. "
+    "The TDI paper's outliers are outliers, and its rotated images are shift."
+)
 
 
 def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Path()) -> None:
@@ -39,11 +46,14 @@ def reproduce(
 def sweep(
     profile: Annotated[str, Argument(help="quick, full or paper.")],
     results: Annotated[
-        Path | None, Option(help="The tables' folder: data/results, or build/results for quick.")
+        Path | None,
+        Option(help="The tables' folder: data/results, or build/results for quick, or a new one for changed settings."),
     ] = None,
     work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
     study: Annotated[str | None, Option(help="Only one paper's jobs: noflo or tdi.")] = None,
-    table: Annotated[list[str] | None, Option(help="Only the jobs for this table; repeat it for several.")] = None,
+    table: Annotated[
+        list[str] | None, Option(help=f"Only the jobs for this table; repeat it for several. {_TABLES}")
+    ] = None,
     dataset: Annotated[list[str] | None, Option(help="Only the jobs on this data set; repeat it for several.")] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Estimate the time of what is left, and record nothing.")
@@ -51,15 +61,40 @@ def sweep(
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address, whose workers then do the jobs.")] = None,
     device: Device = "cpu",
     quiet: Quiet = False,
+    *,
+    train_on: Annotated[str | None, Option(help="Change the data set, to mnist for example.")] = None,
+    tree: Annotated[str | None, Option(help="NoFlo: change the tree to neighbor, cross or halves.")] = None,
+    components: Annotated[
+        list[int] | None, Option("--components", "-C", help="NoFlo: change C; repeat it for several.")
+    ] = None,
+    start: Annotated[str | None, Option(help="NoFlo: start the logits normal or uniform.")] = None,
+    lr: Annotated[float | None, Option(help="NoFlo: change Adam's learning rate.")] = None,
+    p: Annotated[float | None, Option("--p", "-p", help="TDI: change the dropout rate, in training too.")] = None,
+    sums: Annotated[int | None, Option(help="TDI: change the number of sums and leaves in a region.")] = None,
+    recipe: Annotated[str | None, Option(help="TDI: change how the classifier is trained, to ours or tdi say.")] = None,
+    epochs: Annotated[int | None, Option(help="Change the largest number of epochs.")] = None,
+    seed: Annotated[list[int] | None, Option(help="Change the seed; repeat it for several.")] = None,
 ) -> None:
-    """Run the papers' experiments that are not yet in the results. If killed, the same command goes on."""
-    from pcnum.experiments import profiles, sweep
+    """Run the papers' experiments that are not yet in the results. If killed, the same command goes on.
 
-    results = results or Path("build/results" if profile == "quick" else RESULTS)
-    if profile == "quick" and results.resolve() in (RESULTS.resolve(), sweep.RECORDED):
-        raise ValueError(f"{results} holds the recorded results, which a quick run never changes; give another folder")
+    The options from --train-on onwards change the jobs' settings. Such results get a folder of their own.
+    This gives the NoFlo paper's Figure 4 at C = 8 on the bundled sample, and says how to draw it:
+
+        pcnum sweep quick --table ablation --components 8
+    """
+    from pcnum.experiments import parameters, profiles, sweep
+
+    changed = parameters.checked(
+        {"train-on": [train_on], "tree": [tree], "components": components or [], "start": [start], "lr": [lr]}
+        | {"p": [p], "sums": [sums], "recipe": [recipe], "epochs": [epochs], "seed": seed or []}
+    )
+    results = _sweeps_folder(results, profile, parameters.label(changed))
     hardware = pcnum.describe("cpu" if scheduler and not dry_run else device)  # only the workers need the device
     planned = profiles.select(profile, device, study=study, tables=table or (), datasets=dataset or ())
+    if changed:
+        chosen, planned = planned, parameters.vary(planned, changed)
+        if untouched := [name for name in _tables(chosen) if name not in _tables(planned)]:
+            print(f"Left out, since the changes do not apply to them: {', '.join(untouched)}.")
     todo = sweep.unfinished(planned, results)
     print(f"{len(todo):,} of {len(planned):,} jobs are not yet in {results}.")
     if dry_run:
@@ -74,6 +109,7 @@ def sweep(
         from pcnum.experiments.cluster import sweep_on_cluster
 
         print(f"Performed {len(sweep_on_cluster(todo, results, place, scheduler)):,}.")
+        print(_how_to_draw(results))
         return
     possible, reasons = profiles.with_data(todo)
     for reason in reasons:
@@ -83,6 +119,28 @@ def sweep(
     print(f"Performed {len(performed):,}." + (f" Other processes took {elsewhere:,}." if elsewhere else ""))
     if reasons:
         raise FileNotFoundError(f"{len(todo) - len(possible):,} jobs were not run, for want of their data")
+    print(_how_to_draw(results))
+
+
+def _tables(jobs: Iterable[Any]) -> list[str]:
+    return list(dict.fromkeys(job.table for job in jobs))
+
+
+def _sweeps_folder(given: Path | None, profile: str, changes: str) -> Path:
+    """Where a sweep's tables go. Only a profile as it stands may add to the recorded ones, and `quick` may not."""
+    if not changes and profile != "quick":
+        return given or RESULTS
+    folder = given or Path("build") / (f"{profile}-{changes}" if changes else "results")
+    real = folder.resolve()
+    if real == RESULTS.resolve() or real.parts[-2:] == RESULTS.parts:
+        run = "a run with changed settings" if changes else "a quick run"
+        raise ValueError(f"{folder} holds the recorded results, which {run} never changes; give another folder")
+    return folder
+
+
+def _how_to_draw(results: Path) -> str:
+    options = [] if results == RESULTS else ["--results", str(results), "--out", str(results / "figures")]
+    return f"To draw the figures: {shlex.join(['pcnum', 'figures', *options])}"
 
 
 def figures(
@@ -95,8 +153,14 @@ def figures(
     results = results or results_in(".")
     recorded = results.resolve() == results_in(".").resolve()
     out = out or Path("figures" if recorded else "build/figures")
+    missing = []
     for name, drawn in redraw(results, out):
-        print(f"Wrote {out / name}.png and .pdf" if drawn else f"Left out {name}: not run")
+        if drawn:
+            print(f"Wrote {out / name}.png and .pdf")
+        else:
+            missing.append(name)
+    if missing:
+        print(textwrap.fill(f"Not run, and so left out: {', '.join(missing)}.", 100, break_on_hyphens=False))
 
 
 def claims(

@@ -24,6 +24,11 @@ def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Jo
     return list(dict.fromkeys(job for name in names for job in STUDIES[name](profile, device_type)))
 
 
+def dataset_name(name: str) -> str:
+    """A data set's name as the jobs spell it."""
+    return name.lower() if name.lower() in PHOTOS else canonical_name(name)
+
+
 def select(
     profile: str,
     device: str = "cpu",
@@ -34,12 +39,13 @@ def select(
 ) -> list[Job]:
     """A profile's jobs, or those that add to one of `tables`, or train on one of `datasets`."""
     chosen = jobs(profile, device, study)
-    names = [name.lower() if name.lower() in PHOTOS else canonical_name(name) for name in datasets]
+    names = [dataset_name(name) for name in datasets]
     for field, wanted in {"table": list(tables), "dataset": names}.items():
         known = dict.fromkeys(getattr(job, field) for job in chosen if hasattr(job, field))
         if unknown := [name for name in wanted if name not in known]:
+            advice = ". --dataset only chooses among jobs, and --train-on changes them" if field == "dataset" else ""
             raise ValueError(
-                f"the profile {profile} has no job with the {field} {unknown[0]}; it has {', '.join(known)}"
+                f"the profile {profile} has no job with the {field} {unknown[0]}; it has {', '.join(known)}{advice}"
             )
         chosen = [job for job in chosen if not wanted or getattr(job, field, None) in wanted]
     return chosen

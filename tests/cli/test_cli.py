@@ -108,7 +108,7 @@ def test_sweep_then_figures_and_claims(run, tmp_path):
     assert "Performed 2." in run("sweep quick --table mass --quiet")[1]
     assert "0 of 2 jobs" in run("sweep quick --table mass")[1] and not (tmp_path / "data").exists()
     code, said = run("figures --results build/results")
-    assert code == 0 and "Left out gap: not run" in said
+    assert code == 0 and "gap," in said.partition("Not run, and so left out:")[2]
     assert (tmp_path / "build/figures/mass.pdf").read_bytes().startswith(b"%PDF")
     assert not (tmp_path / "figures").exists()
     assert run("claims --results build/results --out claims.md")[0] == 0
