@@ -7,7 +7,7 @@ import pandas as pd
 from pcnum.experiments.claim import NOT_RUN, VERDICTS, Cells, Claim, Experiment, Report, marked
 from pcnum.experiments.noflo import claims as noflo
 from pcnum.experiments.profiles import jobs
-from pcnum.experiments.sweep import read_table, unfinished
+from pcnum.experiments.sweep import unfinished
 from pcnum.experiments.tdi import claims as tdi
 from pcnum.io.files import StrPath
 
@@ -16,21 +16,17 @@ TITLE = "# Claims"
 
 def reports(results: StrPath) -> list[Report]:
     """What a folder of results says of each paper."""
-    return [noflo.report(results), getattr(tdi, "report", _slides)(results)]
-
-
-def _slides(results: StrPath) -> Report:
-    from pcnum.experiments.tdi.tables import pair_scores, slides_table
-
-    rows, outliers = tdi.claims(results).to_numpy(), read_table(results, "outliers")
-    found = [Claim(claim, theirs, notebook).found(ours, verdict) for claim, theirs, ours, verdict, notebook in rows]
-    tables = [Cells("The slides' table", "", slides_table(outliers)), Cells("Our pairs", "", pair_scores(outliers))]
-    return Report("The TDI slides", "[tdi.md](tdi.md) has the method.", found, [], tables)
+    return [noflo.report(results), tdi.report(results)]
 
 
 def page(results: StrPath) -> str:
     """The claims page for a folder of results."""
-    return "\n\n".join(part for part in _parts(reports(results), _progress(results)) if part) + "\n"
+    return page_of(reports(results), results)
+
+
+def page_of(papers: Sequence[Report], results: StrPath) -> str:
+    """The claims page, for a caller that has the folder's `reports` already."""
+    return "\n\n".join(part for part in _parts(papers, _progress(results)) if part) + "\n"
 
 
 def _parts(papers: Sequence[Report], progress: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""index.html: the claims, the figures and the notebooks in one file, which loads nothing and runs no script."""
+"""index.html: the findings, claims, figures and notebooks in one file, which loads nothing and runs no script."""
 
 import base64
 import re
@@ -13,7 +13,9 @@ from nbconvert.filters import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
 from pcnum.circuit.hardware import describe
+from pcnum.experiments.claim import NOT_RUN, Claim, Report
 from pcnum.io.files import atomic
+from pcnum.publishing.equations import typeset
 
 _MARK = '<meta name="generator" content="pcnum">'
 
@@ -31,26 +33,88 @@ def check_replaceable(path: Path) -> None:
         raise ValueError(f"{path} exists and is not pcnum's page, so one will not replace it")
 
 
-def write_index(path: Path, claims: str, figures: Mapping[str, Path | None], chapters: Sequence[Chapter]) -> None:
-    """`claims` is Markdown, and a figure that is None was not run."""
+def write_index(
+    path: Path,
+    claims: str,
+    figures: Mapping[str, Path | None],
+    chapters: Sequence[Chapter],
+    *,
+    papers: Sequence[Report] = (),
+) -> None:
+    """Write the page, which opens with the main claims and experiments of the `papers`.
+
+    `claims` is Markdown, and a figure that is None was not run. A chapter with neither a notebook nor a problem was
+    left out of this run, and stays as the page at `path` has it.
+    """
     exporter = HTMLExporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
+    left_out = [chapter.name for chapter in chapters if chapter.notebook is None and not chapter.problem]
+    earlier = _earlier_chapters(path, left_out)
     rendered = []
     for name, notebook, problem in chapters:
+        if name in left_out:
+            rendered.append(earlier.get(name) or {"name": name, "title": name, "problem": "Not run.", "body": ""})
+            continue
         body = _fragment(exporter.from_notebook_node(notebook)[0] if notebook else "", "notebooks", name)
         title = body.h1.extract().get_text() if body.h1 else name
-        rendered.append({"name": name, "title": title, "problem": problem, "body": body})
-    pictures = {name: base64.b64encode(file.read_bytes()).decode() if file else None for name, file in figures.items()}
+        typeset(body)
+        hardware = describe("cpu").partition(",")[0]  # the kernel had only its share of the threads
+        rendered.append({"name": name, "title": title, "problem": problem, "body": body, "hardware": hardware})
+    pictures = {name: _picture(name, file) for name, file in figures.items()}
+    findings = {paper.title: _findings(paper, pictures) for paper in papers}
     template = jinja2.Template(Path(__file__).with_name("index.html.j2").read_text(encoding="utf-8"), autoescape=True)
     html = template.render(
         mark=_MARK,
+        findings=findings,
         claims=_fragment(markdown2html_mistune(claims), "docs", "claims"),
-        figures=pictures,
+        figures=pictures.values(),
         chapters=rendered,
-        hardware=describe("cpu"),
         highlighting=HtmlFormatter().get_style_defs(".highlight"),
     )
     with atomic(path) as temporary:
         temporary.write_text(html, encoding="utf-8")
+
+
+def _picture(name: str, file: Path | None) -> dict[str, str]:
+    if file is None:
+        return {"name": name, "missing": NOT_RUN}
+    if not file.exists():
+        return {"name": name, "missing": "not drawn yet; `pcnum reproduce` without --only draws it"}
+    return {"name": name, "png": base64.b64encode(file.read_bytes()).decode()}
+
+
+def _findings(paper: Report, pictures: dict[str, dict[str, str]]) -> list[dict[str, Any]]:
+    """The paper's main claims and experiments. Each takes its figure out of `pictures`, so none is shown twice."""
+    found = []
+    for item in (*paper.claims, *paper.experiments):
+        if not item.main:
+            continue
+        if isinstance(item, Claim):
+            texts = {"words": item.claim, "theirs": item.paper, "verdict": item.verdict, "place": item.place}
+        else:
+            texts = {"words": item.question, "theirs": "", "verdict": "", "place": ""}
+        texts["ours"] = item.ours or NOT_RUN
+        row: dict[str, Any] = texts | {part: _inline(texts[part]) for part in ("words", "theirs", "ours")}
+        found.append(row | {"notebook": item.notebook, "picture": pictures.pop(item.figure, None)})
+    return found
+
+
+def _inline(markdown: str) -> str:
+    """A cell of the claims page as HTML. As there, a "<" in it stays text."""
+    soup = _fragment(markdown2html_mistune(markdown.replace("<", "&lt;")), "docs", "claims")
+    return (soup.p or soup).decode_contents()
+
+
+def _earlier_chapters(path: Path, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Those of these chapters that the page already has."""
+    if not names or not path.exists():
+        return {}
+    found = {}
+    for section in BeautifulSoup(path.read_text(encoding="utf-8"), "html.parser").select("body > section"):
+        name, problem = str(section.get("id")), section.select_one(":scope > p.problem")
+        if name in names and section.h1:
+            title, trouble = section.h1.get_text(), problem.get_text() if problem else ""
+            found[name] = {"name": name, "title": title, "problem": trouble, "section": str(section)}
+    return found
 
 
 def _fragment(html: str, folder: str, name: str) -> BeautifulSoup:
