@@ -1,13 +1,19 @@
 """How dropout moments work: against sampled masks, their bounds, their rounding and their cost."""
 
+from itertools import product
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pcnum.experiments.claim import span
+from pcnum.experiments.tdi.run import MONTE_CARLO, PASSES
+from pcnum.experiments.tdi.workings import STRATIFIED, cheapest_matches, run_names
 from pcnum.plots.style import POINT, legend, lines, literal, panels, require, style
 
 _DASHED: dict[str, Any] = {"linestyle": "--"}
+_LEVEL: dict[str, Any] = {"linestyle": ":", "linewidth": 1, "color": style(MONTE_CARLO)["color"]}
+_LABELLED = (1, 5, 10, 30, 100, 300, 1000)  # numbers of passes
 
 
 def convergence(table: pd.DataFrame, title: str = "Sampled moments against the number of passes") -> Figure:
@@ -61,22 +67,38 @@ def rounding(
     return figure
 
 
-def passes(
-    table: pd.DataFrame, title: str = "Distance from a long Monte Carlo run, and accuracy, against time"
-) -> Figure:
-    require(table, "method", "passes", "ms_an_image", "distance_in", "distance_out", "accuracy")
-    labels = {"distance_in": "distance on inliers", "distance_out": "distance on outliers", "accuracy": "accuracy"}
-    figure, axes = panels(table, title, 3, (3.8, 3.2))
-    on_a_curve = table["method"].duplicated(keep=False)
-    for panel, (column, label) in zip(axes, labels.items(), strict=True):
-        lines(panel, table[~on_a_curve], "ms_an_image", column, "method", **POINT)
-        lines(panel, table[on_a_curve], "ms_an_image", column, "method")
-        if column != "accuracy":
-            for count, x, y in table.loc[on_a_curve, ["passes", "ms_an_image", column]].itertuples(index=False):
-                panel.annotate(f"{count:,}", (x, y), (4, 3), textcoords="offset points", size=8)
-        panel.set(xscale="log", yscale="linear" if column == "accuracy" else "log", xlabel="ms an image", ylabel=label)
+def passes(table: pd.DataFrame, title: str | None = None) -> Figure:
+    """A row of panels for each run. Runs without stratified passes are drawn only if there is no other."""
+    require(table, "method", "passes", "ms_an_image", "distance_in", "distance_out")
+    table = table.assign(run=run_names(table))
+    stratified = table["run"].isin(table["run"][table["method"] == STRATIFIED])
+    table, matches = table[stratified | ~stratified.any()], cheapest_matches(table)
+    if title is None:
+        title = "Distance from a long Monte Carlo run, against time"
+        if len(matches) == table["run"].nunique():
+            title = (
+                f"Stratified passes match {PASSES} ordinary ones in {span(matches['share_of_time'], '.0%')} of the time"
+            )
+    figure, axes = panels(table, title, 2, (4.2, 3), rows=table["run"].nunique(), share="x")
+    sides = {"distance_in": "inliers", "distance_out": "outliers"}
+    for panel, ((run, rows), column) in zip(axes, product(table.groupby("run", sort=False), sides), strict=True):
+        on_a_curve = rows["method"].duplicated(keep=False)
+        lines(panel, rows[~on_a_curve], "ms_an_image", column, "method", **POINT)
+        lines(panel, rows[on_a_curve], "ms_an_image", column, "method")
+        for row in rows[on_a_curve].to_dict("records"):
+            point, below = (row["ms_an_image"], row[column]), row["method"] == STRATIFIED
+            panel.errorbar(*point, row.get(f"{column}_error", 0), color=style(row["method"])["color"], linewidth=1)
+            if row["passes"] in _LABELLED:
+                place: dict[str, Any] = {"xytext": (-5, -7), "ha": "right"} if below else {"xytext": (4, 3)}
+                panel.annotate(f"{row['passes']:,}", point, textcoords="offset points", size=8, **place)
+            if (row["method"], row["passes"]) == (MONTE_CARLO, PASSES):
+                panel.axhline(row[column], **_LEVEL)
+        panel.set(xlabel="ms an image", ylabel=f"distance on {sides[column]}")
+        panel.set_title(literal(run), size=9)
+    for panel in axes:
+        panel.set(xscale="log", yscale="log")
         panel.margins(0.12)
-    legend(figure, table["method"].unique(), {})
+    legend(figure, table["method"].unique(), {f"{PASSES} ordinary passes": _LEVEL})
     return figure
 
 

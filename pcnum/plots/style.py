@@ -31,6 +31,7 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "log-normal": ("#56B4E9", "s"),
     "ours": ("#009E73", "D"),
     "Monte Carlo": ("#0072B2", "o"),
+    "Monte Carlo, stratified": ("#000000", "s"),
     "ignored": ("#D55E00", "^"),
     "exact": ("#E69F00", "d"),
     "upper": ("#6A3D9A", "X"),

@@ -103,7 +103,7 @@ def _full(device: str) -> list[Job]:
             DensityScores(name, sums=16, recipe="paper", train_p=0.0, max_epochs=3, outliers=other, long_run=0)
             for name, other in densities
         ),
-        Passes("mnist", outliers="fashion-mnist", images=1000, long_run=10_000),
+        Passes("mnist", sums=20, outliers="fashion-mnist", images=500, long_run=10_000),
         *(Speed(sums, device) for sums in (5, 10, 20, 30)),
     ]
 

@@ -1,12 +1,15 @@
 """How it works: sampled masks beside the moments, the bounds, rounding, and accuracy against cost."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 import pcnum
 from pcnum.arithmetic.plain import log_leaves
@@ -14,15 +17,18 @@ from pcnum.bench.dropout import dropout_speed
 from pcnum.circuit.evidence import Evidence
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
-from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PLAIN, TDI, Classifier
-from pcnum.referee.timing import race
+from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PASSES, PLAIN, TDI, Classifier
+from pcnum.experiments.tdi.tables import training_names
+from pcnum.referee.timing import timed
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.masks import MASKS as BOTH_MASKS
 from pcnum.uncertainty.masks import Dropout
+from pcnum.uncertainty.posteriors import Posterior
 from pcnum.uncertainty.treatments import TREATMENTS
 
-PASS_COUNTS = (1, 3, 10, 30, 100, 300, 1000)
-REPEATS = 3
+STRATIFIED = "Monte Carlo, stratified"
+PASS_COUNTS = {MONTE_CARLO: (1, 10, 30, 100, 300), STRATIFIED: (5, 10, 20, 25, 30, 40, 60, 100)}
+SEEDS = range(1, 9)  # the long run has the seed 0
 
 
 @dataclass(frozen=True)
@@ -95,44 +101,92 @@ class Rounding(Classifier):
 
 @dataclass(frozen=True)
 class Passes(Pair):
-    """Each method's time and its distance from the long run. Monte Carlo's is a mean over some seeds."""
+    """Each method's distance from the long run, and its time: one thread's CPU time, or the clock's on a GPU.
+
+    All images share a pass's masks, so one seed is one draw. A row has the mean of `SEEDS`, and its standard error.
+    """
 
     table: ClassVar[str] = "passes"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run = self.train(place)
-        known, unknown = self.test_sets()
-        x = run.standardise(torch.cat([known.x, unknown.x]))
-        one_pass = run.estimators(x, self.p, self.long_run)
-        truth = one_pass[LONG_RUN]().mean.cpu()
-        found: dict[tuple[str, int], list[torch.Tensor]] = {}
+        run, sets = self.train(place), self.test_sets()
+        x, count = run.standardise(torch.cat([images.x for images in sets])), len(sets.inliers.x)
+        truth = run.estimators(x, self.p, self.long_run)[LONG_RUN]().mean.cpu()
 
-        def estimate(key: tuple[str, int], seed: int) -> None:
-            method, passes = key
-            if method == MONTE_CARLO:
-                posterior = pcnum.monte_carlo_posterior(
-                    run.circuit, x, self.p, MASKS, passes, root=False, seed=seed, dtype=torch.float32
+        def estimate(x: Tensor, method: str, passes: int, seed: int) -> Posterior:
+            if method not in PASS_COUNTS:
+                return run.estimators(x, self.p)[method]()
+            options: dict[str, Any] = {"root": False, "stratified": method == STRATIFIED, "dtype": torch.float32}
+            return pcnum.monte_carlo_posterior(run.circuit, x, self.p, MASKS, passes, seed=seed, **options)
+
+        keys = [(PLAIN, 1), (TDI, 1), *((method, n) for method, counts in PASS_COUNTS.items() for n in counts)]
+        turns = [(OURS, 1, 0), *((*key, seed) for seed in SEEDS for key in keys)]  # ours is slow, and has no seed
+        rows, device = [], run.circuit.device
+        with _one_thread():
+            for method in (PLAIN, TDI, OURS, *PASS_COUNTS):
+                estimate(x[:1], method, 1, 0)  # which compiles its kernel
+            for method, passes, seed in turns:
+                began = time.process_time()
+                seconds, found = timed(device, estimate, x, method, passes, seed)
+                seconds = time.process_time() - began if device.type == "cpu" else seconds
+                mean = found.clipped().cpu()
+                rows.append(
+                    {
+                        "method": method,
+                        "passes": passes,
+                        "ms_an_image": 1e3 * seconds / len(x),
+                        "accuracy": scores.accuracy(mean[:count], sets.inliers.y),
+                        "distance_in": scores.total_variation(mean[:count], truth[:count]),
+                        "distance_out": scores.total_variation(mean[count:], truth[count:]),
+                    }
                 )
-            else:
-                posterior = one_pass[method]()
-            found.setdefault(key, []).append(posterior.clipped().cpu())
+            origin = {"source": sets.source, "hardware": pcnum.describe(device)}
+        draws = pd.DataFrame(rows).groupby(["method", "passes"], sort=False)
+        errors = draws[["distance_in", "distance_out"]].sem().fillna(0).add_suffix("_error")
+        return {self.table: draws.mean().join(errors).reset_index().assign(**origin)}
 
-        keys = [(PLAIN, 1), (TDI, 1), (OURS, 1), *((MONTE_CARLO, passes) for passes in PASS_COUNTS)]
-        turns = [[seed] for seed in range(1, REPEATS + 1)]
-        seconds, _ = race(run.circuit.device, {key: partial(estimate, key) for key in keys}, turns)
-        rows, count = [], len(known.x)
-        for (method, passes), means in found.items():
-            rows.append(
-                {
-                    "method": method,
-                    "passes": passes,
-                    "ms_an_image": 1e3 * np.median(seconds[method, passes]) / len(x),
-                    "accuracy": np.mean([scores.accuracy(mean[:count], known.y) for mean in means]),
-                    "distance_in": np.mean([scores.total_variation(mean[:count], truth[:count]) for mean in means]),
-                    "distance_out": np.mean([scores.total_variation(mean[count:], truth[count:]) for mean in means]),
-                }
-            )
-        return {self.table: pd.DataFrame(rows).assign(source=known.source)}
+
+def run_names(table: pd.DataFrame) -> pd.Series:
+    """Each row's run of `Passes`, in words."""
+    names = training_names(table) + ", p = " + table["p"].astype(str)
+    for column in ("train_p", "outliers", "long_run"):
+        if table[column].nunique() > 1:
+            names += f", {column} = " + table[column].astype(str)
+    return names
+
+
+def cheapest_matches(table: pd.DataFrame) -> pd.DataFrame:
+    """Find the fewest stratified passes that are as near to the long run as 100 ordinary ones, on both sets.
+
+    Args:
+        table: Rows of the result table `passes`.
+    Returns:
+        A row for each run that has such a match, with its `run`, its `passes`, and its `share_of_time`.
+    Example:
+        >>> from pcnum.experiments.tdi.workings import cheapest_matches
+        >>> len(cheapest_matches(pd.DataFrame()))
+        0
+    """
+    matches = []
+    for run, rows in table.groupby(run_names(table), sort=False) if len(table) else []:
+        for usual in rows[(rows["method"] == MONTE_CARLO) & (rows["passes"] == PASSES)].itertuples():
+            near = (rows["distance_in"] <= usual.distance_in) & (rows["distance_out"] <= usual.distance_out)
+            found = rows[near & (rows["method"] == STRATIFIED)].nsmallest(1, "passes")
+            matches += [
+                (run, n, ms / usual.ms_an_image) for n, ms in zip(found["passes"], found["ms_an_image"], strict=True)
+            ]
+    return pd.DataFrame(matches, columns=["run", "passes", "share_of_time"])
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """An idle thread spins, and that would count as CPU time."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @dataclass(frozen=True)
