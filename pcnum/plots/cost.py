@@ -84,7 +84,7 @@ def cost_model(
             face = "none" if role == "fitted" else colour
             miss.plot(rows["components"], rows[column] / rows["step_ms"], "o", ms=5, mfc=face, color=colour)
     time.set(title=literal(f"Sizes that were held out, batch {held_out['batch'].iloc[0]}"), ylabel="ms a step")
-    miss.set(title="Every size; the band is within 30%", ylabel="predicted / measured")
+    miss.set(title="Every size; the band marks ±30%", ylabel="predicted / measured")
     _against_components(time, held_out)
     _against_components(miss, table)
     names = {"our model": {}, "the paper's Eq. 24, scaled": {"color": PAPER}, "fitted on": HOLLOW | {"marker": "o"}}
