@@ -83,7 +83,7 @@ def test_a_column_that_matches_in_some_cells_is_partly_reproduced():
     density = pd.DataFrame(pairs(0, 0.002) + pairs(0, 0.002, 3.5, dataset="fashion-mnist"))
     logsumexp, noflo = found(claims._columns, density=density)
     assert (logsumexp.verdict, noflo.verdict) == ("partly", "not reproduced")
-    assert "1 of 2 cells, and is otherwise off by +0.070; 88 have not run" in logsumexp.ours
+    assert "1 of 2 cells, and is otherwise off by +0.070; 88 cells have not run" in logsumexp.ours
 
 
 @pytest.mark.parametrize(("spread", "expected"), [(0.002, "reproduced"), (0.015, "partly"), (0.1, "not reproduced")])

@@ -85,12 +85,13 @@ def _gaps(read: ReadTable) -> Iterator[Claim]:
         """Our mean gap in each pair of cells, and the range of those in words."""
         runs = pairs.query(query)
         cells = runs.groupby(PAIR)[["ours", "gap"]].agg(lambda values: values.mean(skipna=False))
-        extent = f"{len(cells)} of its {len(paper_gaps().query(query))} pairs of cells"
+        extent = f"{len(cells)} of its {len(paper_gaps().query(query))} pairs of cells have run"
         starts = f"{count(len(runs), 'pair')} of runs, {_starts(runs)}"
-        return cells, f"a gap of {span(cells['ours'], '+z.4f')} in {extent} ({starts}); the seeds' spread {known}"
+        ours = f"a gap of {span(cells['ours'], '+z.4f')} bpd, where the seeds' spread {known}"
+        return cells, f"{ours}; {extent} ({starts})"
 
     def size(text: str, query: str, place: str, main: bool = False) -> Claim:
-        theirs = f"a gap of {span(paper_gaps().query(query)['gap'], '.2f')}"
+        theirs = f"a gap of {span(paper_gaps().query(query)['gap'], '.2f')} bpd"
         claim = Claim(text, theirs, DENSITY, place=place, main=main, figure="gap")
         cells, ours = cells_of(query)
         if cells.empty:
@@ -132,7 +133,7 @@ def _columns(read: ReadTable) -> Iterator[Claim]:
             ours = f"from the start that we infer, ours rounds to it in {len(equal)} of {count(len(judged), 'cell')}"
             if len(others):
                 ours += f", and is otherwise off by {span(others['bpd'] - others['paper_bpd'], '+.3f')}"
-            claim = claim.found(f"{ours}; {len(column) - len(judged)} have not run", overall(judged["verdict"]))
+            claim = claim.found(f"{ours}; {len(column) - len(judged)} cells have not run", overall(judged["verdict"]))
         yield claim
 
 

@@ -53,7 +53,7 @@ def _slip(read: ReadTable) -> Iterator[Experiment | Cells]:
     table["gain"] = (table["correct"] - table["slip"]).astype(float)
     ran = table.dropna(subset="gain")
 
-    question = "Does one slip in NoFlo, a ⊙ (b + c) in three-way merges, give the paper's gap?"
+    question = "Would one slip in NoFlo's code, a sum for a product where three regions merge, give the paper's gap?"
     experiment = Experiment(question, ABLATION, main=True, figure="two-columns")
     if len(ran):
         near = ((ran["gain"] - ran["gap"]).abs() <= 2 * ROUNDING).sum()
