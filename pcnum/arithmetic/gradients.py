@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.paths import choose_evaluator
+from pcnum.arithmetic.paths import choose_evaluator, take_shortcut
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import as_dtype, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme, refuse_nested_forward_mode
@@ -38,7 +38,8 @@ class Query:
     tf32: bool = False
     tolerance: Tolerance = Tolerance()
     answered: Sequence[np.ndarray] = ()  # once it has run, the rows that each evaluator answered for
-    far: bool = False  # and whether the default met a row that is far out
+    far: bool = False  # whether the default met a row that is far out
+    shortcut: bool = False  # and whether it took a shortcut, which has no gradient
 
     def __post_init__(self) -> None:
         self.dtype = as_dtype(self.dtype)
@@ -60,9 +61,12 @@ class Query:
 
     def values(self, logits: Sequence[Tensor]) -> Tensor:
         circuit, evidence = with_logits(self.circuit, logits), self.evidence
+        shortcut = take_shortcut(circuit, evidence, self.dtype, self.path) if self.scheme is None else None
+        if shortcut is not None:
+            self.shortcut, self.path = True, "plain"
         first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         if self.scheme is None:
-            log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance)
+            log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance, shortcut)
             self.far = bool(is_far(log_p).any())
             return log_p
         log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
@@ -75,6 +79,8 @@ class Query:
         """In `x` if it is given, then in each table's logits. Each block is evaluated again, in bounded memory."""
         circuit = with_logits(self.circuit, logits)
         first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
+        if self.shortcut:
+            _, self.answered = settle(circuit, self.evidence, first, self.dtype, self.tolerance)
         plan = attempts(circuit, first, self.dtype, gradients=True) if self.scheme is None else [(first, self.dtype)]
         slopes = None if x is None else x.new_zeros(len(x), circuit.variables)
         totals: list[Tensor | None] = [None] * len(logits)

@@ -35,7 +35,7 @@ class Tolerance:
     nats: float = 1e-4
     share: float = 1e-6
 
-    def allows(self, error: float, results: Tensor) -> Tensor:
+    def allows(self, error: float | Tensor, results: Tensor) -> Tensor:
         return (error <= self.share * results.abs()) | (error <= self.nats)
 
 
@@ -145,14 +145,23 @@ def attempts(
 
 
 def settle(
-    circuit: Circuit, evidence: Evidence, first: Evaluator, dtype: torch.dtype, tolerance: Tolerance
+    circuit: Circuit,
+    evidence: Evidence,
+    first: Evaluator,
+    dtype: torch.dtype,
+    tolerance: Tolerance,
+    shortcut: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, list[np.ndarray]]:
     """Log-likelihoods [batch, heads] within the tolerance, and the rows that each of the `attempts` answered for.
 
-    No tolerance can be met in 16 bits, so there only underflow is mended.
+    They get only the rows that a `shortcut` left in doubt. No tolerance can be met in 16 bits, so there only underflow
+    is mended.
     """
     log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
     left, answered = np.arange(len(evidence)), []
+    if shortcut is not None:
+        log_p = shortcut[0]
+        left = left[~_is_sure(log_p, shortcut[1], tolerance)]
     for evaluator, working in attempts(circuit, first, dtype):
         sure = np.zeros(len(evidence), bool)
         error = 0.0 if is_narrow(working) else rounding_error(circuit, working)
@@ -162,12 +171,16 @@ def settle(
         elif tolerance.share or error <= tolerance.nats:
             for rows in row_blocks(left, evaluator.block):
                 log_p[rows] = found = _watch(circuit, evaluator, evidence.codes(rows))
-                sure[rows] = (tolerance.allows(error, found) & (found.abs() < FAR)).all(1).cpu().numpy()
+                sure[rows] = _is_sure(found, error, tolerance)
         answered.append(np.flatnonzero(sure))
         left = left[~sure[left]]
         if not len(left):
             break
     return log_p, answered
+
+
+def _is_sure(log_p: Tensor, error: float | Tensor, tolerance: Tolerance) -> np.ndarray:
+    return (tolerance.allows(error, log_p) & (log_p.abs() < FAR)).all(1).cpu().numpy()
 
 
 def _watch(circuit: Circuit, evaluator: Evaluator, codes: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Benchmarks. Each returns a tidy table that names the hardware, the versions, the date and the data."""
 
+from pcnum.bench.classifier import classifier_step
 from pcnum.bench.compare import benchmark
 from pcnum.bench.contestants import Disagreement
 from pcnum.bench.depth import depth_scaling
@@ -13,6 +14,7 @@ __all__ = [
     "Disagreement",
     "Rates",
     "benchmark",
+    "classifier_step",
     "depth_scaling",
     "dropout_speed",
     "measure_rates",

@@ -1,4 +1,4 @@
-"""Dropout moments beside 100 passes of Monte Carlo dropout: time and memory."""
+"""Dropout moments and the plain posterior beside 100 passes of Monte Carlo dropout: time and memory."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,6 +22,7 @@ _SETTINGS: dict[str, Any] = {"p": 0.2, "masks": "node", "root": False, "dtype": 
 _QUICK: dict[str, Callable[..., Any]] = {
     BASELINE: partial(pcnum.monte_carlo_posterior, passes=PASSES, **_SETTINGS),
     "ignored": partial(pcnum.dropout_moments, covariance="ignored", **_SETTINGS),
+    "plain": pcnum.posterior,
 }
 CONTESTANTS: dict[str, Callable[..., Any]] = {
     **_QUICK,

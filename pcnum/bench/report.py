@@ -24,7 +24,6 @@ HEADINGS = {  # the columns that `render` shows, in their order
     "cache": "cache",
     "grown": "grown",
     "variables": "variables",
-    "sums": "sums",
     "images": "images",
     "contestant": "contestant",
     "scheme": "scheme",
@@ -92,7 +91,8 @@ def render(table: pd.DataFrame) -> str:
     lines = [f"{first['hardware']}; {first['date']}; {first['source']}", first["versions"]]
     if "gflop_s" in table:
         lines.append(f"Limits: {_number(first['bandwidth_gb_s'])} GB/s, {_number(first['gflop_s'])} GFLOP/s in float32")
-    for _, part in table.groupby([name for name in ("task", "components") if name in table], sort=False):
+    blocks = [name for name in ("task", "components", "sums") if name in table]
+    for _, part in table.groupby(blocks, sort=False):
         lines += ["", _title(part)]
         status = part.get("status", pd.Series("ok", part.index))
         if (status == "ok").any():
@@ -105,6 +105,9 @@ def render(table: pd.DataFrame) -> str:
 
 def _title(part: pd.DataFrame) -> str:
     first = part.iloc[0]
+    if "sums" in part:
+        task = f"Training step of batch {first['batch']:.0f}" if pd.notna(first.get("batch")) else "Time an image"
+        return f"{task}, a RAT-SPN with {first['sums']} sums"
     task = first.get("task", "Seconds from launch" if "cache" in part else "References")
     names = {
         "step": "Adam step of batch {:.0f}",

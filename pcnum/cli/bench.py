@@ -1,9 +1,11 @@
 """The command that times things."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+import pandas as pd
 from typer import Argument, Option
 
 import pcnum
@@ -53,7 +55,12 @@ def bench(
         table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)
     elif suite is Suite.dropout:
         sums = [5, 10, 20] if components is None else [components]
-        table = bench.dropout_speed(sums, repeats=repeats, device=device, progress=not quiet)
+        tasks: dict[str, Callable[..., pd.DataFrame]] = {
+            "posterior": bench.dropout_speed,
+            "step": bench.classifier_step,
+        }
+        parts = [measure(sums, repeats=repeats, device=device, progress=not quiet) for measure in tasks.values()]
+        table = pd.concat([part.assign(task=task) for task, part in zip(tasks, parts, strict=True)], ignore_index=True)
     elif suite is Suite.depth:
         table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
     elif suite is Suite.startup:

@@ -157,6 +157,7 @@ class CrossEntropy:
     def start_epoch(self) -> None:
         pass
 
+    @torch.no_grad()
     def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         plan, adam = self.plan, self.adam
         codes, masks = self.noise.draw(plan.circuit, plan.evidence.codes(rows), rng)

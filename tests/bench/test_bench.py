@@ -16,6 +16,7 @@ from pcnum import bench
 from pcnum.bench import cirkit_model, contestants, first_calls, fresh
 from pcnum.bench.workload import CPU, Workload
 from pcnum.circuit import hardware
+from pcnum.experiments.sweep import RECORDED
 from pcnum.referee.timing import race
 
 needs_cirkit = pytest.mark.skipif(not list(metadata.distributions(name="libcirkit")), reason="libcirkit is absent")
@@ -262,3 +263,12 @@ def test_depth_compares_each_operation_with_itself(monkeypatch):
     short, long = (table[table["variables"] == steps].set_index("operation") for steps in (2, 6))
     pd.testing.assert_series_equal(long["growth"], long["value"] / short["value"], check_names=False)
     assert set(long["expected"]) == {3} and "peak memory (MB)" in bench.render(table)
+
+
+def test_the_dropout_tables_render():
+    steps = bench.classifier_step([2], repeats=1, progress=False).set_index("contestant", drop=False)
+    times = steps["value"]
+    assert steps["vs_plain"]["TDI's recipe, fast"] == times["TDI's recipe, plain"] / times["TDI's recipe, fast"]
+    assert "Training step of batch 200, a RAT-SPN with 2 sums" in bench.render(steps)
+    posteriors = pcnum.read_results(RECORDED / "dropout-speed.csv")
+    assert "Time an image, a RAT-SPN with 20 sums" in bench.render(posteriors)

@@ -8,6 +8,8 @@ import torch
 from scipy import stats
 
 import pcnum
+from pcnum.arithmetic.paths import take_shortcut
+from pcnum.circuit.evidence import Evidence
 from pcnum.kernels.masks import KeyedMask
 from pcnum.training.classifier import CrossEntropy
 from pcnum.training.noise import Noise, _never_empty
@@ -165,3 +167,25 @@ def test_the_published_start():
 def test_bad_options_are_named(options, cause):
     with pytest.raises(ValueError, match=cause):
         pcnum.fit_classifier(pcnum.rat_spn(4, 2, depth=2), np.eye(4), [0, 1, 0, 1], **options)
+
+
+@each("shape", SHAPES)
+def test_the_default_evaluates_a_rat_spn_by_its_kernel_and_has_the_true_gradient(shape):
+    circuit, rng = pcnum.rat_spn(19, 3, init="tdi", **SHAPES[shape]), np.random.default_rng(6)
+    with torch.no_grad():
+        for layer in circuit.layers:
+            layer.logits.mul_(100)  # so that some rows underflow
+    x = rng.normal(size=(70, 19)) * np.geomspace(1, 1e6, 70)[:, None]
+    observed = rng.random(x.shape) < 0.8
+    quick, _ = take_shortcut(circuit, Evidence(circuit, x, observed), torch.float32, "auto")
+    assert quick.isfinite().any() and quick.isnan().any()
+    found = pcnum.log_likelihood(circuit, x, observed=observed, path="fast")
+    truth = pcnum.log_likelihood(circuit, x, pcnum.EdgeLogSumExp(), torch.float64, observed)
+    np.testing.assert_allclose(found.detach(), truth.detach(), rtol=1e-6, atol=1e-4)
+    gradients = (torch.autograd.grad(log_p[:20].sum(), list(circuit.parameters())) for log_p in (found, truth))
+    for ours, theirs in zip(*gradients, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * float(theirs.abs().max()) + 1e-5)
+    posterior = pcnum.posterior(circuit, x[:40], observed=observed[:40]).mean
+    np.testing.assert_allclose(posterior, truth[:40].detach().softmax(1), atol=1e-4)
+    with pytest.raises(ValueError, match="no fast path"):
+        pcnum.log_likelihood(circuit, x, pcnum.NoFlo(), path="fast")
