@@ -13,7 +13,7 @@ from pcnum.plots.style import POINT, legend, lines, literal, panels, require, st
 
 _DASHED: dict[str, Any] = {"linestyle": "--"}
 _LEVEL: dict[str, Any] = {"linestyle": ":", "linewidth": 1, "color": style(MONTE_CARLO)["color"]}
-_LABELLED = (1, 5, 10, 30, 100, 300, 1000)  # numbers of passes
+_LABELLED = (1, 10, 30, 100, 300, 1000)  # numbers of passes
 
 
 def convergence(table: pd.DataFrame, title: str = "Sampled moments against the number of passes") -> Figure:

@@ -27,8 +27,8 @@ from pcnum.uncertainty.posteriors import Posterior
 from pcnum.uncertainty.treatments import TREATMENTS
 
 STRATIFIED = "Monte Carlo, stratified"
-PASS_COUNTS = {MONTE_CARLO: (1, 10, 30, 100, 300), STRATIFIED: (5, 10, 20, 25, 30, 40, 60, 100)}
-SEEDS = range(1, 9)  # the long run has the seed 0
+PASS_COUNTS = {MONTE_CARLO: (1, 10, 30, 100), STRATIFIED: (10, 30, 50, 60, 70, 80, 100)}
+SEEDS = range(1, 13)  # the long run has the seed 0
 
 
 @dataclass(frozen=True)
