@@ -85,7 +85,7 @@ def standardising(table: pd.DataFrame, title: str = "Outlier scores under two wa
     require(theirs)
     figure, axes = panels(theirs, title, 2, (5.2, 3.6))
     pairs = list(dict.fromkeys([*ours["pair"], *theirs["pair"]]))
-    labels = {"area_out": "the slides' area", "roc_auc": "ROC AUC"}
+    labels = {"area_out": "area on outliers", "roc_auc": "ROC AUC"}
     for panel, (column, label) in zip(axes, labels.items(), strict=True):
         for rows, look in ((ours, POINT), (theirs, HOLLOW)):
             _by_pair(panel, rows, column, pairs, list(METHODS), look)
@@ -102,7 +102,7 @@ def rates(table: pd.DataFrame, title: str = "Scores against the dropout rate at 
     )
     table = table[table.groupby("pair")["p"].transform("nunique") > 1]
     require(table)
-    labels = {"area_out": "the slides' area", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
+    labels = {"area_out": "area on outliers", "roc_auc": "ROC AUC", "accuracy": "accuracy"}
     labels["distance_out"] = "distance from a long run, outliers"
     figure, axes = panels(table, title, 4, (3.2, 3))
     for panel, (column, label) in zip(axes, labels.items(), strict=True):
@@ -125,7 +125,7 @@ def density(table: pd.DataFrame, title: str = "Outlier scores of a density circu
     return figure
 
 
-def rotation(table: pd.DataFrame, title: str = "Entropy and accuracy under rotation") -> Figure:
+def rotation(table: pd.DataFrame, title: str = "Entropy and accuracy under bilinear rotation") -> Figure:
     require(table, "shift", "strength", "median_entropy", "accuracy")
     table = _first_model(table).query("shift == 'rotation'")
     require(table)
@@ -151,7 +151,7 @@ def corruptions(table: pd.DataFrame, title: str = "Entropy and accuracy under co
         lower.set(xlabel="severity", xticks=rows["severity"].unique())
     axes[0].set_ylabel("median entropy")
     axes[count].set_ylabel("accuracy")
-    legend(figure, METHODS, {})
+    legend(figure, table["method"].unique(), {})
     return figure
 
 

@@ -12,8 +12,9 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.structures import IMAGE_TREES, image_tree, table_tree
 from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.sweep import read_table
+from pcnum.experiments.tdi.tables import first_seed
 from pcnum.io.files import StrPath
-from pcnum.plots import moments, outliers
+from pcnum.plots import detection, moments, outliers
 from pcnum.plots.density import usual_curves
 from pcnum.plots.style import NothingToDraw, literal
 
@@ -56,6 +57,10 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "tdi-rounding": ("moment-errors", moments.rounding),
     "tdi-passes": ("passes", moments.passes),
     "tdi-speed": ("dropout-speed", lambda table: moments.speed(_last_device(table))),
+    "tdi-training": ("classifier-curves", lambda table: detection.training(first_seed(table))),
+    "tdi-figure-1": ("flagged", lambda table: detection.flagged(first_seed(table))),
+    "tdi-figure-3": ("flagged", lambda table: detection.differences(first_seed(table))),
+    "tdi-figure-4": ("rotation", lambda table: detection.rotation(first_seed(table))),
     "tdi-entropies": ("entropies", outliers.entropies),
     "tdi-thresholds": ("entropies", outliers.thresholds),
     "tdi-distance": ("outliers", outliers.distance),

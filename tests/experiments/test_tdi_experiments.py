@@ -65,6 +65,8 @@ def test_statistics_are_each_colours():
 def test_outliers_are_unseen_classes_and_the_histograms_hold_them_all(tmp_path):
     job = Outliers(SAMPLE, 3, sums=2, max_epochs=1, outliers=HELD_OUT, images=30, long_run=50)
     assert job.inlier_images("train").y.max() == 2 and job.outlier_images(HELD_OUT, "test", 30).y.min() == 3
+    with pytest.raises(ValueError, match="has no held-out classes if the circuit learns 10"):
+        Classifier(SAMPLE).outlier_images(HELD_OUT, "test", 30)
     sweep([job], tmp_path, Place(tmp_path, progress=False))
     table, histograms = read_table(tmp_path, "outliers").set_index("method"), read_table(tmp_path, "entropies")
     assert (histograms.groupby(["side", "method"])["count"].sum() == 30).all()

@@ -126,7 +126,7 @@ def _accuracy(read: ReadTable) -> Iterator[Claim | Cells]:
     runs = select(first_seed(table), "train_p > 0")
     if len(runs):
         accuracies = zip(training_names(runs), runs["test_accuracy"], strict=True)
-        ours = "; ".join(f"{name}: {accuracy:.1%}" for name, accuracy in sorted(accuracies, reverse=True))
+        ours = "; ".join(f"{name}: {accuracy:.1%}" for name, accuracy in sorted(accuracies, reverse=True)).capitalize()
         theirs = runs.query("recipe == 'tdi'")["test_accuracy"]
         claim = claim.found(ours, overall(REPRODUCED if accuracy >= 0.96 else PARTLY for accuracy in theirs))
     yield claim

@@ -123,6 +123,8 @@ class Classifier(Job):
         """Outliers. For a grey model, photos are made grey and scaled down."""
         if name == HELD_OUT:
             images = load_images(self.dataset, split)
+            if (images.y < self.classes).all():
+                raise ValueError(f"{self.dataset} has no {HELD_OUT} if the circuit learns {self.classes} classes")
             return images.take((images.y >= self.classes).nonzero()[:count, 0])
         images = load_images(name, split, count)
         if images.x.ndim == 3 or self.dataset in PHOTOS:

@@ -1,6 +1,6 @@
-"""Accuracy and entropy as the test images are rotated or corrupted."""
+"""Accuracy and entropy under our own shifts. Their rotation is bilinear; the paper's is in `rotation.py`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,6 +13,7 @@ from pcnum.circuit.limits import one_of
 from pcnum.experiments.sweep import Place
 from pcnum.experiments.tdi.run import METHODS, Classifier
 from pcnum.uncertainty import scores
+from pcnum.uncertainty.posteriors import Posterior
 
 ROTATION = "rotation"
 
@@ -54,6 +55,28 @@ def shifted(x: torch.Tensor, shift: str, strength: float) -> torch.Tensor:
     return torch.from_numpy((255 * levels.clip(0, 1)).round().astype(np.uint8))
 
 
+def shift_scores(found: Mapping[str, Posterior], labels: torch.Tensor) -> pd.DataFrame:
+    """Score the posteriors at one severity.
+
+    Args:
+        found: Each method's posterior on the same images.
+        labels: The images' classes.
+    Returns:
+        A row for each method: its `accuracy`, and its `median_entropy` and `mean_entropy` as shares of the largest.
+    Example:
+        >>> from pcnum.experiments.tdi.shift import shift_scores
+        >>> sure = pcnum.Posterior(torch.tensor([[1.0, 0.0]]), torch.zeros(1, 2))
+        >>> shift_scores({"plain": sure}, torch.tensor([0])).values.tolist()
+        [['plain', 1.0, 0.0, 0.0]]
+    """
+    rows = []
+    for method, posterior in found.items():
+        mean = posterior.clipped().cpu()
+        entropy = scores.entropy(mean)
+        rows.append((method, scores.accuracy(mean, labels), float(entropy.quantile(0.5)), float(entropy.mean())))
+    return pd.DataFrame(rows, columns=["method", "accuracy", "median_entropy", "mean_entropy"])
+
+
 @dataclass(frozen=True)
 class Shift(Classifier):
     """A row for each method and severity, from 0 for the images as they are. `every` skips severities."""
@@ -67,22 +90,10 @@ class Shift(Classifier):
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         run = self.train(place)
         test = self.inlier_images("test").first(self.images)
-        rows = []
-        strengths = [0, *SHIFTS[self.shift][1]]
+        strengths, tables = [0, *SHIFTS[self.shift][1]], []
         for severity in range(0, len(strengths), self.every):
             strength = strengths[severity]
             x = run.standardise(shifted(test.x, self.shift, strength) if severity else test.x)
-            for method, found in run.posteriors(x, self.p, METHODS).items():
-                mean = found.clipped().cpu()
-                entropy = scores.entropy(mean)
-                row = {
-                    "severity": severity,
-                    "strength": strength,
-                    "method": method,
-                    "accuracy": scores.accuracy(mean, test.y),
-                    "median_entropy": float(entropy.quantile(0.5)),
-                    "mean_entropy": float(entropy.mean()),
-                    "source": test.source,
-                }
-                rows.append(row)
-        return {self.table: pd.DataFrame(rows)}
+            rows = shift_scores(run.posteriors(x, self.p, METHODS), test.y)
+            tables.append(rows.assign(severity=severity, strength=strength))
+        return {self.table: pd.concat(tables, ignore_index=True).assign(source=test.source)}
