@@ -49,6 +49,7 @@ from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
 from pcnum.training.fit import fit
+from pcnum.training.sharing import Sharing
 from pcnum.training.smoothing import Smoothing
 from pcnum.uncertainty.one_pass import DropoutMoments
 from pcnum.uncertainty.posteriors import Posterior, lognormal_posterior, taylor_posterior
@@ -79,6 +80,7 @@ __all__ = [
     "Report",
     "SCHEMES",
     "Scheme",
+    "Sharing",
     "Smoothing",
     "Tree",
     "audit",

@@ -12,7 +12,7 @@ import pcnum
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import as_dtype
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.limits import whole_number
+from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
 from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
@@ -37,7 +37,7 @@ def train(
     scheme: SchemeName = "NoFlo",
     dtype: DtypeName = "float32",
     lr: Annotated[float, Option(help="Adam's learning rate.")] = 0.05,
-    batch_size: Annotated[int, Option(help="The number of rows in a step.")] = 50,
+    batch_size: Annotated[int, Option(help="The number of rows in a step. EM likes about 1000.")] = 50,
     epochs: Annotated[int, Option(help="The most passes over the data.")] = 50,
     patience: Annotated[int, Option(help="Stop after so many epochs without a gain on the held-out rows.")] = 5,
     validation: Annotated[float, Option(help="The share of rows to hold out.")] = 0.05,
@@ -56,9 +56,17 @@ def train(
     device: Device = "cpu",
     path: PathName = "auto",
     quiet: Quiet = False,
+    start: Annotated[str, Option(help="random, or data for weights that favour examples from the rows.")] = "random",
+    em: Annotated[bool, Option("--em", help="Train by mini-batch EM, and not by Adam.")] = False,
+    smoothing: Annotated[float | None, Option(help="Spread counts over ordered categories, so many wide.")] = None,
+    sharing: Annotated[bool, Option("--sharing", help="Share EM's counts between the places of an image.")] = False,
 ) -> None:
     """Train a circuit on a file or a data set, by default with the NoFlo paper's recipe."""
     chosen, precision = scheme_named(scheme), as_dtype(dtype)
+    one_of("--start", start, ("random", "data"))
+    if sharing and not em:
+        raise ValueError("--sharing works on EM's counts, so give --em too")
+    band = None if smoothing is None else pcnum.Smoothing(width=positive_number("--smoothing", smoothing))
     if out.is_file() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
     check_outputs(out, checkpoint, table=history, inputs=(data, test))
@@ -78,6 +86,10 @@ def train(
         patience,
         validation,
         seed,
+        em=pcnum.EM() if em else None,
+        smoothing=band,
+        sharing=pcnum.Sharing() if sharing else None,
+        start="data" if start == "data" else "given",
         dtype=precision,
         device=device,
         path=path,

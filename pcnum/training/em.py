@@ -11,6 +11,7 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import positive_number
 from pcnum.training.adam import Adam
 from pcnum.training.counts import Counter
+from pcnum.training.sharing import Sharing, sharing_groups
 
 Spread = Callable[[Tensor], Tensor]
 _PIECE = 2**17  # values that the CPU updates together, in its cache
@@ -72,9 +73,12 @@ class EmStepper:
     frequencies: Tensor
     inputs: int
     last: int  # the number of the last step, counted from 0
+    batch_size: int
+    sharing: Sharing | None
 
     def __post_init__(self) -> None:
         self.path, self.finite = self.counter.path, True
+        self.groups = sharing_groups(self.circuit) if self.sharing else []
 
     def reset(self) -> None:
         self.has_zeros = [bool(table.logits.min() == -math.inf) for table in self.circuit.tables]
@@ -93,18 +97,19 @@ class EmStepper:
             if not self.state.steps:  # the mean starts from the circuit's own weights, with each row's total
                 total.addcmul_(table.logits.softmax(1), total.sum(1, keepdim=True), value=(1 - step) / step)
             if table.logits.requires_grad:
-                self._maximise(number, table.logits, total)
+                self._maximise(number, table.logits, total, step)
         self.state.steps += 1
         return loss
 
-    def _maximise(self, number: int, logits: Tensor, counts: Tensor) -> None:
+    def _maximise(self, number: int, logits: Tensor, counts: Tensor, step: float) -> None:
         """Set the logits of table `number` to its normalised counts."""
-        is_leaves = number == 0
-        shares = self.frequencies.to(logits) if is_leaves else torch.full_like(logits[0, :, 0], 1 / logits.shape[1])
-        prior = self.em.pseudo_count * shares[:, None]
         size = 1 + _PIECE // logits[0].numel() if logits.is_cpu else len(logits)
-        for old, piece in zip(logits.detach().split(size), counts.split(size), strict=True):
-            new = self.spread(piece).add_(prior) if self.spread and is_leaves else piece + prior
+        priors = self._priors(number, counts, step)
+        for first in range(0, len(logits), size):
+            rows = slice(first, first + size)
+            old, piece = logits.detach()[rows], counts[rows]
+            prior = priors[self.groups[number][rows]] if self.sharing else priors
+            new = self.spread(piece).add_(prior) if self.spread and number == 0 else piece + prior
             if self.has_zeros[number]:
                 new.masked_fill_(old == -math.inf, 0)
             total = new.sum(1, keepdim=True)
@@ -113,6 +118,22 @@ class EmStepper:
                 torch.log(new.div_(total), out=old)
             else:
                 old.copy_(torch.where(total == 0, old, new.div_(total).log_()))
+
+    def _priors(self, number: int, counts: Tensor, step: float) -> Tensor:
+        """What is added to a region's counts. With sharing, there is one such table for each group of regions."""
+        is_leaves = number == 0
+        shares = self.frequencies.to(counts) if is_leaves else torch.full_like(counts[0, :, 0], 1 / counts.shape[1])
+        prior = self.em.pseudo_count * shares[:, None]
+        if not self.sharing:
+            return prior
+        groups = self.groups[number]
+        members = torch.nn.functional.one_hot(groups).T.to(counts)
+        pooled = (members @ counts.flatten(1)).view(-1, *counts.shape[1:])
+        pooled = (self.spread(pooled) if self.spread and is_leaves else pooled) + prior
+        means = (pooled / pooled.sum(1, keepdim=True)).nan_to_num_(0)  # a row that has no count anywhere
+        shared = (self.sharing.leaves if is_leaves else self.sharing.sums) * means
+        remembered = self.batch_size * (2 - step) / step  # so many inputs give a mean as steady as the running one
+        return torch.where(members.sum(1)[:, None, None] > 1, shared, prior) * max(1, self.inputs / remembered)
 
 
 class SmoothedAdamStepper:

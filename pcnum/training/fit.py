@@ -12,7 +12,7 @@ from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import positive_number, whole_number
+from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.io.files import StrPath
 from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
@@ -20,7 +20,9 @@ from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
 from pcnum.training.loop import train
 from pcnum.training.plan import Plan
+from pcnum.training.sharing import Sharing
 from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
+from pcnum.training.start import STARTING_INPUTS, STARTS, start_from_data
 from pcnum.training.state import Optimiser
 from pcnum.training.steppers import Stepper, choose_stepper
 
@@ -40,6 +42,8 @@ def fit(
     *,
     em: EM | None = None,
     smoothing: Smoothing | None = None,
+    sharing: Sharing | None = None,
+    start: str = "given",
     observed: Any = None,
     dtype: torch.dtype | None = None,
     device: str | torch.device | None = None,
@@ -63,9 +67,13 @@ def fit(
         epochs: The largest number of passes over the inputs.
         patience: Training stops after this many epochs without a better validation loss.
         validation: The share of the inputs that is held out. With 0, the circuit keeps the last epoch.
-        seed: Decides which inputs are held out, and the order of the rest.
+        seed: Decides which inputs are held out, the order of the rest, and the examples of the start "data".
         em: Train by mini-batch EM with these settings, and not by Adam.
         smoothing: Share the leaves' counts between neighbouring categories, under either optimiser.
+        sharing: Share EM's counts between the alike regions of a circuit for images.
+        start: "given" starts from the circuit's weights. "data" first replaces them by weights that favour examples
+            from the training inputs, and never from the held-out ones. It needs categorical leaves under elementwise
+            products.
         observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
         dtype: The format of the walk, by default that of the parameters.
         device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
@@ -100,12 +108,17 @@ def fit(
         source=source,
     )
     lr, patience, path = positive_number("lr", lr), whole_number("patience", patience), check_path(path)
-    _check_options(circuit, lr, em, smoothing)
+    _check_options(circuit, lr, em, smoothing, sharing, start)
     copies = 4 if smoothing and not em else 2  # of the logits, for the optimiser's state, counts and gradients
     if checkpoint is not None:
         copies += 1
     memory = copies * sum(table.logits.nbytes for table in circuit.tables)
-    return train(plan, lambda: _Likelihood(plan, lr, em, smoothing, path), patience, memory)
+
+    def set_start() -> None:
+        if start == "data":
+            start_from_data(circuit, plan.evidence.codes(plan.train_rows[:STARTING_INPUTS]), smoothing, plan.seed)
+
+    return train(plan, lambda: _Likelihood(plan, lr, em, smoothing, sharing, start, path), patience, memory, set_start)
 
 
 class _Likelihood:
@@ -113,15 +126,25 @@ class _Likelihood:
 
     criterion = "validation_bpd"
 
-    def __init__(self, plan: Plan, lr: float, em: EM | None, smoothing: Smoothing | None, path: str) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        lr: float,
+        em: EM | None,
+        smoothing: Smoothing | None,
+        sharing: Sharing | None,
+        start: str,
+        path: str,
+    ) -> None:
         self.plan, self.path = plan, path
-        self.optimiser, self.stepper = _choose_optimiser(plan, lr, em, smoothing, path)
+        self.optimiser, self.stepper = _choose_optimiser(plan, lr, em, smoothing, sharing, path)
         self.labels = {"path": self.stepper.path}
-        self.recipe: dict[str, Any] = {
-            "lr": lr,
-            "optimiser": f"{em} over {plan.epochs} epochs" if em else "Adam",
-            "smoothing": repr(smoothing),
-        }
+        optimiser = f"{em} over {plan.epochs} epochs" if em else "Adam"
+        if sharing:
+            optimiser += f" with {sharing}"
+        if start == "data":
+            optimiser += ", started from the data"
+        self.recipe: dict[str, Any] = {"lr": lr, "optimiser": optimiser, "smoothing": repr(smoothing)}
 
     def start_epoch(self) -> None:
         self.stepper.reset()
@@ -151,7 +174,7 @@ class _Likelihood:
 
 
 def _choose_optimiser(
-    plan: Plan, lr: float, em: EM | None, smoothing: Smoothing | None, path: str
+    plan: Plan, lr: float, em: EM | None, smoothing: Smoothing | None, sharing: Sharing | None, path: str
 ) -> tuple[Optimiser, Stepper]:
     """The optimiser's state, and the stepper that advances it."""
     circuit = plan.circuit
@@ -167,10 +190,14 @@ def _choose_optimiser(
         return adam, SmoothedAdamStepper(circuit, counter, spread, adam)
     counts = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
     last_step = plan.epochs * plan.steps_per_epoch - 1
-    return counts, EmStepper(circuit, counter, spread, em, counts, frequencies, len(plan.train_rows), last_step)
+    inputs = len(plan.train_rows)
+    batch_size = min(plan.batch_size, inputs)
+    return counts, EmStepper(circuit, counter, spread, em, counts, frequencies, inputs, last_step, batch_size, sharing)
 
 
-def _check_options(circuit: Circuit, lr: float, em: EM | None, smoothing: Smoothing | None) -> None:
+def _check_options(
+    circuit: Circuit, lr: float, em: EM | None, smoothing: Smoothing | None, sharing: Sharing | None, start: str
+) -> None:
     if circuit.heads != 1:
         raise ValueError(
             f"fit trains a density, whose root has one output; this root has {circuit.heads}. See fit_classifier"
@@ -179,8 +206,17 @@ def _check_options(circuit: Circuit, lr: float, em: EM | None, smoothing: Smooth
         raise ValueError(
             f"EM and smoothing need categorical leaves, one for each variable, and these are {circuit.leaves.kind}"
         )
-    for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing)):
+    for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing), ("sharing", sharing, Sharing)):
         if not (option is None or isinstance(option, kind)):
             raise ValueError(f"{name} must be None or made by pcnum.{kind.__name__}(), not {option!r}")
     if em and lr != PAPER_LR:
         raise ValueError("lr is Adam's, and EM does not use it; give EM its first_step and last_step instead")
+    if sharing and not em:
+        raise ValueError("sharing works on EM's counts, so give em=pcnum.EM() too")
+    if sharing and not circuit.image_shape:
+        raise ValueError("sharing is between the places of an image, and this circuit has no image_shape")
+    if (one_of("start", start, STARTS) == "data" or sharing) and not circuit.is_categorical_elementwise:
+        raise ValueError(
+            "sharing and the start from the data need one region of categorical leaves for each variable, under "
+            f"elementwise products, and this circuit's kinds are {', '.join(dict.fromkeys(circuit.kinds))}"
+        )

@@ -48,11 +48,17 @@ class Objective(Protocol):
         """An epoch's scores, given the mean loss of its steps and the inputs of the last one."""
 
 
-def train(plan: Plan, make_objective: Callable[[], Objective], patience: int, memory: int) -> pd.DataFrame:
+def train(
+    plan: Plan,
+    make_objective: Callable[[], Objective],
+    patience: int,
+    memory: int,
+    start: Callable[[], None] = lambda: None,
+) -> pd.DataFrame:
     """Train from where the checkpoint stands, and return the history. The objective needs `memory` bytes.
 
     However it ends, the circuit keeps the best weights. A call that is refused before it finishes an epoch leaves the
-    circuit and the files as they were.
+    circuit and the files as they were. `start` may replace the weights before the first epoch.
     """
     circuit = plan.circuit
     require_memory(memory + bytes_to_place(circuit, plan.device), "training this circuit", plan.device)
@@ -60,7 +66,7 @@ def train(plan: Plan, make_objective: Callable[[], Objective], patience: int, me
         objective = make_objective()
         run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
         try:
-            run.begin(patience)
+            run.begin(patience, start)
             if not run.finished(patience):
                 _warn_of_losses(plan, objective.path, "the starting weights", epochs=1)
             with strict(plan.device):

@@ -3,7 +3,7 @@
 import math
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -57,16 +57,21 @@ class Run:
         self.kept_at = -1  # bytes into `file`
         self._keep(self.logits)
 
-    def begin(self, patience: int) -> None:
-        """Give the circuit its columns, and resume from the checkpoint or start one. A bad path costs no epoch."""
+    def begin(self, patience: int, start: Callable[[], None]) -> None:
+        """Give the circuit its columns, and resume from the checkpoint or start one. A bad path costs no epoch.
+
+        `start` may replace the weights of a run that is not resumed.
+        """
         set_columns(self.plan.circuit, self.plan.columns)
         path = self.plan.checkpoint
         if path is None:
+            start()
             return
         self.recipe |= _identity(self.plan)
         self.start = _fingerprint(self.logits)
         if not path.exists():
             self.created = [part for part in (path, *path.parents) if not (part.exists() or part.is_symlink())]
+            start()
             self._save(path)
             return
         self._resume(path)

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -46,10 +47,22 @@ def test_train_then_probe(run, tmp_path):
     assert len(list((tmp_path / "f").glob("*.png"))) == 3
 
 
+def test_train_offers_em_with_its_start_smoothing_and_sharing(run):
+    x = pcnum.load_dataset(SAMPLE).train.x[:100, 12:16, 12:16].numpy()
+    np.save("x.npy", x)
+    code, _ = run("train x.npy --out c.st --components 2 --epochs 1 --em --start data --smoothing 3 --sharing --quiet")
+    twin, options = pcnum.circuit_for(x, 2), {"smoothing": pcnum.Smoothing(width=3), "sharing": pcnum.Sharing()}
+    pcnum.fit(twin, x, epochs=1, em=pcnum.EM(), start="data", progress=False, **options)
+    assert code == 0
+    torch.testing.assert_close(pcnum.Circuit.load("c.st").state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (f"train {SAMPLE} --out old.st", "old.st exists"),
+        (f"train {SAMPLE} --out new.st --sharing", "give --em too"),
+        (f"train {SAMPLE} --out new.st --start images", "--start must be one of random, data"),
         (f"train {SAMPLE} --out new.st --checkpoint ./new.st", "given twice"),
         (f"train {SAMPLE} --out old.st/new.st", "old.st"),
         (f"train {SAMPLE} --out new.st --scheme fast", "unknown scheme 'fast'"),

@@ -84,9 +84,10 @@ def test_the_ablation_tells_correct_schemes_from_the_slip(place):
         assert (errors.drop(SUSPECT.name, level=0).xs(dtype, level=1) < allowed).all(axis=None)
 
 
-@pytest.mark.parametrize("recipe", [{}, {"recipe": "em", "lr": 0.8, "smoothing": 1.0}], ids=["paper", "em"])
+@pytest.mark.parametrize("recipe", ["paper", "em", "em-shared"])
 def test_a_density_row_is_the_test_sets_likelihood(recipe, place):
-    job = Density(SAMPLE, components=2, max_epochs=2, pixels="1x2", categories=4, **recipe)
+    settings = {} if recipe == "paper" else {"recipe": recipe, "lr": 0.8, "smoothing": 1.0}
+    job = Density(SAMPLE, components=2, max_epochs=2, pixels="1x2", categories=4, **settings)
     row, circuit = job.perform(place)["density"].iloc[0], job.train(place).circuit
     x = pcnum.load_dataset(SAMPLE).test.x[:, 14, 13:15].numpy() // 64
     leaves, [(_, weights)] = circuit.to_arrays()

@@ -1,4 +1,7 @@
-"""The paper's recipe, and ours: mini-batch EM with smoothed leaves, from a start that is taken from the images."""
+"""The paper's recipe, and our two: mini-batch EM with smoothed leaves, from a start that is taken from the images.
+
+"em-shared" also shares counts between the places of the image, and needs only the public options of `fit`.
+"""
 
 from typing import Any
 
@@ -11,14 +14,16 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.io.tables import as_arrays
 from pcnum.training.em import EM
 from pcnum.training.plan import split_rows
+from pcnum.training.sharing import Sharing
 from pcnum.training.smoothing import Smoothing, category_frequencies
 
 PATIENCE = 5
 VALIDATION = 0.05
-BATCH_SIZES = {"paper": 50, "em": 1000}
+BATCH_SIZES = {"paper": 50, "em": 1000, "em-shared": 1000}
 _STARTING_IMAGES = 5000
 _STARTING_BAND = Smoothing(width=6, taper=0.3)
 _SUM_DEVIATION = 2.0  # of the sums' starting logits
+_SHARED_TAPER = 0.05
 
 
 def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: float, seed: int) -> dict[str, Any]:
@@ -34,9 +39,13 @@ def prepare(recipe: str, circuit: Circuit, x: Tensor, lr: float, smoothing: floa
     }
     if recipe == "paper":
         return options | {"lr": lr}
+    options["em"] = EM(first_step=lr, last_step=lr / 25)
+    if recipe == "em-shared":
+        narrow = Smoothing(width=smoothing, taper=_SHARED_TAPER) if smoothing else None
+        return options | {"smoothing": narrow, "sharing": Sharing(), "start": "data"}
     training_rows, _ = split_rows(len(x), VALIDATION, seed)
     start_from_images(circuit, x[training_rows[:_STARTING_IMAGES]], seed=seed)
-    return options | {"em": EM(first_step=lr, last_step=lr / 25)}
+    return options
 
 
 @torch.no_grad()
@@ -45,7 +54,8 @@ def start_from_images(circuit: Circuit, x: Any, *, seed: int = 0) -> None:
 
     A pair is two leaves under one region, from any such region of any image. The first pair is black. In each layer,
     all first children share one start, and all the others another. From nearly equal components, as in
-    `Circuit.random`, EM would take many steps to tell them apart.
+    `Circuit.random`, EM would take many steps to tell them apart. This is the start of the recipe "em". For other
+    work, `fit` has `start="data"`.
 
     Args:
         circuit: A categorical circuit, whose weights are replaced.

@@ -43,7 +43,7 @@ class Run(Job):
 
     `smoothing` is a width in grey levels, `pixels` is the size of the middle of the image that is kept, and `dtype` is
     the dtype of training. `init` is the start, as in `Circuit.random`. The paper does not state one: "normal" is our
-    inference from its numbers. The recipe "em" replaces that start with its own.
+    inference from its numbers. The recipes "em" and "em-shared" replace that start with their own.
     """
 
     dataset: str
