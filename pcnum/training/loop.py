@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.precision import dtype_name, strict
@@ -112,6 +113,8 @@ def _train_epoch(plan: Plan, objective: Objective, epoch: int, bar: tqdm) -> dic
 
 def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
     """Compare the scheme with the default, on as many evenly spaced inputs as a small share of `epochs` pays for."""
+    if type(plan.scheme) is ExtendedRange:  # which loses nothing
+        return
     circuit, evidence = plan.circuit, plan.evidence
     affordable = max(1, _ALWAYS_CHECKED // circuit.variables, len(evidence) * epochs // _VISITS_PER_CHECK)
     stride = math.ceil(len(evidence) / affordable)
