@@ -12,9 +12,7 @@ from nbconvert.filters import markdown2html_mistune
 from pcnum.publishing.equations import typeset
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
-pytestmark = pytest.mark.parametrize(
-    "file", sorted([*FOLDER.glob("0[1-6]-*.ipynb"), *FOLDER.glob("11-*.ipynb")]), ids=lambda file: file.stem[:2]
-)
+pytestmark = pytest.mark.parametrize("file", sorted(FOLDER.glob("*.ipynb")), ids=lambda file: file.stem[:2])
 
 
 def cells(file, kind):
