@@ -1,4 +1,4 @@
-"""The reference for dropout moments: the slides' own formulas, on means and covariances, in mpmath."""
+"""The reference for dropout moments: the paper's own formulas, on means and covariances, in mpmath."""
 
 import itertools
 from collections.abc import Iterator, Sequence

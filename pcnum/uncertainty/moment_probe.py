@@ -28,7 +28,7 @@ MAX_OPERATIONS = 10**8  # of mpmath, which does some hundred thousand a second
 
 
 class AsPrinted(Ignored):
-    """Var[P] = Π (Var[N] + E[N]²) - Π E[N]² as the slides print it, on logarithms so that nothing underflows."""
+    """Var[P] = Π (Var[N] + E[N]²) - Π E[N]² as the paper prints it, on logarithms so that nothing underflows."""
 
     def product(self, children: Sequence[Moments]) -> Moments:
         log_mean, log_square = super().product([_squares(child) for child in children])
@@ -78,7 +78,7 @@ def probe_moments(
 
     Returns:
         A row for each formula, dtype and layer. The formula "relative" is ours, and with covariances ignored the
-        slides' "printed" stands beside it. `log_mean_error` is the largest in nats. The other errors are relative
+        paper's "printed" stands beside it. `log_mean_error` is the largest in nats. The other errors are relative
         errors of log(1 + R), over the sums' variances and covariances, and over the products' variances.
 
     Example:

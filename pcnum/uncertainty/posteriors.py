@@ -100,7 +100,7 @@ def posterior(
 
 
 def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterior:
-    """The TDI slides' second-order expansion of a ratio, as published.
+    """The TDI paper's second-order expansion of a ratio, as published.
 
     Args:
         moments: From `dropout_moments`.

@@ -93,7 +93,7 @@ def total_variation(first: Tensor, second: Tensor) -> float:
 
 
 def slides_area(scores: Tensor) -> float:
-    """The TDI slides' score: the area under the percentage of inputs flagged, against a threshold from 0 to 1.
+    """The TDI paper's score: the area under the percentage of inputs flagged, against a threshold from 0 to 1.
 
     It equals 100 times the mean score, and so it says nothing of how many inliers are flagged too.
 

@@ -1,4 +1,4 @@
-"""The mean and covariance of every value under dropout, for each of the slides' treatments of covariance.
+"""The mean and covariance of every value under dropout, for each of the paper's treatments of covariance.
 
 With R = Cov / (mean meanᵀ), a value is log(mean) and log(1 + R), and a product adds both. With the shares
 s[a, i] = W[a, i] mean[i] / Σ_j W[a, j] mean[j] and q = 1 - p, sums a and b have
@@ -116,7 +116,7 @@ class CovarianceArithmetic(MomentArithmetic):
 
 
 class Treatment(MomentArithmetic):
-    """The slides' moments, with one way to treat the covariances of a sum's inputs."""
+    """The paper's moments, with one way to treat the covariances of a sum's inputs."""
 
     def layer_sums(self, stored: LayerWeights, products: Any) -> Moments:
         partitions = self.partitions(products)
