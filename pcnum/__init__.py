@@ -19,6 +19,7 @@ from pcnum.api.functions import (
     layer_values,
     log_likelihood,
     monte_carlo_posterior,
+    most_probable,
     posterior,
     probe,
     probe_moments,
@@ -31,13 +32,16 @@ from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.sampling import sample
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.graph import Graph
 from pcnum.circuit.hardware import describe
-from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians
+from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians, Histograms
 from pcnum.circuit.ratspn import rat_spn
 from pcnum.circuit.structures import Tree, image_tree, table_tree
-from pcnum.datasets import load_dataset, load_photos
+from pcnum.datasets import fetch_circuit, load_dataset, load_photos
+from pcnum.io.circuit_files import read_circuit
 from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
+from pcnum.io.spflow import from_spflow
 from pcnum.io.tables import Data, circuit_for, read_data
 from pcnum.io.tables.changes import DataWarning
 from pcnum.io.tables.columns import Columns
@@ -71,6 +75,8 @@ __all__ = [
     "ExtendedRange",
     "Finding",
     "Gaussians",
+    "Graph",
+    "Histograms",
     "Linear",
     "LogSumExp",
     "NoFlo",
@@ -95,9 +101,11 @@ __all__ = [
     "dropout_samples",
     "error_bound",
     "examine",
+    "fetch_circuit",
     "fit",
     "fit_classifier",
     "from_cirkit",
+    "from_spflow",
     "image_tree",
     "impute",
     "layer_values",
@@ -107,10 +115,12 @@ __all__ = [
     "log_likelihood",
     "lognormal_posterior",
     "monte_carlo_posterior",
+    "most_probable",
     "posterior",
     "probe",
     "probe_moments",
     "rat_spn",
+    "read_circuit",
     "read_data",
     "read_results",
     "reference_layers",

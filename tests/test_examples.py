@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from graphs import use_peers
 
 import pcnum
 
@@ -25,6 +26,8 @@ MODULES = [
 def test_the_examples_run(name, tmp_path, monkeypatch):
     if name == "pcnum.io.cirkit":
         pytest.importorskip("cirkit")
+    if name == "pcnum.io.spflow":
+        use_peers(monkeypatch)
     monkeypatch.chdir(tmp_path)
     names = {"pcnum": pcnum, "torch": torch, "np": np, "pd": pd}
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -45,7 +48,7 @@ def test_a_public_name_has_its_arguments_its_result_and_an_example(name):
     assert isinstance(thing, type) or signature.return_annotation is None or "Returns:" in text
 
 
-@pytest.mark.parametrize("page", ["api", "bounds", "contributing", "default", "formats", "probe", "schemes"])
+@pytest.mark.parametrize("page", ["api", "bounds", "contributing", "default", "formats", "graphs", "probe", "schemes"])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

@@ -1,7 +1,7 @@
 """The functions of `pcnum` that take inputs. Each is documented where it is written, on arrays."""
 
 from pcnum.api.edge import taking_tables
-from pcnum.arithmetic import queries, sampling
+from pcnum.arithmetic import completion, queries, sampling
 from pcnum.referee import bounds, choice
 from pcnum.referee import probe as probing
 from pcnum.referee.audit import audit as auditing
@@ -12,6 +12,7 @@ log_likelihood = taking_tables(queries.log_likelihood)
 conditional_log_likelihood = taking_tables(queries.conditional_log_likelihood)
 layer_values = taking_tables(queries.layer_values)
 impute = taking_tables(sampling.impute)
+most_probable = taking_tables(completion.most_probable)
 
 reference_log_likelihood = taking_tables(exact.reference_log_likelihood)
 reference_layers = taking_tables(exact.reference_layers)

@@ -67,8 +67,9 @@ class ExtendedRange(Scheme):
 
     def weighted_sum(self, weights: Extended, value: Extended) -> Extended:
         inputs, largest = _aligned(value)
-        sums = inputs @ _scaled(weights.mantissa, weights.exponent[..., 0]).mT
-        exponent = largest.expand(*sums.shape, -1)
+        heaviest = weights.exponent.amax(2, keepdim=True).clamp_min(0)  # which is 0 for normalised weights
+        sums = inputs @ _scaled(weights.mantissa, (weights.exponent - heaviest)[..., 0]).mT
+        exponent = _add(largest, heaviest.transpose(1, 2))
         small = sums.detach() < least_sure_sum(sums.dtype)
         if small.any():
             small &= (value.mantissa > 0).float() @ (weights.mantissa > 0).float().mT > 0  # else it is truly 0

@@ -20,6 +20,7 @@ SHORTCUTS: list[Callable[[Circuit, Evidence, torch.dtype], tuple[Tensor, Tensor]
 """Kernels for the default alone, which follow no scheme. Each gives None if it does not serve the call.
 
 Otherwise it gives log-likelihoods [batch, heads], with NaN where underflow could matter, and their error [batch, 1].
+With the error 0, even -inf is the truth.
 """
 
 

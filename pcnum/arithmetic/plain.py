@@ -11,6 +11,7 @@ from pcnum.arithmetic.schemes import Scheme, log
 from pcnum.arithmetic.values import Value, assemble, parts
 from pcnum.arithmetic.walk import apply_layer, walk
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves import Leaves
 from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import block_rows, require_memory
 
@@ -49,6 +50,8 @@ def block_size(circuit: Circuit, scheme: Scheme) -> int:
     sizes += [layer.logits.numel() if scheme.per_edge else layer.logits[:, 0].numel() for layer in circuit.layers]
     if not circuit.is_categorical_elementwise:  # a region's inputs outnumber its outputs
         sizes += [table.logits[..., 0].numel() for table in circuit.tables]
+    if circuit.is_sparse:  # its layers are small, and the values of many are held at once
+        sizes.append(sum(sizes) // 8)
     return block_rows(max(sizes), circuit.device)
 
 
@@ -69,9 +72,14 @@ def leaf_values(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, weights: T
         return scheme.leaf(scheme.store(look_up(weights, codes, marginal), dtype))
     logs = leaves.log_values(weights, codes, dtype)
     if (marginal != 1).any():
-        factors = log(marginal).expand(*leaves.scopes.shape, logs.shape[2])[:, None]
-        logs = logs + torch.where(leaves.marginalised(codes)[..., None], factors, 0).sum(2)
+        logs = logs + log_marginals(leaves, marginal, codes)
     return scheme.leaf_from_log(logs, dtype)
+
+
+def log_marginals(leaves: Leaves, marginal: Tensor, codes: Tensor) -> Tensor:
+    """[regions, batch, components]: the logarithm of the factor that the variables which are not observed give."""
+    factors = log(marginal).expand(*leaves.scopes.shape, leaves.logits.shape[2])[:, None]
+    return torch.where(leaves.marginalised(codes)[..., None], factors, 0).sum(2)
 
 
 def walk_from_weights(

@@ -1,6 +1,7 @@
 """Drawing from a circuit, with or without evidence."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,48 +69,65 @@ def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, hea
     evaluator = ExtendedEvaluator(circuit)
     kind = torch.int64 if circuit.leaves.all_discrete else torch.float64
     drawn = torch.empty(len(evidence), circuit.variables, dtype=kind, device=circuit.device)
-    widest = max(table.logits[..., 0].numel() for table in circuit.tables)
+    widest = max(circuit.starts[-1] // 4, *(table.logits[..., 0].numel() for table in circuit.tables))
     for rows in evidence.slices(block_rows(widest, room=_BLOCK_VALUES)):
         codes = evidence.codes(rows).to(circuit.device)
         missing = (codes == evidence.missing) | codes.isnan()
-        # Without evidence every value is log 1, whatever the input.
+        # Without evidence every value is its own mass, whatever the input.
         values = list(evaluator.values(codes[:1] if missing.all() else codes))
         impossible = (values[-1].mantissa[0, :, head] == 0).nonzero()
         if len(impossible):
             raise ValueError(f"the observed values of x[{rows.start + int(impossible[0])}] have probability 0")
-        drawn[rows] = torch.where(missing, _descend(evaluator, values, len(codes), head, generator).T, codes)
+        drawn[rows] = _draw(evaluator, values, codes, head, generator)
     return drawn.view(evidence.x.shape)
 
 
-def _descend(
-    evaluator: ExtendedEvaluator, values: list[Extended], count: int, head: int, rng: torch.Generator
+def _draw(
+    evaluator: ExtendedEvaluator, values: list[Extended], codes: Tensor, head: int, rng: torch.Generator
 ) -> Tensor:
-    """From the root down, let each region's chosen output pick a product, which names an output of its children."""
-    circuit = evaluator.circuit
+    circuit, scheme = evaluator.circuit, evaluator.scheme
+
+    def rows(number: int, outputs: Tensor) -> Any:
+        """The weights of each region's chosen output, as [regions, count, inputs]."""
+        regions = torch.arange(len(outputs), device=circuit.device)[:, None]
+        return map_parts(lambda part: part[regions, :, outputs], evaluator.stored[number])
+
+    def pick(number: int, outputs: Tensor) -> Tensor:
+        terms = scheme.product([rows(number, outputs), products(scheme, circuit.layer(number), values)])
+        return draw_outcome(relative_logs(terms), rng)
+
+    chosen, reached = descend(circuit, len(codes), head, pick)
+    return fill_in(circuit, codes, circuit.leaves.draw(rows(0, chosen), rng), reached)
+
+
+def descend(circuit: Circuit, count: int, head: int, pick: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """From the root down, let each region's chosen output pick a product, which names an output of its children.
+
+    `pick` takes a layer's number and its chosen outputs [regions, count]. The result is each leaf region's chosen
+    component, and 1 if the descent reached it or else 0.
+    """
     chosen = torch.full((circuit.starts[-1], count), head, device=circuit.device)
     chosen[:-1] = 0
     reached = torch.zeros_like(chosen)  # a mixture picks one partition, so at most one parent reaches a region
     reached[-1] = 1
-
-    def rows(number: int) -> Any:
-        """The weights of each region's chosen output, as [regions, count, inputs]."""
-        outputs = chosen[circuit.starts[number] : circuit.starts[number + 1]]
-        regions = torch.arange(len(outputs), device=circuit.device)[:, None]
-        return map_parts(lambda part: part[regions, :, outputs], evaluator.stored[number])
-
+    widths = [table.logits.shape[2] for table in circuit.tables]
     for number, layer in reversed(list(enumerate(circuit.layers, start=1))):
-        terms = evaluator.scheme.product([rows(number), products(evaluator.scheme, layer, values)])
-        picked = draw_outcome(relative_logs(terms), rng)
+        picked = pick(number, chosen[circuit.starts[number] : circuit.starts[number + 1]])
         children = layer.child_regions.reshape(len(picked), -1, layer.child_regions.shape[-1])
         region, partition, place = (torch.from_numpy(i).to(circuit.device) for i in np.nonzero(children >= 0))
         output, through = picked[region], reached[circuit.starts[number] + region]
         if not isinstance(layer, ElementwiseLayer):
-            arity, width = children.shape[2], values[layer.sources[0][0]].mantissa.shape[2]
+            arity, width = children.shape[2], widths[layer.sources[0][0]]
             through &= output // width**arity == partition[:, None]
             output = output // width ** (arity - 1 - place[:, None]) % width
         below = torch.from_numpy(children[children >= 0]).to(circuit.device)
         chosen.index_add_(0, below, output * through)
         reached.index_add_(0, below, through)
-    draws = circuit.leaves.draw(rows(0), rng) * reached[: circuit.starts[1], :, None]
-    scopes = circuit.leaves.scopes
-    return draws.new_zeros(circuit.variables, count).index_add_(0, scopes[scopes >= 0], draws.mT[scopes >= 0])
+    return chosen[: circuit.starts[1]], reached[: circuit.starts[1]]
+
+
+def fill_in(circuit: Circuit, codes: Tensor, values: Tensor, reached: Tensor) -> Tensor:
+    """The codes, with the `values` [regions, count, width] of the leaves that were reached in the missing places."""
+    scopes, values = circuit.leaves.scopes, values * reached[..., None]
+    found = values.new_zeros(circuit.variables, len(codes)).index_add_(0, scopes[scopes >= 0], values.mT[scopes >= 0])
+    return torch.where((codes == circuit.leaves.missing) | codes.isnan(), found.T, codes)

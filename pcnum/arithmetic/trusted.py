@@ -133,11 +133,16 @@ class ExtendedEvaluator(PlainEvaluator):
 def attempts(
     circuit: Circuit, first: Evaluator, dtype: torch.dtype, *, gradients: bool = False
 ) -> Iterator[tuple[Evaluator, torch.dtype]]:
-    """Ever slower and safer evaluators, with their dtypes. `first` evaluates `PowerOfTwo` in `dtype`."""
-    yield first, dtype
+    """Ever slower and safer evaluators, with their dtypes. `first` evaluates `PowerOfTwo` in `dtype`.
+
+    The watch for underflow needs normalised weights, so without those the safest is the only one.
+    """
+    if circuit.normalised:
+        yield first, dtype
     if dtype == torch.float32:
         dtype = torch.float64
-        yield PlainEvaluator(circuit, PowerOfTwo(compensated=False), dtype), dtype
+        if circuit.normalised:
+            yield PlainEvaluator(circuit, PowerOfTwo(compensated=False), dtype), dtype
     last = ExtendedEvaluator(circuit, dtype)
     if gradients:  # which keep whatever was computed edge by edge
         last.block = min(last.block, block_rows(sum(last.sizes[1:]) // 4, circuit.device))
@@ -158,10 +163,14 @@ def settle(
     is mended.
     """
     log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
-    left, answered = np.arange(len(evidence)), []
+    left = np.arange(len(evidence))
+    answered: list[np.ndarray] = []
     if shortcut is not None:
         log_p = shortcut[0]
-        left = left[~_is_sure(log_p, shortcut[1], tolerance)]
+        is_zero = ((log_p == -math.inf) & (shortcut[1] == 0)).all(1).cpu().numpy()
+        left = left[~(is_zero | _is_sure(log_p, shortcut[1], tolerance))]
+        if not len(left):
+            return log_p, answered
     for evaluator, working in attempts(circuit, first, dtype):
         sure = np.zeros(len(evidence), bool)
         error = 0.0 if is_narrow(working) else rounding_error(circuit, working)

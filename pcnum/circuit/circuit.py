@@ -31,14 +31,15 @@ Arrays = tuple[Any, list[tuple[Any, ...]]]
 class Circuit(nn.Module):
     """A probabilistic circuit: leaves (layer 0) under layers of products and weighted sums, which end in one root.
 
-    Make one with `random`, `from_arrays`, `load` or `rat_spn`. It is a torch module, so it can be called, moved and
-    trained as any other. `notes` holds anything that JSON can, and is saved with it. So are the `columns` of the table
-    that it was made for, by which other tables are read.
+    Make one with `random`, `from_arrays`, `load`, `rat_spn`, `Graph` or `read_circuit`. It is a torch module, so it can
+    be called, moved and trained as any other. `notes` holds anything that JSON can, and is saved with it. So are the
+    `columns` of the table that it was made for, by which other tables are read.
 
     Args:
         tree: Which regions are the children of which.
         tables: The logits and the correction (or None) of the leaves, then of each layer. Finished `Leaves` may
             stand in the first place. Otherwise the leaves are categorical, or Gaussian if the tree has scopes.
+            A layer with a third item, False, is not normalised.
         variance_range: The least and the largest variance of a Gaussian leaf, or None for no limits.
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
@@ -59,8 +60,8 @@ class Circuit(nn.Module):
             leaves = CategoricalLeaves(*leaves)
         elif not isinstance(leaves, Leaves):
             leaves = GaussianLeaves(leaves[0], None, tree.scopes, variance_range)
-        tables = [(leaves.logits, leaves.correction), *layers]
-        _check_graph(leaves, [tuple(logits.mT.shape) for logits, _ in layers], tree)
+        tables = [(leaves.logits, leaves.correction), *(layer[:2] for layer in layers)]
+        _check_graph(leaves, [tuple(logits.mT.shape) for logits, _ in tables[1:]], tree)
         for number, (logits, factors) in enumerate(tables):
             if factors is not None and not (factors.shape == logits.shape and is_correction(factors)):
                 raise ValueError(f"the correction of layer {number} must hold a factor near 1 for each logit")
@@ -110,7 +111,12 @@ class Circuit(nn.Module):
 
     @classmethod
     def from_arrays(
-        cls, leaves: Any, layers: Sequence[tuple[Any, ...]], *, image_shape: tuple[int, int] | None = None
+        cls,
+        leaves: Any,
+        layers: Sequence[tuple[Any, ...]],
+        *,
+        image_shape: tuple[int, int] | None = None,
+        normalised: bool = True,
     ) -> Self:
         """Make a float64 circuit from given probabilities.
 
@@ -118,11 +124,12 @@ class Circuit(nn.Module):
         renormalised.
 
         Args:
-            leaves: Probabilities [variables, components, categories]; or `Gaussians`, `Binomials` or `Categoricals`;
-                or a list of those, whose regions are numbered in turn.
+            leaves: Probabilities [variables, components, categories]; or `Gaussians`, `Binomials`, `Categoricals` or
+                `Histograms`; or a list of those, whose regions are numbered in turn.
             layers: A pair (children, weights) for each layer. `children` is [regions, arity], padded with -1, and
                 `weights` is [regions, outputs, inputs]. A third item may name the kind, "outer" or "mixture".
             image_shape: (height, width), if the variables are pixels.
+            normalised: With False, the layers' weights stay as they are, and a row may have any sum.
         Returns:
             The circuit, on the CPU.
         Example:
@@ -142,12 +149,13 @@ class Circuit(nn.Module):
             weights.append(as_numpy(layer[1], f"the array of weights of layer {number}"))
             kinds.append(layer[2] if len(layer) == 3 else ElementwiseLayer.kind)
         tree = Tree(0, tuple(children), image_shape, kinds=tuple(kinds))
-        _check_graph(leaves, [table.shape for table in weights], tree)
+        if any(table.ndim != 3 or not table.size for table in weights):  # the constructor refuses all other faults
+            _check_graph(leaves, [table.shape for table in weights], tree)
         parameters = sum(table.size for table in weights)
         require_memory(40 * parameters, f"building a float64 circuit of {parameters:,} parameters")
         tables, first_region = [leaves], len(leaves.logits)
         for number, table in enumerate(weights, start=1):
-            tables.append(to_logits(table, first_region, f"layer {number}"))
+            tables.append((*to_logits(table, first_region, f"layer {number}", normalised), normalised))
             first_region += len(table)
         return cls(tree, tables)
 
@@ -216,10 +224,20 @@ class Circuit(nn.Module):
 
     @property
     def is_categorical_elementwise(self) -> bool:
-        """True for the NoFlo paper's kinds: categorical leaves under elementwise products."""
-        return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind}
+        """True for the NoFlo paper's kinds: categorical leaves under elementwise products, and normalised weights."""
+        return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind} and self.normalised
 
     short_form = is_categorical_elementwise  # its name in the first release
+
+    @property
+    def normalised(self) -> bool:
+        """False if the weights stand as they were given. The probabilities of all states may then have any sum."""
+        return all(layer.normalised for layer in self.layers)
+
+    @property
+    def is_sparse(self) -> bool:
+        """True if every region is a single node, as in a circuit from `Graph` or `read_circuit`."""
+        return all(table.logits.shape[2] == 1 for table in self.tables)
 
     @property
     def is_tree(self) -> bool:
@@ -234,6 +252,20 @@ class Circuit(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.leaves.logits.device
+
+    def depths(self) -> np.ndarray:
+        """For each layer, the most regions on a way down from it to a leaf. A graph has several layers at one depth.
+
+        Returns:
+            A whole number for each layer, which is 0 for the leaves.
+        Example:
+            >>> pcnum.Circuit.random(pcnum.table_tree(4), 2, 2).depths().tolist()
+            [0, 1, 2]
+        """
+        depths = [0]
+        for layer in self.layers:
+            depths.append(1 + max(depths[source] for source, _ in layer.sources))
+        return np.array(depths)
 
     def leaf_scopes(self) -> list[list[int]]:
         """The variables of each leaf region."""

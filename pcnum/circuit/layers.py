@@ -1,11 +1,13 @@
 """The kinds of layer: their parameters and their wiring."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pcnum.circuit.limits import MAX_WEIGHT
 from pcnum.circuit.weights import SoftmaxTable
 
 
@@ -17,13 +19,24 @@ class Layer(SoftmaxTable):
     slice, and put the products back in the regions' order by `restored`.
     """
 
+    normalised = True
+    """If False, a weight is exp(logit) × correction as it stands, and a row of them may have any sum, even 0."""
+
     taken: Tensor
     arranged: Tensor
     restored: Tensor
 
-    def __init__(self, children: np.ndarray, starts: np.ndarray, logits: Tensor, correction: Tensor | None) -> None:
+    def __init__(
+        self,
+        children: np.ndarray,
+        starts: np.ndarray,
+        logits: Tensor,
+        correction: Tensor | None,
+        normalised: bool = True,
+    ) -> None:
         """`starts` holds the first region of every layer, the leaves included."""
         super().__init__(logits, correction)
+        self.normalised = bool(normalised)
         self.child_regions = children.astype(np.int64)
         self.child_regions.flags.writeable = False
         rows = self.child_regions.reshape(len(children), -1)
@@ -41,6 +54,18 @@ class Layer(SoftmaxTable):
         }
         for name, index in wiring.items():
             self.register_buffer(name, torch.from_numpy(index).to(logits.device), persistent=False)
+
+    def weights(self) -> Tensor:
+        if self.normalised:
+            return self.distributions()
+        weights = self.logits.double().exp()
+        return weights if self.correction is None else weights * self.correction
+
+    def gradient(self, flows: Tensor) -> Tensor:
+        return super().gradient(flows) if self.normalised else flows.to(self.logits.dtype)
+
+    def invalid(self) -> Tensor:
+        return super().invalid() if self.normalised else ~(self.logits.detach().amax(1) <= math.log(2 * MAX_WEIGHT))
 
     def indices(self) -> list[tuple[int, Tensor]]:
         """Each earlier layer that holds children of this one, and their places in it."""

@@ -28,7 +28,7 @@ def structure_mark(leaves: Leaves, layers: Sequence[Layer]) -> Tensor:
     """
     aspects = [
         [layer.child_regions.tolist() for layer in layers],
-        [table.kind for table in (leaves, *layers)],
+        [leaves.kind, *(layer.kind if layer.normalised else f"unnormalised {layer.kind}" for layer in layers)],
         leaves.scopes.tolist(),
         json.dumps({name: setting for name, setting in leaves.settings_as_json().items() if name != "scopes"}),
     ]

@@ -1,12 +1,20 @@
 """Weights that are kept as logits: the parameters of a layer, or of the leaves."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from pcnum.circuit.limits import MAX_WEIGHT
+
+SIGNED = (
+    "pcnum takes no negative weights, and so no squared circuits: its schemes and bounds rely on sums that never "
+    "cancel, and normalising cannot remove a sign"
+)
 
 
 class WeightTable(nn.Module, ABC):
@@ -24,6 +32,10 @@ class WeightTable(nn.Module, ABC):
     @abstractmethod
     def weights(self) -> Tensor:
         """The float64 numbers that define the circuit, shaped like the logits. Autograd can follow them."""
+
+    def distributions(self) -> Tensor:
+        """The same, but normalised even in a layer whose weights are not."""
+        return self.weights()
 
     def training_weights(self, dtype: torch.dtype) -> Tensor:
         """The same, as precisely as a training step in `dtype` needs them."""
@@ -64,6 +76,9 @@ class SoftmaxTable(WeightTable):
     fault = "the logits hold NaN or +inf, or are all -inf"
 
     def weights(self) -> Tensor:
+        return self.distributions()
+
+    def distributions(self) -> Tensor:
         largest = self.logits.detach().amax(1, keepdim=True)
         unnormalised = self.logits.to(torch.float64, copy=True).sub_(largest).exp_()
         if self.correction is not None:
@@ -86,8 +101,16 @@ class SoftmaxTable(WeightTable):
     def invalid(self) -> Tensor:
         return ~self.logits.detach().amax(1).isfinite()
 
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+        """See `Leaves.maximise`. A weight of 0 stays 0, and a row without any count keeps its weights."""
+        old = self.logits.detach()
+        earlier = (uses[:, None] - flows.sum(1, keepdim=True)).clamp_min(0)
+        new = (earlier * old.softmax(1) + flows + pseudo_count / old.shape[1]).masked_fill(old == -math.inf, 0)
+        total = new.sum(1, keepdim=True)
+        old.copy_(torch.where(total > 0, (new / total).log(), old))
 
-def to_logits(weights: np.ndarray, first_region: int, place: str) -> tuple[Tensor, Tensor]:
+
+def to_logits(weights: np.ndarray, first_region: int, place: str, normalised: bool = True) -> tuple[Tensor, Tensor]:
     """The logits and the correction for given distributions [regions, components, outcomes].
 
     An error names the region, counted from `first_region`, and its `place`, in which "{}" stands for its number.
@@ -97,17 +120,23 @@ def to_logits(weights: np.ndarray, first_region: int, place: str) -> tuple[Tenso
     def where(region: int, row: int) -> str:
         return f"region {first_region + region} ({place.format(first_region + region)}), row {row}"
 
-    bad = ~(np.isfinite(weights) & (weights >= 0))
+    bad = ~((weights >= 0) & (weights <= MAX_WEIGHT))
     if bad.any():
         region, row, column = np.argwhere(bad)[0]
         weight = weights[region, row, column]
-        raise ValueError(f"{where(region, row)}: the weight {weight} in column {column} is negative or not finite")
-    bad = unnormalised(weights)
-    if bad.any():
-        region, row = np.argwhere(bad)[0]
-        total = weights[region, row].sum()
-        raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1")
-    ratios = torch.from_numpy(np.ascontiguousarray((weights / weights.max(-1, keepdims=True)).swapaxes(1, 2)))
+        advice = f". {SIGNED}" if weight < 0 else f", or above {MAX_WEIGHT:g}"
+        raise ValueError(
+            f"{where(region, row)}: the weight {weight} in column {column} is negative or not finite{advice}"
+        )
+    if normalised:
+        bad = unnormalised(weights)
+        if bad.any():
+            region, row = np.argwhere(bad)[0]
+            total = weights[region, row].sum()
+            advice = "; to keep them as they are, pass normalised=False" if place.startswith("layer") else ""
+            raise ValueError(f"{where(region, row)}: weights must be normalised, but sum to {total}, not 1{advice}")
+        weights /= weights.max(-1, keepdims=True)
+    ratios = torch.from_numpy(np.ascontiguousarray(weights.swapaxes(1, 2)))
     logits = ratios.log()
     return logits, torch.where(ratios > 0, ratios / logits.exp(), 1)
 

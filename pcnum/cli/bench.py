@@ -19,18 +19,21 @@ class Suite(StrEnum):
     references = "references"
     dropout = "dropout"
     depth = "depth"
+    sparse = "sparse"
 
 
 def bench(
     suite: Annotated[Suite, Argument(help="What to measure.")] = Suite.compare,
     out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
     components: Annotated[int | None, Option(help="One size, in place of the usual ones.")] = None,
-    repeats: Annotated[int, Option(help="Timed turns for each contestant, in compare, scaling and dropout.")] = 5,
+    repeats: Annotated[int, Option(help="Timed turns for each, in compare, scaling, dropout and sparse.")] = 5,
     noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
     cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
     compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
     device: Device = "cpu",
     quiet: Quiet = False,
+    circuit: Annotated[list[Path] | None, Option(help="A file for sparse, in place of the published PSDDs.")] = None,
+    compile_klay: Annotated[bool, Option(help="Also try KLay under torch.compile, which takes minutes.")] = False,
 ) -> None:
     """Time the fast path against the plain one, libcirkit and the machine's limits. Run it on an idle machine."""
     from pcnum import bench
@@ -61,6 +64,10 @@ def bench(
         }
         parts = [measure(sums, repeats=repeats, device=device, progress=not quiet) for measure in tasks.values()]
         table = pd.concat([part.assign(task=task) for task, part in zip(tasks, parts, strict=True)], ignore_index=True)
+    elif suite is Suite.sparse:
+        if device != "cpu":
+            raise ValueError("sparse times a CPU kernel, so leave out --device")
+        table = bench.sparse_speed(circuit or (), repeats=repeats, compile_klay=compile_klay, progress=not quiet)
     elif suite is Suite.depth:
         table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
     elif suite is Suite.startup:

@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 import pcnum
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import as_dtype
+from pcnum.circuit.chow_liu import CHOW_LIU, MAX_LINKED
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
@@ -19,13 +20,17 @@ from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, che
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.losses import warn_of_losses
+from pcnum.training.state import is_checkpoint_of
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 PROBED_ROWS = 8
-Saved = Annotated[Path, Argument(help="A saved circuit.")]
+Saved = Annotated[Path, Argument(help="A saved circuit, or another program's .psdd, .jpc, .ac or .spn file.")]
 SchemeName = Annotated[str, Option(help=f"One of {', '.join(SCHEMES)}.")]
 DtypeName = Annotated[str, Option(help=f"One of {DTYPE_NAMES}.")]
-_TREES = f"{', '.join(IMAGE_TREES)} for images; {', '.join(TABLE_TREES)} for a table. By default the first."
+_TREES = (
+    f"{', '.join((*IMAGE_TREES, CHOW_LIU))} for images; {', '.join((CHOW_LIU, *TABLE_TREES))} for a table. "
+    "By default the first."
+)
 
 
 def train(
@@ -60,6 +65,7 @@ def train(
     em: Annotated[bool, Option("--em", help="Train by mini-batch EM, and not by Adam.")] = False,
     smoothing: Annotated[float | None, Option(help="Spread counts over ordered categories, so many wide.")] = None,
     sharing: Annotated[bool, Option("--sharing", help="Share EM's counts between the places of an image.")] = False,
+    real: Annotated[list[str] | None, Option(help="A column to give Gaussian leaves; repeat it for several.")] = None,
 ) -> None:
     """Train a circuit on a file or a data set, by default with the NoFlo paper's recipe."""
     chosen, precision = scheme_named(scheme), as_dtype(dtype)
@@ -70,8 +76,11 @@ def train(
     if out.is_file() and not overwrite:
         raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
     check_outputs(out, checkpoint, table=history, inputs=(data, test))
-    rows = Reading(header, separator, array, missing, drop, categories=categories, match_case=match_case).read(data)
+    rows = Reading(header, separator, array, missing, drop, "error", categories, match_case, real).read(data)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
+    is_table = rows.x.ndim == 2 and circuit.variables <= MAX_LINKED
+    if tree is None and is_table and not (checkpoint and is_checkpoint_of(checkpoint, circuit)):
+        circuit = pcnum.circuit_for(rows, components, CHOW_LIU, seed=seed)  # a balanced tree's checkpoint resumes
     held_out = None
     if test or is_named(data):
         held_out = Reading(header, separator, array, unseen=unseen).read(str(test or data), circuit)
@@ -222,7 +231,7 @@ def precision(
 
 
 def _open(circuit: Path, data: str, out: Path | None, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
-    loaded = pcnum.Circuit.load(circuit)
+    loaded = pcnum.read_circuit(circuit)
     check_outputs(table=out, inputs=(circuit, data))
     return loaded, reading.read(data, loaded)
 

@@ -42,6 +42,7 @@ class Reading:
     unseen: str = "error"
     categories: int | None = None
     match_case: bool = False
+    real: list[str] | None = None
 
     def read(self, source: str, circuit: pcnum.Circuit | None = None) -> pcnum.Data:
         """A file, or a data set's images: the test images if they are for a circuit, and else the training images."""
@@ -59,6 +60,7 @@ class Reading:
             drop=self.drop or (),
             match_case=self.match_case or None,
             categories=self.categories,
+            real=self.real or (),
             unseen=self.unseen,
             array=self.array,
         )

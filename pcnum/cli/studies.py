@@ -18,7 +18,7 @@ from pcnum.publishing.shipping import copy_out
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]
 _TABLES = (
     "The NoFlo paper's Figure 3 is timing, its Tables 2 to 6 are density, and its Figure 4 is ablation. "
-    "The TDI paper's outliers are outliers, and its rotated images are shift."
+    "The TDI paper's Figures 1 and 3 are detection, and its Figure 4 is rotation."
 )
 
 
@@ -50,7 +50,7 @@ def sweep(
         Option(help="The tables' folder: data/results, or build/results for quick, or a new one for changed settings."),
     ] = None,
     work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
-    study: Annotated[str | None, Option(help="Only one paper's jobs: noflo or tdi.")] = None,
+    study: Annotated[str | None, Option(help="Only one study's jobs: noflo, tdi or wild.")] = None,
     table: Annotated[
         list[str] | None, Option(help=f"Only the jobs for this table; repeat it for several. {_TABLES}")
     ] = None,
@@ -84,10 +84,9 @@ def sweep(
     """
     from pcnum.experiments import parameters, profiles, sweep
 
-    changed = parameters.checked(
-        {"train-on": [train_on], "tree": [tree], "components": components or [], "start": [start], "lr": [lr]}
-        | {"p": [p], "sums": [sums], "recipe": [recipe], "epochs": [epochs], "seed": seed or []}
-    )
+    given: dict[str, list[Any]] = {"train-on": [train_on], "tree": [tree], "components": components or []}
+    given.update(start=[start], lr=[lr], p=[p], sums=[sums], recipe=[recipe], epochs=[epochs], seed=seed or [])
+    changed = parameters.checked(given)
     results = _sweeps_folder(results, profile, parameters.label(changed))
     hardware = pcnum.describe("cpu" if scheduler and not dry_run else device)  # only the workers need the device
     planned = profiles.select(profile, device, study=study, tables=table or (), datasets=dataset or ())

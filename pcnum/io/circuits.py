@@ -13,7 +13,7 @@ from pcnum.circuit.structures import Tree
 from pcnum.io.files import StrPath, read_tensors, write_tensors
 from pcnum.io.tables.columns import Columns
 
-FORMAT, VERSION = "pcnum circuit", 1
+FORMAT, VERSION = "pcnum circuit", 2
 AnyCircuit = TypeVar("AnyCircuit", bound=Circuit)
 
 
@@ -34,21 +34,24 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
             header[name] = setting
     if circuit.columns:
         header["columns"] = asdict(circuit.columns.fitting(circuit.variables, circuit.leaves.sizes))
-    write_tensors(path, FORMAT, VERSION, tensors, header)
+    if not circuit.normalised:
+        header["normalised"] = [layer.normalised for layer in circuit.layers]
+    write_tensors(path, FORMAT, 1 if circuit.normalised else VERSION, tensors, header)  # the oldest that holds it
 
 
 def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
     tensors, header = read_tensors(path, FORMAT, VERSION)
     try:
         (leaf_kind, *kinds), shape, notes = (header.pop(name) for name in ("kinds", "image_shape", "notes"))
-        columns = header.pop("columns", None)
+        columns, normalised = header.pop("columns", None), header.pop("normalised", [True] * len(kinds))
         if set(kinds) - set(LAYERS):
             raise ValueError(f"this release does not know the kinds of layer {kinds}")
         tables = [(tensors.pop(f"{n}.logits"), tensors.pop(f"{n}.correction", None)) for n in range(len(kinds) + 1)]
         children = tuple(tensors.pop(f"{n + 1}.children").numpy() for n in range(len(kinds)))
         settings = header | {name.removeprefix("0."): tensor for name, tensor in tensors.items()}  # all that is left
         leaves = restore_leaves(leaf_kind, *tables[0], settings)
-        circuit = cls(Tree(0, children, shape, kinds=tuple(kinds)), [leaves, *tables[1:]])
+        layers = [(*table, flag) for table, flag in zip(tables[1:], normalised, strict=True)]
+        circuit = cls(Tree(0, children, shape, kinds=tuple(kinds)), [leaves, *layers])
         circuit.notes = dict(notes)
         if columns is not None:
             circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.leaves.sizes)

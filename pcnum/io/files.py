@@ -93,7 +93,7 @@ def write_tensors(path: StrPath, kind: str, version: int, tensors: Mapping[str, 
 
 
 def read_tensors(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tensor], Any]:
-    """Read what `write_tensors` wrote. Any other content raises a ValueError that names the file."""
+    """Read what `write_tensors` wrote, up to this `version`. Anything else raises a ValueError that names it."""
     if Path(path).is_dir():
         raise ValueError(f"{path} is a folder, not a {kind} file")
     require_memory(Path(path).stat().st_size, f"reading {path}")
@@ -102,10 +102,10 @@ def read_tensors(path: StrPath, kind: str, version: int) -> tuple[dict[str, Tens
             metadata = file.metadata() or {}
             if metadata.get("format") != kind:
                 raise ValueError(f"{path} is not a {kind} file: its format is {metadata.get('format', 'not stated')}")
-            if metadata.get("format_version") != str(version):
+            if metadata.get("format_version") not in [str(known) for known in range(1, version + 1)]:
                 raise ValueError(
                     f"{path} has format version {metadata.get('format_version')}, and this release reads "
-                    f"version {version}; a newer pcnum may open it"
+                    f"{'up to ' if version > 1 else ''}version {version}; a newer pcnum may open it"
                 )
             # Cloned, because the library's tensors are views of the mapped file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118

@@ -3,14 +3,18 @@
 import warnings
 
 import torch
+from torch import Tensor
 
-from pcnum.arithmetic.paths import FAST_PATHS, check_path
+from pcnum.arithmetic.paths import FAST_PATHS, SHORTCUTS, check_path
 from pcnum.arithmetic.plain import Evaluator
+from pcnum.arithmetic.precision import is_narrow
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.layers import MixtureLayer
 
 FAST_SCHEMES = (LogSumExp, NoFlo, PowerOfTwo)
-_OTHER_KINDS = "kernels serve categorical leaves under elementwise products only"
+_OTHER_KINDS = "kernels serve categorical leaves under elementwise products only, with normalised weights"
 _WIDEST_ON_GPU = 8192  # components; a wider row does not fit in the registers
 
 
@@ -27,7 +31,20 @@ def fast_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: s
     return CpuEvaluator(circuit, scheme)
 
 
+def sparse_shortcut(circuit: Circuit, evidence: Evidence, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    """A circuit of single sums and products. The kernel is as accurate as the default's last resort."""
+    if circuit.device.type != "cpu" or is_narrow(dtype) or circuit.is_categorical_elementwise or not circuit.is_sparse:
+        return None
+    if any(isinstance(layer, MixtureLayer) and layer.child_regions.shape[2] > 1 for layer in circuit.layers):
+        return None
+    from pcnum.kernels.cpu.sparse_driver import sparse_log_likelihood
+
+    log_p = sparse_log_likelihood(circuit, evidence)
+    return log_p, torch.zeros_like(log_p)
+
+
 FAST_PATHS.append(fast_evaluator)
+SHORTCUTS.append(sparse_shortcut)
 
 
 def use_kernels(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str, obstacle: str | None = None) -> bool:

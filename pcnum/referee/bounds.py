@@ -31,6 +31,11 @@ def _gamma(roundings: int, u: float) -> float:
     return roundings * u / (1 - roundings * u) if roundings * u < 1 else math.inf
 
 
+def _log_heaviness(weights: Tensor) -> Tensor:
+    """[regions, 1, outputs]: the logarithm of each row's sum, where that is above 1, and else 0."""
+    return weights.sum(-1).log().relu()[:, None]
+
+
 @dataclass(frozen=True)
 class Bound(Scheme):
     """The bound for `scheme` in `dtype`. Walk it in float64; `read` gives the bound in nats."""
@@ -71,19 +76,28 @@ class Bound(Scheme):
         count = torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64, device=device)
         return count.log() + self.eta(self.dtype)
 
+    def unless_too_heavy(self, sums: Interval, weights: Tensor) -> Interval:
+        """Weights that are not normalised can overflow, or their sum can, or the high part of a compensated one."""
+        margin = 4 if is_narrow(self.dtype) else 2**30
+        return sums.overflowing(_log_heaviness(weights) > math.log(FORMATS[self.dtype].largest / margin))
+
     def read(self, value: Interval) -> Tensor:
         bound = (value.up if self.upward else torch.maximum(value.up, value.down)) + value.drift
         if not isinstance(self.scheme, LogSumExp | EdgeLogSumExp):  # reading takes a logarithm in float64
             bound = bound + 8 * U64 * (value.true.abs() + value.top.abs() + bound + 1)
-        return bound.nan_to_num(math.inf, math.inf).masked_fill(value.true == -math.inf, 0)
+        bound = bound.nan_to_num(math.inf, math.inf).masked_fill(value.true.isnan(), math.inf)
+        return bound.masked_fill(value.true == -math.inf, 0)
 
 
 class _LogDomain(Bound):
     def rounded(self, value: Interval, roundings: int = 1, origin: Tensor | float = 0) -> Interval:
-        """A stored logarithm, which may itself be subnormal, or overflow to -inf."""
+        """A stored logarithm, which may itself be subnormal, or overflow."""
         floor = roundings * math.exp(self.eta(self.dtype))
         value = value.logarithmic(roundings * self.u, origin).widened(floor, floor)
-        return value.widened(0, torch.where(value.true - value.down < -FORMATS[self.dtype].largest / 2, math.inf, 0))
+        limit = FORMATS[self.dtype].largest / 2
+        return value.widened(0, torch.where(value.true - value.down < -limit, math.inf, 0)).overflowing(
+            value.true > limit
+        )
 
     def product(self, children: Sequence[Interval]) -> Interval:
         return reduce(lambda a, b: self.rounded(a.times(b)), children)
@@ -103,9 +117,9 @@ class _LogSumExp(_LogDomain):
         terms, shift = weights.shape[-1], value.top
         sums = value.logarithmic(self.u, shift).relative(FUNCTION * self.u).mixed(weights)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(3, self.u))
-        lost = self.underflows(terms, FUNCTION)
+        lost = self.underflows(terms, FUNCTION) + _log_heaviness(weights)
         sums = sums.absolute(lost + shift, lost - weights.amin(-1).log()[:, None])  # one input is exactly 1
-        return self.rounded(self.rounded(sums, FUNCTION, shift))
+        return self.unless_too_heavy(self.rounded(self.rounded(sums, FUNCTION, shift)), weights)
 
 
 class _EdgeLogSumExp(_LogDomain):
@@ -114,7 +128,8 @@ class _EdgeLogSumExp(_LogDomain):
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
         terms, edge = weights.shape[-1], _gamma(3, self.u) + FUNCTION * U64
-        rest = edge * (math.log(terms) + 2 * value.top.relu()) + FUNCTION * self.u * math.log(terms)
+        positive = 2 * value.top.relu() + 4 * _log_heaviness(weights)
+        rest = edge * (math.log(terms) + positive) + FUNCTION * self.u * math.log(terms)
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
         return self.rounded(sums.relative(2 * FUNCTION * terms * math.exp(self.eta(self.dtype))))
@@ -140,7 +155,7 @@ class _Linear(Bound):
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         """A density can overflow."""
         ceiling = math.log(FORMATS[self.dtype].largest)
-        return value.widened(torch.where((value.top > ceiling) | (most > ceiling), math.inf, 0), 0)
+        return value.overflowing((value.top > ceiling) | (most > ceiling))
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         return value
@@ -176,8 +191,9 @@ class _Linear(Bound):
 
     def weighted_sum(self, weights: Tensor, value: _Product) -> Interval:
         sums = self.dot(weights, Interval(*value[:4])).relative(_gamma(3, self.u))
-        sums = sums.absolute(self.underflows(weights.shape[-1], 2 * value.factors) + value.most_scale)
-        return self.rescaled(sums, value.least_scale, value.most_scale)
+        lost = self.underflows(weights.shape[-1], 2 * value.factors) + _log_heaviness(weights)
+        sums = self.rescaled(sums.absolute(lost + value.most_scale), value.least_scale, value.most_scale)
+        return self.unless_too_heavy(sums, weights)
 
 
 class _Scaled(_Linear):
@@ -216,6 +232,8 @@ class _PowerOfTwo(_Scaled):
     def dot(self, weights: Tensor, value: Interval) -> Interval:
         if not getattr(self.scheme, "compensated", False) or is_narrow(self.dtype):
             return super().dot(weights, value)
+        if _log_heaviness(weights).max() > 1e-9:  # the high parts' product is then rounded too
+            return value.mixed(weights).relative(self.accumulation(weights.shape[-1] + 2))
         bits, error = round(-math.log2(2 * self.u)), math.log(self.accumulation(2 * weights.shape[-1]))
         total = (value.true + value.up).logsumexp(-1, keepdim=True)
         rest = torch.logaddexp(value.top - bits // 2 * math.log(2), total - (bits - bits // 2) * math.log(2))

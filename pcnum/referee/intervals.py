@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import EdgeLogSumExp
+from pcnum.circuit.limits import MEDIUM, block_rows
 
 _TRUSTED_SUM = 1e-150  # below it, terms that underflow in float64 could be a share of the sum
 
@@ -50,6 +51,10 @@ class Interval(NamedTuple):
         up, down = ((old + new).nan_to_num_(math.inf, math.inf) for old, new in ((self.up, up), (self.down, down)))
         return self._replace(up=up.masked_fill_(zero, 0), down=down.masked_fill_(zero, 0))
 
+    def overflowing(self, where: Tensor) -> Self:
+        """Where a value may become +inf, nothing is known of any value above it: even times 0, that gives NaN."""
+        return self._replace(true=self.true.masked_fill(where, math.nan))
+
     def times(self, other: Self) -> Self:
         """The exact product."""
         return self._replace(true=self.true + other.true, drift=self.drift + other.drift).widened(other.up, other.down)
@@ -72,12 +77,15 @@ class Interval(NamedTuple):
 
     def mixed(self, weights: Tensor) -> Self:
         """The exact weighted sum. Each input's error counts with its share of the sum, and never more than in full."""
+        if weights.shape[-1] == 1:  # as in most nodes of a sparse circuit
+            return self.at(self.true + weights.mT.log())._replace(drift=self.drift).widened(self.up, self.down)
         largest = self.true.amax(-1, keepdim=True).nan_to_num(neginf=0)
         log_p = self.true - largest
         sums = log_p.exp() @ weights.mT
-        true, doubtful = sums.log() + largest, sums < _TRUSTED_SUM
-        for region in doubtful.flatten(1).any(1).nonzero():
-            true[region] = EdgeLogSumExp().weighted_sum(weights[region].log(), self.true[region])
+        true, doubtful = sums.log() + largest, sums < _TRUSTED_SUM * weights.sum(-1).clamp_min(1)[:, None]
+        regions = doubtful.flatten(1).any(1).nonzero()[:, 0]
+        for some in regions.split(block_rows(weights[0].numel() * sums.shape[1], sums.device, MEDIUM)):
+            true[some] = EdgeLogSumExp().weighted_sum(weights[some].log(), self.true[some])
 
         def mean(terms: Tensor) -> Tensor:
             return (terms @ weights.mT / sums).masked_fill_(doubtful, math.nan)

@@ -154,8 +154,10 @@ def _encodes(scheme: Scheme) -> bool:
 
 def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
     """Each input's median [1, inputs], without the true zeros that are computed as such. NaN if there are no others."""
-    counted = (sizes[:, b][possible[:, b] | (sizes[:, b] > 0)] for b in range(sizes.shape[1]))
-    return np.array([[np.median(some) if len(some) else math.nan for some in counted]])
+    counted, inputs = possible | (sizes > 0), np.arange(sizes.shape[1])
+    ordered = np.sort(np.where(counted, sizes, math.nan).swapaxes(0, 1).reshape(len(inputs), -1))  # NaN comes last
+    count = counted.sum((0, 2))
+    return (ordered[inputs, (count - 1) // 2] / 2 + ordered[inputs, count // 2] / 2)[None]
 
 
 def _subnormal(values: Tensor) -> Tensor:

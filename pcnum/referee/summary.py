@@ -9,14 +9,13 @@ import pandas as pd
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.referee.measure import Readings, Trial
-from pcnum.reference.wiring import partitions
 
 COUNTS = ("underflowed", "subnormal", "nan", "spurious")
 FAILURES = {"nan": "NaN", "spurious": "spurious mass", "underflowed": "underflow"}  # the gravest first
 
 
 def layer_table(trial: Trial, readings: list[Readings], gradients: bool) -> pd.DataFrame:
-    u, rows = unit_roundoff(trial.dtype), []
+    u, depths, rows = unit_roundoff(trial.dtype), trial.circuit.depths(), []
     for number, (layer, weights) in enumerate(zip(readings, trial.small_weights(), strict=True)):
         survivors, largest = layer["survivors"].sum(), layer["max_finite_error"].max(1)
         failures = sum(layer[name].sum(1) for name in FAILURES)
@@ -41,7 +40,7 @@ def layer_table(trial: Trial, readings: list[Readings], gradients: bool) -> pd.D
         }
         rows.append(row)
     first = next((row["layer"] for row in rows if row["failure"] != "none"), None)
-    table = pd.DataFrame(rows).assign(first_failed_layer=pd.array([first] * len(rows), dtype="Int64"))
+    table = pd.DataFrame(rows).assign(first_failed_layer=pd.array([first] * len(rows), dtype="Int64"), depth=depths)
     return table.assign(gradient_error=trial.gradient_errors()) if gradients else table
 
 
@@ -68,17 +67,21 @@ def region_table(circuit: Circuit, readings: list[Readings]) -> pd.DataFrame:
 def variable_table(circuit: Circuit, contributions: np.ndarray) -> pd.DataFrame:
     """Share each region's contribution to the root's error evenly among its variables."""
     # A region's first partition holds each of its variables once, so shares are handed down through those.
-    leaves = circuit.leaf_scopes()
-    children = [partitions(row)[0] for layer in circuit.layers for row in layer.child_regions]
-    sizes = [len(scope) for scope in leaves]
-    for below in children:
-        sizes.append(sum(sizes[child] for child in below))
-    per_variable = contributions / sizes
-    for region, below in reversed(list(enumerate(children, start=len(leaves)))):
-        per_variable[below] += per_variable[region]
-    shares = np.zeros(circuit.variables)
-    for region, scope in enumerate(leaves):
-        shares[scope] += per_variable[region]
+    scopes = circuit.leaves.scopes.cpu().numpy()
+    firsts = [
+        layer.child_regions.reshape(len(layer.logits), -1, layer.child_regions.shape[-1]) for layer in circuit.layers
+    ]
+    layers = [
+        (slice(start, start + len(rows)), rows[:, 0]) for start, rows in zip(circuit.starts[1:], firsts, strict=False)
+    ]
+    sizes = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
+    sizes[: len(scopes)] = (scopes >= 0).sum(1)
+    for regions, children in layers:
+        sizes[regions] = sizes[children].sum(1)
+    per_variable = np.append(contributions / sizes[:-1], 0)
+    for regions, children in reversed(layers):
+        np.add.at(per_variable, children, per_variable[regions, None])
+    shares = np.bincount(scopes[scopes >= 0], per_variable[np.nonzero(scopes >= 0)[0]])
     variables = np.arange(circuit.variables)
     row, column = np.divmod(variables, circuit.image_shape[1] if circuit.image_shape else circuit.variables)
     return pd.DataFrame({"variable": variables, "row": row, "column": column, "contribution": shares})

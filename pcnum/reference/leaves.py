@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 
-from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians
+from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians, Histograms
 
 FAR = 2**10
 """exp(-y) loses as many bits as y has before its point. From this y on, it is computed with that many more."""
@@ -90,7 +91,27 @@ class Gaussian:
         return numbers.exp(exponent) / numbers.sqrt(math.prod(variances, start=(2 * numbers.pi) ** len(values)))
 
 
-TWINS: dict[type, Any] = {Categoricals: Categorical, Binomials: Binomial, Gaussians: Gaussian}
+class Histogram:
+    def __init__(self, leaves: Histograms, region: int) -> None:
+        self.variable, self.breaks, self.probabilities = (array[region].tolist() for array in leaves[:3])
+
+    def values(self, x: np.ndarray, numbers: Numbers) -> list[Any]:
+        place = self._bin(x[self.variable])
+        if place is None:
+            return [numbers.number(int(math.isnan(x[self.variable])))] * len(self.probabilities)
+        width = numbers.number(self.breaks[place + 1]) - self.breaks[place]
+        return [numbers.number(masses[place]) / width for masses in self.probabilities]
+
+    def add_counts(self, x: np.ndarray, flows: np.ndarray, counts: np.ndarray) -> None:
+        for place, flow in zip(map(self._bin, x[:, self.variable]), flows, strict=True):
+            if place is not None:
+                counts[:, place] += flow
+
+    def _bin(self, value: float) -> int | None:
+        return next((n for n, (low, high) in enumerate(pairwise(self.breaks)) if low <= value < high), None)
+
+
+TWINS: dict[type, Any] = {Categoricals: Categorical, Binomials: Binomial, Gaussians: Gaussian, Histograms: Histogram}
 
 
 def twins(leaves: Any) -> list[Twin]:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
+from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.reference.certified import ball_layers, flint_precision
 from pcnum.reference.exact import mpmath_layers, working_bits
 from pcnum.reference.inputs import input_blocks, read_inputs
 from pcnum.reference.leaves import twins
-from pcnum.reference.wiring import factors, partitions
+from pcnum.reference.wiring import factors
 
 REFERENCES = ("flint", "mpmath")
 Wide = np.longdouble  # 64 bits of precision on x86-64; no wider than float64 on Windows and Apple silicon
@@ -93,38 +94,40 @@ def true_flows(arrays: Arrays, x: np.ndarray, truths: list[Truth], edges: list[n
     The same derivative for each weight, its expected count, is added to `edges`, shaped like the transposed logits.
     A count is a sum of positive terms, so it is good to a few units in the last place of `Wide`.
     """
-    leaves, layers = arrays
-    regions = [pair for truth in truths for pair in zip(truth.high, truth.low, strict=True)]
-    flows = {len(regions) - 1: (truths[-1].high[0] > -np.inf).astype(Wide)}
-    region = len(regions)
-    for (children, weights, *kind), counts in zip(layers[::-1], edges[:0:-1], strict=True):
-        for groups, matrix, count in zip(map(partitions, children[::-1]), weights[::-1], counts[::-1], strict=True):
-            region -= 1
-            components = range(regions[groups[0][0]][0].shape[1])
-            picks = np.array(list(factors([components] * len(groups[0]), kind))).T  # [children, products]
-            log_p = _log_products([[regions[child] for child in group] for group in groups], picks)
-            edge_flows, inflow = _distribute(flows[region], matrix.astype(Wide), log_p)
-            count += edge_flows
-            for group, share in zip(groups, np.split(inflow, len(groups), 1), strict=True):
-                for child, pick in zip(group, picks, strict=True):
-                    flows[child] = flows.get(child, 0) + (share @ (pick[:, None] == components) if kind else share)
+    (leaves, layers), starts = arrays, np.cumsum([0, *(len(truth.high) for truth in truths)])
+    flows = [np.zeros(truth.high.shape, Wide) for truth in truths]
+    flows[-1][:] = truths[-1].high > -np.inf
+    for number, (children, weights, *kind) in reversed(list(enumerate(layers, start=1))):
+        children = children.reshape(len(children), -1, children.shape[-1])  # [regions, partitions, arity]
+        step = block_rows(weights[0].size + children[0].size * len(x) * weights.shape[2], room=MEDIUM)
+        for some in (slice(first, first + step) for first in range(0, len(children), step)):
+            sources = np.searchsorted(starts, children[some], side="right") - 1
+            places = [(n, sources == n, children[some][sources == n] - starts[n]) for n in np.unique(sources) if n >= 0]
+            width = truths[places[0][0]].high.shape[2]
+            high, low = np.zeros((2, *sources.shape, len(x), width))  # so that the padding is a factor of 1
+            for source, where, index in places:
+                high[where], low[where] = truths[source].high[index], truths[source].low[index]
+            picks = np.array(list(factors([range(width)] * sources.shape[2], kind))).T  # [arity, products]
+            by_edge, by_input = _distribute(flows[number][some], weights[some], _log_products(high, low, picks))
+            edges[number][some] += by_edge
+            shares = by_input.reshape(len(sources), len(x), -1, 1, picks.shape[1]).transpose(0, 2, 3, 1, 4)
+            shares = shares @ (picks[..., None] == np.arange(width)) if kind else np.broadcast_to(shares, high.shape)
+            for source, where, index in places:
+                np.add.at(flows[source], index, shares[where])
     for region, leaf in enumerate(twins(leaves)):
-        leaf.add_counts(x, flows[region], edges[0][region])
-    ordered = (flows[region] for region in range(len(regions)))
-    return [np.array([next(ordered) for _ in truth.high], np.float64) for truth in truths]
+        leaf.add_counts(x, flows[0][region], edges[0][region])
+    return [flow.astype(np.float64) for flow in flows]
 
 
-def _log_products(groups: list[list[tuple[np.ndarray, np.ndarray]]], picks: np.ndarray) -> np.ndarray:
-    """The logarithms of a region's products [batch, products], less a shift for each input that keeps them small."""
-    logs, shifts = [], []
-    for group in groups:
-        largest = [_largest(high, low) for high, low in group]
-        below = [
-            (high - top_high) + (low - top_low) for (high, low), (top_high, top_low) in zip(group, largest, strict=True)
-        ]
-        logs.append(sum(child[:, pick] for child, pick in zip(below, picks, strict=True)))
-        shifts.append(sum(high + low for high, low in largest))
-    return np.concatenate([p + (shift - np.max(shifts, 0)) for p, shift in zip(logs, shifts, strict=True)], 1)
+def _log_products(high: np.ndarray, low: np.ndarray, picks: np.ndarray) -> np.ndarray:
+    """The products' logarithms [regions, batch, products], less a shift for each input that keeps them small.
+
+    The children's are [regions, partitions, arity, batch, components].
+    """
+    top_high, top_low = _largest(high, low)
+    below, shifts = (high - top_high) + (low - top_low), (top_high + top_low).sum(2)
+    logs = np.take_along_axis(below, picks[None, None, :, None], 4).sum(2) + (shifts - shifts.max(1, keepdims=True))
+    return logs.swapaxes(1, 2).reshape(len(logs), logs.shape[2], -1)
 
 
 def _largest(high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,16 +139,16 @@ def _largest(high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 def _distribute(flow: np.ndarray, weights: np.ndarray, log_p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Share each output's flow among its edges, in proportion to weight * product. Returns it by edge and by input."""
-    p = np.exp(log_p)
-    sums = p @ weights.T
-    small = sums < np.sqrt(np.finfo(Wide).tiny)
+    p, weights = np.exp(log_p), weights.astype(Wide)
+    sums = p @ weights.mT
+    small = sums < np.sqrt(np.finfo(Wide).tiny) * np.maximum(1, weights.max(2))[:, None]
     ratio = flow / np.where(small, np.inf, sums)
-    by_edge, by_input = weights * (ratio.T @ p), p * (ratio @ weights)
-    for row, output in np.argwhere(small & (flow > 0)):  # beyond even this type's range: shift each output alone
+    by_edge, by_input = weights * (ratio.mT @ p), p * (ratio @ weights)
+    for region, row, output in np.argwhere(small & (flow > 0)):  # beyond even this type's range: shift each alone
         with np.errstate(divide="ignore"):
-            terms = np.log(weights[output]) + log_p[row]
+            terms = np.log(weights[region, output]) + log_p[region, row]
         shares = np.exp(terms - terms.max())
-        shares *= flow[row, output] / shares.sum()
-        by_edge[output] += shares
-        by_input[row] += shares
+        shares *= flow[region, row, output] / shares.sum()
+        by_edge[region, output] += shares
+        by_input[region, row] += shares
     return by_edge, by_input

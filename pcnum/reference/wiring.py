@@ -9,7 +9,8 @@ import numpy as np
 
 def partitions(children: np.ndarray) -> list[list[int]]:
     """One region's children, without padding, for each of its partitions. Only a mixture has more than one."""
-    return [row[row >= 0].tolist() for row in np.atleast_2d(children)]
+    rows = children.tolist()
+    return rows if children.ndim == 2 else [[child for child in rows if child >= 0]]
 
 
 def factors(vectors: Sequence[Sequence[Any]], kind: Sequence[str]) -> Iterator[tuple[Any, ...]]:

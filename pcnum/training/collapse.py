@@ -12,7 +12,8 @@ _MOST_NAMED = 8  # variables in one warning
 def warn_of_collapse(plan: Plan) -> None:
     """Name the variables on which a trained leaf without a variance range covers a single training value."""
     leaves = plan.circuit.leaves
-    if leaves.all_discrete or leaves.variance_range or not leaves.logits.requires_grad:
+    at_risk = leaves.can_collapse()
+    if not at_risk.any() or not leaves.logits.requires_grad:
         return
     scopes = leaves.scopes.cpu().numpy()
     means, heights = (part.cpu().numpy() for part in leaves.modes(leaves.weights().detach()))
@@ -21,7 +22,7 @@ def warn_of_collapse(plan: Plan) -> None:
     observed = None if evidence.observed is None else evidence.observed.reshape(x.shape)
     found: dict[int, str] = {}
     for (region, place), variable in np.ndenumerate(scopes):
-        if variable < 0 or leaves.sizes[variable] or variable in found:
+        if variable < 0 or not at_risk[region] or variable in found:
             continue
         rows = plan.train_rows if observed is None else plan.train_rows[observed[plan.train_rows, variable]]
         values = np.unique(x[rows, variable]).astype(np.float64)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.layers import ElementwiseLayer
 from pcnum.circuit.limits import positive_number
 from pcnum.training.adam import Adam
 from pcnum.training.counts import Counter
+from pcnum.training.normalising import keep_normalised
 from pcnum.training.sharing import Sharing, sharing_groups
 
 Spread = Callable[[Tensor], Tensor]
@@ -93,11 +95,19 @@ class EmStepper:
         loss = self.counter.add(codes, counts, step * self.inputs)
         if not math.isfinite(loss):
             return loss
+        leaves = self.circuit.leaves
         for number, (table, total) in enumerate(zip(self.circuit.tables, counts, strict=True)):
+            if table is leaves and not leaves.tabulated:
+                continue
             if not self.state.steps:  # the mean starts from the circuit's own weights, with each row's total
                 total.addcmul_(table.logits.softmax(1), total.sum(1, keepdim=True), value=(1 - step) / step)
             if table.logits.requires_grad:
                 self._maximise(number, table.logits, total, step)
+        if not leaves.tabulated:  # their weights stand for the earlier batches, so no counts are kept
+            self.finite &= bool(counts[0].isfinite().all())
+            if leaves.logits.requires_grad and self.finite:
+                leaves.maximise(counts[0], _leaf_uses(self.circuit, counts), step * em.pseudo_count)
+            counts[0].zero_()
         self.state.steps += 1
         return loss
 
@@ -136,6 +146,25 @@ class EmStepper:
         return torch.where(members.sum(1)[:, None, None] > 1, shared, prior) * max(1, self.inputs / remembered)
 
 
+def _leaf_uses(circuit: Circuit, counts: list[Tensor]) -> Tensor:
+    """[regions, components]: the counts of all the products that each component of the leaves is a factor of."""
+    uses = torch.zeros_like(counts[0][:, 0])
+    for layer, count in zip(circuit.layers, counts[1:], strict=True):
+        if layer.sources[0][0]:  # none of its children is a leaf
+            continue
+        children = layer.child_regions.reshape(len(count), -1, layer.child_regions.shape[-1])
+        arity, width = children.shape[2], uses.shape[1]
+        through = count.sum(2).view(*children.shape[:2], -1)
+        for place in range(arity):
+            own = through
+            if not isinstance(layer, ElementwiseLayer):
+                own = through.unflatten(2, (width**place, width, -1)).sum((2, 4))
+            regions = torch.tensor(children[..., place], device=uses.device)
+            is_leaf = (regions >= 0) & (regions < len(uses))
+            uses.index_put_((regions[is_leaf],), own[is_leaf], accumulate=True)
+    return uses
+
+
 class SmoothedAdamStepper:
     """Adam, on the gradient that the smoothed counts give: weight * (the row's total count) - count."""
 
@@ -160,4 +189,5 @@ class SmoothedAdamStepper:
                 if table.requires_grad
             }
             self.adam.apply(logits, gradients)
+            keep_normalised(self.circuit)
         return loss

@@ -1,6 +1,7 @@
 """Training a density, with the NoFlo paper's recipe as its defaults."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
+from pcnum.training.independence import warn_of_independence
 from pcnum.training.loop import train
 from pcnum.training.plan import Plan
 from pcnum.training.sharing import Sharing
@@ -56,7 +58,8 @@ def fit(
 
     The circuit keeps the weights of its best epoch, even if training is interrupted or stops with `NonFiniteLoss`.
     A call that is refused changes nothing. A warning says if the scheme loses a value that matters, with the starting
-    weights or the kept ones, or if a Gaussian leaf collapses.
+    weights or the kept ones, if a Gaussian leaf collapses, or if a table's circuit ends no better than independent
+    columns. Weights that are not normalised are normalised first, in a way that keeps the distribution.
 
     Args:
         circuit: A circuit whose root has one output. Tables whose logits do not require a gradient stay as they are.
@@ -118,7 +121,10 @@ def fit(
         if start == "data":
             start_from_data(circuit, plan.evidence.codes(plan.train_rows[:STARTING_INPUTS]), smoothing, plan.seed)
 
-    return train(plan, lambda: _Likelihood(plan, lr, em, smoothing, sharing, start, path), patience, memory, set_start)
+    objective = partial(_Likelihood, plan, lr, em, smoothing, sharing, start, path)
+    history = train(plan, objective, patience, memory, set_start)
+    warn_of_independence(plan, history)
+    return history
 
 
 class _Likelihood:
@@ -202,9 +208,9 @@ def _check_options(
         raise ValueError(
             f"fit trains a density, whose root has one output; this root has {circuit.heads}. See fit_classifier"
         )
-    if (em or smoothing) and not circuit.leaves.tabulated:
+    if smoothing and not circuit.leaves.tabulated:
         raise ValueError(
-            f"EM and smoothing need categorical leaves, one for each variable, and these are {circuit.leaves.kind}"
+            f"smoothing needs categorical leaves, one for each variable, and these are {circuit.leaves.kind}"
         )
     for name, option, kind in (("em", em, EM), ("smoothing", smoothing, Smoothing), ("sharing", sharing, Sharing)):
         if not (option is None or isinstance(option, kind)):

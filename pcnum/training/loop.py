@@ -22,6 +22,7 @@ from pcnum.circuit.notices import warn
 from pcnum.referee.losses import warn_of_losses
 from pcnum.training.collapse import warn_of_collapse
 from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer
+from pcnum.training.normalising import normalise
 from pcnum.training.placement import bytes_to_place, placed
 from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser, Run, weights_file
@@ -62,12 +63,17 @@ def train(
     circuit and the files as they were. `start` may replace the weights before the first epoch.
     """
     circuit = plan.circuit
+
+    def begin() -> None:
+        normalise(circuit)
+        start()
+
     require_memory(memory + bytes_to_place(circuit, plan.device), "training this circuit", plan.device)
     with placed(circuit, plan.device), weights_file() as file, torch.no_grad():
         objective = make_objective()
         run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
         try:
-            run.begin(patience, start)
+            run.begin(patience, begin)
             if not run.finished(patience):
                 _warn_of_losses(plan, objective.path, "the starting weights", epochs=1)
             with strict(plan.device):

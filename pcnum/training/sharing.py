@@ -56,8 +56,8 @@ def alike_regions(circuit: Circuit) -> list[tuple[np.ndarray, np.ndarray]]:
     found = []
     for layer, first in zip(circuit.layers, circuit.starts[1:], strict=False):
         members: dict[tuple[int, ...], list[list[int]]] = {}
-        for region, row in enumerate(layer.child_regions, start=first):
-            children = row[row >= 0].tolist()
+        for region, row in enumerate(list(layer.child_regions), start=first):
+            children = [int(child) for child in np.ravel(row) if child >= 0]
             rows = members.setdefault(tuple(sets[child] for child in children), [])
             rows.append([region, *children])
             sets.append(rows[0][0])  # a set goes by the number of its first region

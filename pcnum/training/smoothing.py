@@ -86,6 +86,6 @@ class Spreader:
 def category_frequencies(evidence: Evidence, batches: Iterable[np.ndarray]) -> Tensor:
     """Each category's share of the observed values in the batches of rows, with one more count for each."""
     counts = torch.ones(evidence.categories, dtype=torch.float64, device="cpu")
-    for rows in batches:
+    for rows in batches if evidence.categories else []:
         counts += evidence.codes(rows).flatten().bincount(minlength=evidence.categories + 1)[:-1]
     return counts / counts.sum()

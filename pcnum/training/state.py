@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name
+from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.notices import warn
 from pcnum.io.files import checksum, read_tensors, write_tensors
 from pcnum.io.tables import set_columns
@@ -166,17 +167,25 @@ class Run:
             piece.copy_(torch.frombuffer(content, dtype=piece.dtype).view(piece.shape))
 
 
-def _identity(plan: Plan) -> dict[str, Any]:
-    """What tells a checkpoint of this circuit and data from one of another."""
-    circuit, evidence = plan.circuit, plan.evidence
-    data = 0
-    for rows in evidence.slices(1024):
-        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
+def is_checkpoint_of(path: Path, circuit: Circuit) -> bool:
+    """Whether the file is a checkpoint of a circuit with this structure."""
+    return path.is_file() and read_tensors(path, FORMAT, VERSION)[1]["recipe"]["circuit"] == _structure(circuit)
+
+
+def _structure(circuit: Circuit) -> str:
     wiring = {str(n): torch.tensor(layer.child_regions, device="cpu") for n, layer in enumerate(circuit.layers)}
     wiring |= circuit.leaves.fingerprint()
     sizes = ", ".join(f"{dtype_name(table.logits.dtype)} {list(table.logits.shape)}" for table in circuit.tables)
+    return f"{sizes}, on the tree {checksum(wiring)}"
+
+
+def _identity(plan: Plan) -> dict[str, Any]:
+    """What tells a checkpoint of this circuit and data from one of another."""
+    evidence, data = plan.evidence, 0
+    for rows in evidence.slices(1024):
+        data = zlib.crc32(evidence.codes(rows).numpy().data, data)
     return {
-        "circuit": f"{sizes}, on the tree {checksum(wiring)}",
+        "circuit": _structure(plan.circuit),
         "data": f"{len(evidence)} inputs, CRC {data:08x}",
         "scheme's settings": repr(plan.scheme),
     }

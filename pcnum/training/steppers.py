@@ -14,6 +14,7 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
 from pcnum.kernels import use_kernels, why_not_fusable
 from pcnum.training.adam import Adam
+from pcnum.training.normalising import keep_normalised
 
 Block = TypeVar("Block")
 
@@ -81,13 +82,14 @@ class PlainStepper:
         loss, gradients = accumulate_gradients(circuit, block_loss, codes.split(self.block))
         if math.isfinite(loss):
             self.adam.apply([table.logits for table in circuit.tables], gradients)
+            keep_normalised(circuit)
         return loss
 
 
 def training_weights(circuit: Circuit, scheme: Scheme, dtype: torch.dtype) -> list[Tensor]:
     """The weights of a training step. `ExtendedRange` must lose none, so it gets them in float64."""
     if isinstance(scheme, ExtendedRange):
-        return [table.weights() for table in circuit.tables]
+        return [table.distributions() for table in circuit.tables]
     return [table.training_weights(dtype) for table in circuit.tables]
 
 

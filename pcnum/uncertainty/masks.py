@@ -30,6 +30,8 @@ class Dropout:
 
     def rates(self, circuit: Circuit) -> list[float]:
         """p in each layer above the leaves."""
+        if not circuit.normalised:
+            raise ValueError("dropout needs normalised weights, and this circuit's stand as they were given")
         return [self.p] * (len(circuit.layers) - 1) + [self.p if self.root else 0.0]
 
 

@@ -17,7 +17,7 @@ import pcnum
 pytest.importorskip("cirkit", reason="needs libcirkit: make install-cirkit")
 
 from cirkit.pipeline import PipelineContext  # noqa: E402
-from cirkit.symbolic import layers  # noqa: E402
+from cirkit.symbolic import functional, layers  # noqa: E402
 from cirkit.templates import data_modalities, region_graph, utils  # noqa: E402
 
 PEERS = Path(sys.prefix) / "peers"
@@ -46,7 +46,15 @@ def binary(graph, layer="cp"):
 
 def candidate(model):
     copies = {dtype: copy.deepcopy(model).to(dtype) for dtype in (torch.float32, torch.float64)}
-    return lambda x, dtype: copies[dtype](x.to(dtype))
+
+    def call(x, dtype):
+        torch.set_default_dtype(dtype)  # in which its Binomial layer takes the factorials
+        try:
+            return copies[dtype](x.to(dtype))
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return call
 
 
 def assert_same(model, x):
@@ -75,6 +83,38 @@ def test_the_converted_circuit_is_the_same_function(graph, inputs, layer, fold, 
     model = compiled(image(graph, layer, inputs, shape), fold, optimize)
     assert_same(model, inputs_for(inputs, shape[1] * shape[2]))
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("graph", ["quad-tree-2", "quad-graph"])
+@pytest.mark.parametrize("inputs", ["binomial", "categorical"])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_binomial_inputs_and_weights_that_are_not_normalised_pass_the_audit(graph, inputs, activation):
+    weights = utils.Parameterization(activation=activation, initialization="normal")
+    model = compiled(image(graph, inputs=inputs, shape=(1, 2, 2), sum_weight_param=weights))
+    circuit, x = pcnum.from_cirkit(model), inputs_for(inputs, 4)
+    assert circuit.normalised == (activation == "softmax")
+    assert pcnum.testing.assert_faithful(candidate(model), circuit, x)
+
+
+def test_mixed_inputs_pass_the_audit():
+    free = utils.parameterization_to_factory(utils.Parameterization(initialization="normal"))
+    kinds = [
+        lambda scope, units: layers.GaussianLayer(scope, units),
+        lambda scope, units: layers.BinomialLayer(scope, units, total_count=7),
+        lambda scope, units: layers.CategoricalLayer(scope, units, num_categories=3, logits_factory=free),
+        lambda scope, units: layers.CategoricalLayer(scope, units, num_categories=5),
+    ]
+    symbolic = region_graph.RandomBinaryTree(4, num_repetitions=2).build_circuit(
+        input_factory=lambda scope, units: kinds[min(scope)](scope, units),
+        sum_product="cp",
+        sum_weight_factory=SOFTMAX,
+        num_input_units=2,
+        num_sum_units=3,
+    )
+    model = compiled(symbolic)
+    circuit = pcnum.from_cirkit(model)
+    assert circuit.leaves.sizes.tolist() == [0, 8, 3, 5] and not circuit.normalised
+    assert pcnum.testing.assert_faithful(candidate(model), circuit, pcnum.sample(circuit, 5))
 
 
 def test_classes_channels_and_unequal_widths():
@@ -126,11 +166,11 @@ def test_everything_works_on_partitions_that_share_regions(graph, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: compiled(image(inputs="binomial")), "TorchBinomialLayer"),
-        (lambda: compiled(image(inputs="embedding")), "TorchEmbeddingLayer"),
+        (lambda: compiled(image(inputs="embedding")), "TorchEmbeddingLayer.*negative"),
+        (lambda: compiled(functional.integrate(image())), "TorchConstantValueLayer.*squared"),
         (
             lambda: compiled(image(sum_weight_param=utils.Parameterization(initialization="normal"))),
-            r"TorchSumLayer \(layer 1\): its weights are not distributions",
+            r"TorchSumLayer \(layer 1\): some of its weights are negative",
         ),
         (image, "expected a compiled cirkit circuit, not a Circuit"),
     ],

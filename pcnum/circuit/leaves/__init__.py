@@ -8,12 +8,24 @@ from torch import Tensor
 from pcnum.circuit.leaves.base import Leaves
 from pcnum.circuit.leaves.binomial import BinomialLeaves, Binomials
 from pcnum.circuit.leaves.categorical import CategoricalLeaves, CategoricalRegions, Categoricals
-from pcnum.circuit.leaves.gaussian import GaussianLeaves, Gaussians
+from pcnum.circuit.leaves.gaussian import GaussianLeaves, Gaussians, StandardisedLeaves
+from pcnum.circuit.leaves.histogram import HistogramLeaves, Histograms
 from pcnum.circuit.leaves.mixed import MixedLeaves
 
-__all__ = ["Binomials", "CategoricalLeaves", "Categoricals", "GaussianLeaves", "Gaussians", "Leaves"]
+__all__ = [
+    "CategoricalRegions",
+    "MixedLeaves",
+    "StandardisedLeaves",
+    "Binomials",
+    "CategoricalLeaves",
+    "Categoricals",
+    "GaussianLeaves",
+    "Gaussians",
+    "Histograms",
+    "Leaves",
+]
 
-KINDS: list[type[Leaves]] = [CategoricalLeaves, CategoricalRegions, GaussianLeaves, BinomialLeaves]
+KINDS: list[type[Leaves]] = [CategoricalLeaves, CategoricalRegions, GaussianLeaves, BinomialLeaves, HistogramLeaves]
 
 
 def leaves_from_arrays(given: Any) -> Leaves:
@@ -34,7 +46,7 @@ def leaves_from_arrays(given: Any) -> Leaves:
 
 def restore_leaves(kind: str, logits: Tensor, correction: Tensor | None, settings: Mapping[str, Any]) -> Leaves:
     """The leaves that had this `kind` and these `settings()`."""
-    classes: dict[str, Any] = {known.kind: known for known in KINDS}
+    classes: dict[str, Any] = {known.kind: known for known in KINDS + [StandardisedLeaves]}
     if kind in classes:
         return classes[kind](logits, correction, **settings)
     if kind != MixedLeaves.kind:

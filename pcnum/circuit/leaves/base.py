@@ -94,6 +94,18 @@ class Leaves(WeightTable):
         """[batch]: the unit roundoffs that other code may lose, if it computes these logarithms in its own dtype."""
         return weights.new_zeros(len(codes))
 
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+        """EM's step, in place. A `SoftmaxTable` has one already.
+
+        `uses` [regions, components] counts the inputs that each component explains. `flows` come from the newest of
+        those, and the present weights stand for the others.
+        """
+        raise ValueError(f"{self.kind} leaves have no step for EM")
+
+    def can_collapse(self) -> np.ndarray:
+        """For each region, whether training can shrink it onto one value without any limit."""
+        return np.zeros(len(self.logits), bool)
+
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
         """One component's logarithm with all its decimals. A kind needs this if its logarithms can pass -1e9."""
         return None

@@ -83,6 +83,9 @@ class BinomialLeaves(SoftmaxTable, Leaves):
         rarer = torch.binomial(trials, torch.minimum(p, q), generator=rng)
         return torch.where(p <= q, rarer, trials - rarer)
 
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+        super().maximise(flows, uses * self.trials[:, None], pseudo_count)
+
     def modes(self, weights: Tensor) -> Modes:
         trials = self.trials[:, None, None]
         successes = ((trials + 1) * weights.detach()[:, 1:]).floor().minimum(trials)

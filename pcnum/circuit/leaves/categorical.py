@@ -65,7 +65,7 @@ class CategoricalRegions(SoftmaxTable, Leaves):
 
 
 class CategoricalLeaves(CategoricalRegions):
-    """Region v is the leaf of variable v, as in the NoFlo paper. The kernels, EM and smoothing serve this kind."""
+    """Region v is the leaf of variable v, as in the NoFlo paper. The kernels and smoothing serve this kind."""
 
     kind = "categorical"
     arrays_type = np.ndarray

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.leaves.base import U64, Leaves, Modes
-from pcnum.circuit.limits import CACHED, MAX_REAL, block_rows
+from pcnum.circuit.limits import CACHED, MAX_REAL, block_rows, positive_number
 from pcnum.circuit.weights import select
+
+_NEAR_LIMIT = 1e-9  # how near EM takes a variance to a limit, which no finite logit reaches
 
 
 class Gaussians(NamedTuple):
@@ -107,6 +109,25 @@ class GaussianLeaves(Leaves):
             flows.chunk(2, 1)[1].mul_((high - low) * free.sigmoid() * (-free).sigmoid() / self._variances(free))
         return flows.to(self.logits.dtype)
 
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+        """The pseudo-count stands for inputs that are distributed as the component is now."""
+        means, variances = self.weights().detach().chunk(2, 1)
+        pulls, widenings = (flows.double() / (uses[:, None] + pseudo_count)).nan_to_num(0, 0, 0).chunk(2, 1)
+        shifts = variances * pulls
+        self._set(means + shifts, variances * (1 + 2 * widenings) - shifts.square())
+
+    def _set(self, means: Tensor, variances: Tensor) -> None:
+        """Take these weights, as far as the limits of a variance allow."""
+        if self.variance_range is None:
+            free = variances.clamp_min(MAX_REAL**-2).log()
+        else:
+            low, high = self.variance_range
+            free = ((variances - low) / (high - low)).nan_to_num().logit(_NEAR_LIMIT)
+        self.logits.detach().copy_(torch.cat([means, free], 1))
+
+    def can_collapse(self) -> np.ndarray:
+        return np.full(len(self.logits), self.variance_range is None)
+
     def invalid(self) -> Tensor:
         means, variances = self.weights().detach().chunk(2, 1)
         return ~(means.isfinite() & (variances > 0) & (variances < math.inf)).all(1)
@@ -198,3 +219,48 @@ def _cost_of_expanding(means: Tensor, precisions: Tensor, dtype: torch.dtype) ->
     spread = float((precisions * (means - means.mean(2, keepdim=True)).square()).sum(1).max())
     error = 8 * _rounding(means) * spread
     return error if dtype != torch.float64 and error < torch.finfo(torch.float32).eps / 2 else None
+
+
+class StandardisedLeaves(GaussianLeaves):
+    """Gaussians for a table's columns, whose logits count in each column's standard deviations from its mean.
+
+    So one learning rate suits every column, and the inputs keep their own units. A variance is the column's own times
+    `floor` + exp(free number).
+    """
+
+    kind = "standardised gaussian"
+
+    def __init__(
+        self, logits: Tensor, correction: Tensor | None, scopes: Any, centres: Any, scales: Any, floor: float
+    ) -> None:
+        super().__init__(logits, None, scopes)
+        self.units, self.floor = np.array([centres, scales], np.float64), positive_number("floor", floor)
+        if self.units.shape != (2, len(logits)) or not (np.isfinite(self.units).all() and self.units[1].min() > 0):
+            raise ValueError("standardised leaves need a finite centre and a positive scale for each region")
+
+    def settings(self) -> dict[str, Any]:
+        centres, scales = self.units.tolist()
+        return {"scopes": self.scopes, "centres": centres, "scales": scales, "floor": self.floor}
+
+    fingerprint = Leaves.fingerprint
+
+    def _units(self) -> Tensor:
+        """They are no buffer, which `circuit.float()` would round."""
+        return torch.tensor(self.units, device=self.logits.device)[..., None, None]
+
+    def weights(self) -> Tensor:
+        (means, free), (centres, scales) = self.logits.double().chunk(2, 1), self._units()
+        return torch.cat([centres + scales * means, scales.square() * (self.floor + free.exp())], 1)
+
+    def gradient(self, flows: Tensor) -> Tensor:
+        (pulls, widenings), free = flows.chunk(2, 1), self.logits.detach().double().chunk(2, 1)[1]
+        shares = (free - math.log(self.floor)).sigmoid()  # of the variance that lies above the floor
+        return torch.cat([pulls * self._units()[1], widenings * shares], 1).to(self.logits.dtype)
+
+    def _set(self, means: Tensor, variances: Tensor) -> None:
+        centres, scales = self._units()
+        free = (variances / scales.square() - self.floor).clamp_min(_NEAR_LIMIT).log()
+        self.logits.detach().copy_(torch.cat([(means - centres) / scales, free], 1))
+
+    def can_collapse(self) -> np.ndarray:
+        return np.zeros(len(self.logits), bool)

@@ -56,6 +56,13 @@ class MixedLeaves(Leaves):
     def gradient(self, flows: Tensor) -> Tensor:
         return _stack(part.gradient(share) for part, share in self.split(flows))
 
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+        for (part, share), used in zip(self.split(flows), uses.tensor_split(self.starts[1:-1]), strict=True):
+            part.maximise(share, used, pseudo_count)
+
+    def can_collapse(self) -> np.ndarray:
+        return np.concatenate([part.can_collapse() for part in self.parts])
+
     def invalid(self) -> Tensor:
         return torch.cat([part.invalid() for (part,) in self.split()])
 

@@ -13,6 +13,8 @@ from pcnum.io.tables.columns import key
 Cell = int | float | str | None
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _WHOLE = re.compile(r"([+-]?\d{1,30})(\.0*|,00?)?")  # "1,000" may be a thousand
+WITH_COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?([eE][+-]?\d+)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def parse(value: Any) -> Cell:
@@ -58,6 +60,14 @@ class Column:
         self.places = places.astype(np.min_scalar_type(len(self.texts)))
         self.places[places < 0] = len(values)
         self.counts = np.bincount(self.places, minlength=len(self.texts))
+
+    def with_decimal_commas(self) -> list[Cell]:
+        """The `cells`, with 1,5 as a number. That takes a column without points, and a comma that is no thousands'."""
+        commas = [text.strip() for text in self.texts if WITH_COMMA.fullmatch(text.strip())]
+        if all(map(_THOUSANDS.fullmatch, commas)) or any("." in text for text in self.texts):
+            return self.cells
+        numbers = (parse(text.replace(",", ".")) for text in self.texts)
+        return [cell if isinstance(number, str) else number for cell, number in zip(self.cells, numbers, strict=True)]
 
     def where(self, place: int) -> str:
         """The first cell that holds `texts[place]`, in words."""

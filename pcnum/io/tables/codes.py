@@ -23,8 +23,8 @@ def look_up(column: Column, labels: Sequence[str], size: int, columns: Columns, 
     for code, label in enumerate(labels):
         spelling = key(parse(label), match_case)
         similar[spelling] = UNSEEN if spelling in similar else code  # it could be either of two labels
-    codes = np.empty(len(column.texts))
-    for place, (text, cell) in enumerate(zip(column.texts, column.cells, strict=True)):
+    codes, cells = np.empty(len(column.texts)), column.cells if size else column.with_decimal_commas()
+    for place, (text, cell) in enumerate(zip(column.texts, cells, strict=True)):
         found = exact.get(text, exact.get(text.strip()))
         is_label = found is not None and isinstance(cell, str) and cell not in named_marks
         if cell is None or (cell in marks and not is_label and not column.declared):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from pcnum.io.tables.changes import Changes, counted
+from pcnum.io.tables.changes import Changes, counted, quoted
 from pcnum.io.tables.columns import Columns
 
 
@@ -53,6 +53,9 @@ class Data:
     def __repr__(self) -> str:
         missing = 0 if self.observed is None else int((~self.observed).sum())
         kind = f"up to {self.categories:,} categories" if self.categories else "with real numbers"
+        real = [self.columns.name(place) for place, labels in enumerate(self.columns.labels or ()) if not labels]
+        if real and not self.categories:
+            kind += f" in {quoted(real)}"
         size = f"{counted(len(self), 'row')} of {counted(math.prod(self.x.shape[1:]), 'variable')}"
         return f"{self.label}: {size}, {kind}, {counted(missing, 'cell')} missing\n{self.columns}"
 

@@ -10,7 +10,7 @@ import torch
 from pcnum.circuit.arrays import values_and_mask
 from pcnum.circuit.limits import MAX_COLUMNS, check_array
 from pcnum.io.tables.cells import Column
-from pcnum.io.tables.changes import Changes, quoted
+from pcnum.io.tables.changes import DROP_ADVICE, Changes, quoted
 from pcnum.io.tables.codes import UNSEEN, count_changes, look_up
 from pcnum.io.tables.columns import MISSING, Columns, key
 from pcnum.io.tables.data import Data
@@ -26,6 +26,7 @@ class Encoder:
     changes: Changes
     sizes: np.ndarray | None  # each variable's number of values, which is 0 if it is real; None for a first table
     categories: int | None  # what the user asks of a first table
+    real: tuple[str, ...]  # the columns of a first table that the user calls real
     allow_unseen: bool  # an unknown label is missing, and not an error
     new_marks: bool  # the user has just named the marks, so they count even where they are labels
     new_drops: bool  # the user has just named columns to drop
@@ -41,8 +42,8 @@ class Encoder:
         series = [cells for _, cells in frame.items()]
         table = [Column(name, series[place]) for name, place in zip(kept, places, strict=True)]
         if sizes is None:
-            labels, categories = learn_labels(table, columns, self.categories, self.changes)
-            columns, sizes = replace(columns, labels=labels), np.full(len(table), categories)
+            labels, categories = learn_labels(table, columns, self.categories, self.real, self.changes)
+            columns, sizes = replace(columns, labels=labels), np.array(categories)
 
         x = np.zeros((len(frame), len(table)), _code_type(sizes))
         observed, complaint = np.ones(x.shape, bool), ""
@@ -59,6 +60,8 @@ class Encoder:
                 complaint = f"{column.where(place)}: {column.cells[place]!r} is not {allowed}"
                 if size and not known and isinstance(column.cells[place], str):
                     complaint += ", and the circuit has no labels for this column (see pcnum.Columns)"
+                if first_table and not size:
+                    complaint += f", as the column's others are. Mend it, name it in `missing`, or {DROP_ADVICE}"
         self._refuse_unseen(complaint, x.size)
         return replace(_data(x, observed, columns, sizes), reordered=places != sorted(places))
 
@@ -77,10 +80,13 @@ class Encoder:
         array = array.reshape(len(array), *sides) if len(sides) == 2 else array.reshape(len(array), -1)
         values, present = values_and_mask(array, "it")
 
-        needs_labels = bool(self.columns.labels or self.columns.dropped or set(self.columns.missing) - set(MISSING))
+        needs_labels = bool(
+            any(self.columns.labels or ()) or self.columns.dropped or set(self.columns.missing) - set(MISSING)
+        )
         if self.sizes is None and not self.categories:
             needs_labels |= bool((values < 0).any() or (values >= GREY_LEVELS).any())
-        if not needs_labels:
+            needs_labels |= values.ndim == 2 and values.dtype.kind == "f" and bool((values > np.floor(values)).any())
+        if not needs_labels and not self.real:
             return self._numbers(values, present)
         data = self.frame(pd.DataFrame(_unmask(array.reshape(len(array), -1))))
         if data.x.numel() < array.size:  # columns were dropped, so images have lost their shape

@@ -1,51 +1,65 @@
 """The labels that a first table gives its variables."""
 
-import re
 from collections import Counter
+from collections.abc import Sequence
 
 from pcnum.circuit.limits import MAX_CATEGORIES
-from pcnum.io.tables.cells import Cell, Column, Marks
-from pcnum.io.tables.changes import DROP_ADVICE, Changes
+from pcnum.io.tables.cells import WITH_COMMA, Cell, Column, Marks
+from pcnum.io.tables.changes import DROP_ADVICE, Changes, quoted
 from pcnum.io.tables.columns import Columns, key
 
 GREY_LEVELS = 256
-_WITH_COMMA = re.compile(r"[+-]?[\d.]+(,\d+)+(\.\d+)?")
 _FEW_ROWS = 20
 Present = dict[int, int | float | str]  # a column's distinct cells that are not missing, by their places
 
 
 def learn_labels(
-    table: list[Column], columns: Columns, categories: int | None, changes: Changes
-) -> tuple[tuple[tuple[str, ...], ...] | None, int]:
-    """The labels of a first table, and its number of categories.
+    table: list[Column], columns: Columns, categories: int | None, real: Sequence[str], changes: Changes
+) -> tuple[tuple[tuple[str, ...], ...] | None, list[int]]:
+    """The labels of a first table, and each column's number of categories. A real column has no labels, and the size 0.
 
     A table needs no labels if it holds only categories' numbers, and has no names or is given `categories`.
     """
     marks, limit = Marks(columns.missing, columns.match_case), categories or GREY_LEVELS
+    asked, names = set(map(key, real)), [column.name for column in table]
+    if unknown := asked - set(map(key, names)):
+        raise ValueError(f"it has no column {min(unknown)!r} to read as real numbers; it has {quoted(names)}")
     present: list[Present] = []
     for column in table:
         found = enumerate(column.cells)
         present.append({n: cell for n, cell in found if cell is not None and (column.declared or cell not in marks)})
-        if len(present[-1]) > MAX_CATEGORIES:
+    pairs = list(zip(table, present, strict=True))
+    if not real and (categories or not columns.names) and all(_holds_codes(*pair, limit) for pair in pairs):
+        largest = max((int(cell) for cells in present for cell in cells.values()), default=0)
+        return None, [categories or shared_categories(largest)] * len(table)
+
+    labels: list[tuple[str, ...]] = []
+    for column, cells in pairs:
+        if not cells:
+            raise ValueError(f"column {column.name!r} has no values; {DROP_ADVICE}")
+        if key(column.name) in asked or (not column.declared and _holds_measurements(cells)):
+            if all(isinstance(cell, int) for cell in cells.values()) and key(column.name) not in asked:
+                _check_identifier(column, changes)
+            labels.append(())
+        elif len(cells) > MAX_CATEGORIES:
             raise ValueError(
                 f"column {column.name!r} has more than {MAX_CATEGORIES:,} different values, which is the limit; "
                 f"bin it, or {DROP_ADVICE}"
             )
-    pairs = list(zip(table, present, strict=True))
-    if (categories or not columns.names) and all(_holds_codes(column, cells, limit) for column, cells in pairs):
-        largest = max((int(cell) for cells in present for cell in cells.values()), default=0)
-        return None, categories or shared_categories(largest)
-
-    labels = []
-    for column, cells in pairs:
-        if not cells:
-            raise ValueError(f"column {column.name!r} has no values; {DROP_ADVICE}")
-        if column.declared:
+        elif column.declared:
             labels.append(_declared_labels(column))
         else:
             _check_values(column, cells, changes)
             labels.append(_sorted_labels(cells, columns.match_case, categories))
-    return tuple(labels), max(map(len, labels))
+    return tuple(labels), [max(map(len, labels)) if column else 0 for column in labels]
+
+
+def _holds_measurements(cells: Present) -> bool:
+    """True for fractions, or for more numbers than a variable has categories, unless most of the cells are text."""
+    fractions = sum(isinstance(cell, float) or bool(WITH_COMMA.fullmatch(str(cell))) for cell in cells.values())
+    whole = sum(isinstance(cell, int) for cell in cells.values())
+    texts = len(cells) - fractions - whole
+    return fractions >= max(1, texts) or (len(cells) > MAX_CATEGORIES and whole > texts)
 
 
 def shared_categories(largest: int) -> int:
@@ -84,18 +98,8 @@ def _sorted_labels(cells: Present, match_case: bool, categories: int | None) -> 
 
 
 def _check_values(column: Column, cells: Present, changes: Changes) -> None:
-    """Refuse measurements, and point out a column that may not hold what its author thinks."""
-    fractions, texts = [], []
-    for place, cell in cells.items():
-        if isinstance(cell, float) or (isinstance(cell, str) and _WITH_COMMA.fullmatch(cell)):
-            fractions.append(place)
-        elif isinstance(cell, str):
-            texts.append(place)
-    if fractions and len(fractions) >= len(texts):
-        raise ValueError(
-            f"{column.where(fractions[0])}: {cells[fractions[0]]!r} is not plainly a whole number, "
-            f"and a categorical leaf takes no measurements. Bin the column, or {DROP_ADVICE}"
-        )
+    """Point out a column that may not hold what its author thinks."""
+    texts = [place for place, cell in cells.items() if isinstance(cell, str) and not WITH_COMMA.fullmatch(cell)]
     if texts and any(isinstance(cell, int) for cell in cells.values()):
         count = column.counts[texts].sum()
         detail = f"{column.where(texts[0])}: {cells[texts[0]]!r} stands among numbers (cells of text: {count:,})"
@@ -104,5 +108,9 @@ def _check_values(column: Column, cells: Present, changes: Changes) -> None:
     if broken:
         detail = f"{column.where(broken[0])}: a label spans lines"
         changes.add("several lines", column.name, column.counts[broken].sum(), detail)
+    _check_identifier(column, changes)
+
+
+def _check_identifier(column: Column, changes: Changes) -> None:
     if len(column.places) > _FEW_ROWS and column.counts.max() == 1:
         changes.add("identifier", column.name, len(column.places), f"column {column.name!r} differs in every row")

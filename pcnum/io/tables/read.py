@@ -31,6 +31,7 @@ def read_data(
     drop: Iterable[str | int] = (),
     match_case: bool | None = None,
     categories: int | None = None,
+    real: Iterable[str | int] = (),
     unseen: str = "error",
     array: str | None = None,
 ) -> Data:
@@ -47,6 +48,7 @@ def read_data(
         drop: The columns to leave out: by name, or counted from 0 if they have no names.
         match_case: Whether letter case tells labels apart. By default it does not.
         categories: The number of categories for columns of small whole numbers.
+        real: Columns to read as real numbers, named as in `drop`. Those with fractions or very many numbers always are.
         unseen: What a label is that the circuit does not know: an "error", or "missing".
         array: The name of the array in an NPZ file.
     Returns:
@@ -68,6 +70,9 @@ def read_data(
     if categories is not None:
         categories = whole_number("categories", categories, 2, MAX_CATEGORIES)
     one_of("unseen", unseen, ("error", "missing"))
+    real = _texts(real)
+    if real and circuit is not None:
+        raise ValueError("`real` is for a first table; a circuit already says which of its columns are real")
 
     columns = Columns()
     if circuit is not None and check_circuit(circuit).columns:
@@ -87,6 +92,7 @@ def read_data(
         changes,
         sizes=circuit.leaves.sizes if circuit else None,
         categories=categories,
+        real=real,
         allow_unseen=unseen == "missing",
         new_marks=missing is not None,
         new_drops=bool(new_drops),
@@ -96,7 +102,13 @@ def read_data(
     label, lines = "the data frame" if isinstance(source, pd.DataFrame) else "the array", None
     if isinstance(source, Data):
         same_labels = missing is None and match_case is None
-        if same_labels and categories is None and not new_drops and (circuit is None or _fits(source, circuit.columns)):
+        if (
+            same_labels
+            and categories is None
+            and not new_drops
+            and not real
+            and (circuit is None or _fits(source, circuit.columns))
+        ):
             return source
         label, lines = source.label, source.lines
         source = _undo(source, keep_labels=same_labels and circuit is None)

@@ -219,9 +219,11 @@ def _mass(cases: list[Case]) -> Finding:
     if not len(states):
         return Finding("mass", None, f"That takes at most {MAX_STATES:,} states, and a small circuit.")
     with np.errstate(invalid="ignore", over="ignore"):
-        totals = logsumexp(states, 0)
-        total = totals[np.nan_to_num(np.abs(totals), nan=math.inf).argmax()]
-        evidence = f"In {case.name}, all {len(states):,} states sum to {np.exp(total):.15g}."
+        totals, masses = logsumexp(states, 0), case.results.log_masses()
+        excess = np.where(totals == masses, 0, totals - masses)
+        head = np.nan_to_num(np.abs(excess), nan=math.inf).argmax()
+        total, evidence = excess[head], f"In {case.name}, all {len(states):,} states sum to {np.exp(totals[head]):.15g}"
+        evidence += f", and the circuit's own mass is {np.exp(masses[head]):.15g}." if masses[head] else "."
     # Each result may be as far off as the largest tolerance, and then the sum is rounded.
     allowed = 2 * case.tolerance.max() + 64 * 2.0**-53
     if abs(total) <= allowed:

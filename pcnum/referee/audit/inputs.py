@@ -143,10 +143,10 @@ def _possible_noise(circuit: Circuit, allowed: np.ndarray, rng: np.random.Genera
     """
     variables, _, components = allowed.shape
     layers = [
-        (children, (weights > 0) / (weights > 0).sum(2, keepdims=True), *kind)
+        (children, (weights > 0) / (weights > 0).sum(2, keepdims=True).clip(min=1), *kind)
         for children, weights, *kind in circuit.to_arrays()[1]
     ]
-    chooser = Circuit.from_arrays(np.tile(np.eye(components), (variables, 1, 1)), layers)
+    chooser = Circuit.from_arrays(np.tile(np.eye(components), (variables, 1, 1)), layers, normalised=circuit.normalised)
     # A category that few components allow has few chances, so it goes first. One that has been used scores below 1.
     score = (2 + components - allowed.sum(2) + rng.random(allowed.shape[:2])).astype(np.float32)
     by_component, every = allowed.swapaxes(1, 2).copy(), np.arange(variables)

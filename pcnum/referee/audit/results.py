@@ -89,6 +89,12 @@ class Results:
         smallest = tolerance.lowest_normal(dtype) + math.log(unit_roundoff(dtype))
         return not (np.isfinite(values) & (values < smallest - 1)).any()
 
+    def log_masses(self) -> np.ndarray:
+        """[heads]: the logarithm of the sum over all states, which is 0 unless the weights are not normalised."""
+        if self.circuit.normalised:
+            return np.zeros(self.circuit.heads)
+        return true_log_likelihood(self.circuit, self.inputs.x[:1], np.zeros(self.circuit.variables, bool)).high[0]
+
     def impossible(self) -> np.ndarray:
         """[inputs]: True for probability 0 on both sides, on which two different functions can agree."""
         return np.all([values == -math.inf for values in (self.screen, *self.values.values())], axis=(0, 2))

@@ -91,10 +91,21 @@ def _largest(
 
 
 def _sizes(circuit: Circuit) -> tuple[int, int]:
-    """The number of regions that hold distributions, and of the terms in one distribution from each."""
-    tables = circuit.tables
-    shapes = [table.logits.shape for table in tables]
-    return sum(shape[0] for shape in shapes), sum(shape[0] * shape[1] for shape in shapes)
+    """The number of regions that hold distributions, and of the terms in one distribution from each.
+
+    A sparse circuit has very many, and only those under one child of each sum add up their errors.
+    """
+    shapes = [table.logits.shape for table in circuit.tables]
+    if not circuit.is_sparse:
+        return sum(shape[0] for shape in shapes), sum(shape[0] * shape[1] for shape in shapes)
+    counts = np.zeros((circuit.starts[-1] + 1, 2), np.int64)  # the last row serves the padding
+    counts[: circuit.starts[1]] = 1, shapes[0][1]
+    for start, layer, (regions, terms, _) in zip(circuit.starts[1:], circuit.layers, shapes[1:], strict=False):
+        counts[start : start + regions] = counts[layer.child_regions].sum(-2).reshape(regions, -1, 2).max(1) + (
+            1,
+            terms,
+        )
+    return int(counts[-2, 0]), int(counts[-2, 1])
 
 
 def _cancellation(circuit: Circuit, inputs: Inputs) -> np.ndarray:
