@@ -70,5 +70,6 @@ $(VENV)/cirkit-installed: $(VENV)/installed
 
 # In a folder of their own, since this cirkit must not replace the other.
 $(VENV)/peers-installed: $(VENV)/cirkit-installed
+	"$(BIN)/pip" install --quiet --editable ".[klay]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 fast_pytorch_kmeans pydot
 	touch "$@"

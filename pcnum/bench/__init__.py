@@ -9,6 +9,7 @@ from pcnum.bench.first_calls import references, startup
 from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
 from pcnum.bench.report import render
+from pcnum.bench.sparse import sparse_speed
 
 __all__ = [
     "Disagreement",
@@ -21,5 +22,6 @@ __all__ = [
     "references",
     "render",
     "scaling",
+    "sparse_speed",
     "startup",
 ]

@@ -16,7 +16,7 @@ from pcnum.circuit.hardware import describe
 from pcnum.datasets import load_dataset
 
 Stage = TypeVar("Stage")
-LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint")
+LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint", "klaycircuits")
 SETTING = ["components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status"]
 MEASUREMENT = ["unit", "value", "q1", "q3", "samples"]
 HEADINGS = {  # the columns that `render` shows, in their order
@@ -46,6 +46,7 @@ HEADINGS = {  # the columns that `render` shows, in their order
     "flint_s": "flint s",
     "speedup": "speedup",
     "memory_mb": "MB",
+    "max_error": "error, nats",
 }
 
 
@@ -91,7 +92,7 @@ def render(table: pd.DataFrame) -> str:
     lines = [f"{first['hardware']}; {first['date']}; {first['source']}", first["versions"]]
     if "gflop_s" in table:
         lines.append(f"Limits: {_number(first['bandwidth_gb_s'])} GB/s, {_number(first['gflop_s'])} GFLOP/s in float32")
-    blocks = [name for name in ("task", "components", "sums") if name in table]
+    blocks = [name for name in ("task", "components", "sums", "circuit") if name in table]
     for _, part in table.groupby(blocks, sort=False):
         lines += ["", _title(part)]
         status = part.get("status", pd.Series("ok", part.index))
@@ -105,6 +106,8 @@ def render(table: pd.DataFrame) -> str:
 
 def _title(part: pd.DataFrame) -> str:
     first = part.iloc[0]
+    if "circuit" in part:
+        return f"Time for 1,000 inputs of {first['circuit']}"
     if "sums" in part:
         task = f"Training step of batch {first['batch']:.0f}" if pd.notna(first.get("batch")) else "Time an image"
         return f"{task}, a RAT-SPN with {first['sums']} sums"

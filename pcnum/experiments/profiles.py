@@ -1,4 +1,4 @@
-"""The jobs of both reproductions, at three sizes."""
+"""The jobs of both reproductions, and of our own studies of others' circuits, at three sizes."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,15 @@ import pandas as pd
 
 from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import canonical_name
+from pcnum.datasets.circuits import BINARY_SETS
 from pcnum.datasets.photos import PHOTOS
 from pcnum.experiments.noflo import profiles as noflo
 from pcnum.experiments.sweep import Job
 from pcnum.experiments.tdi import profiles as tdi
+from pcnum.experiments.wild import profiles as wild
 
 PROFILES = ("quick", "full", "paper")
-STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs}
+STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs, "wild": wild.jobs}
 
 
 def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Job]:
@@ -26,7 +28,7 @@ def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Jo
 
 def dataset_name(name: str) -> str:
     """A data set's name as the jobs spell it."""
-    return name.lower() if name.lower() in PHOTOS else canonical_name(name)
+    return name.lower() if name.lower() in (*PHOTOS, *BINARY_SETS) else canonical_name(name)
 
 
 def select(
@@ -56,7 +58,7 @@ def with_data(todo: Sequence[Job]) -> tuple[list[Job], list[str]]:
     reasons: dict[tuple[str, ...], str] = {}
 
     def needs(job: Job) -> tuple[str, ...]:
-        return tuple(getattr(job, field, "") for field in ("dataset", "outliers"))
+        return tuple(getattr(job, field, "") for field in ("dataset", "outliers", "circuit"))
 
     for key, job in {needs(job): job for job in todo}.items():
         try:

@@ -6,6 +6,7 @@ A default title either names what is drawn or is computed from it, so it holds f
 from pcnum.plots.cost import cost_model, time_and_memory
 from pcnum.plots.density import curves, density_cells, image_rows, recipes, samples, tree_evidence
 from pcnum.plots.gaps import ablation, gap, mass, slips, two_columns
+from pcnum.plots.graphs import graph_shape
 from pcnum.plots.precision import error_by_layer, error_growth, error_map, magnitudes
 from pcnum.plots.structures import circuit_units, partition_trees
 from pcnum.plots.style import save
@@ -20,6 +21,7 @@ __all__ = [
     "error_growth",
     "error_map",
     "gap",
+    "graph_shape",
     "image_rows",
     "magnitudes",
     "mass",

@@ -72,7 +72,7 @@ def passes(table: pd.DataFrame, title: str | None = None) -> Figure:
     require(table, "method", "passes", "ms_an_image", "distance_in", "distance_out")
     table = table.assign(run=run_names(table))
     stratified = table["run"].isin(table["run"][table["method"] == STRATIFIED])
-    table, matches = table[stratified | ~stratified.any()], cheapest_matches(table)
+    table, matches = table[stratified] if stratified.any() else table, cheapest_matches(table)
     if title is None:
         title = "Distance from a long Monte Carlo run, against time"
         if len(matches) == table["run"].nunique():

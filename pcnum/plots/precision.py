@@ -20,7 +20,7 @@ _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
 def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
     """Draw the largest error in each layer beside its bound, with a panel for each dtype.
 
-    A cross marks a layer in which a value was lost or is NaN.
+    A cross marks a layer in which a value was lost or is NaN. The layers of a graph are drawn by their depth.
 
     Args:
         table: What `pcnum.probe` returns, for one circuit.
@@ -37,6 +37,12 @@ def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | Non
     column = "max_local_error" if local else "max_error"
     require(table, "scheme", "dtype", "layer", column, column.replace("max", "max_finite"), "bound")
     heading = "The error that each layer adds" if local else "Error against depth, beside its a priori bound"
+    if "depth" in table and table["depth"].lt(table["layer"]).any():
+        _require_one_run(table, "layer")
+        worst = dict.fromkeys([column, column.replace("max", "max_finite"), "bound"], "max")
+        origin = {name: "first" for name in ("source", "inputs", "reference", "hardware") if name in table}
+        table = table.groupby(["scheme", "dtype", "depth"], sort=False, as_index=False).agg(worst | origin)
+        return _errors(table, "depth", column, title or heading, "depth (0 = leaves)")[0]
     return _errors(table, "layer", column, title or heading, "layer (0 = leaves)")[0]
 
 

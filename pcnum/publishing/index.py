@@ -13,7 +13,7 @@ from nbconvert.filters import markdown2html_mistune
 from pygments.formatters import HtmlFormatter
 
 from pcnum.circuit.hardware import describe
-from pcnum.experiments.claim import NOT_RUN, Claim, Report
+from pcnum.experiments.claim import NOT_RUN, Claim, Experiment, Report
 from pcnum.io.files import atomic
 from pcnum.publishing.equations import typeset
 
@@ -85,7 +85,8 @@ def _picture(name: str, file: Path | None) -> dict[str, str]:
 def _findings(paper: Report, pictures: dict[str, dict[str, str]]) -> list[dict[str, Any]]:
     """The paper's main claims and experiments. Each takes its figure out of `pictures`, so none is shown twice."""
     found = []
-    for item in (*paper.claims, *paper.experiments):
+    items: list[Claim | Experiment] = [*paper.claims, *paper.experiments]
+    for item in items:
         if not item.main:
             continue
         if isinstance(item, Claim):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -84,7 +85,7 @@ def _gaps(read: ReadTable) -> Iterator[Claim]:
     def cells_of(query: str) -> tuple[pd.DataFrame, str]:
         """Our mean gap in each pair of cells, and the range of those in words."""
         runs = pairs.query(query)
-        cells = runs.groupby(PAIR)[["ours", "gap"]].agg(lambda values: values.mean(skipna=False))
+        cells = runs.groupby(PAIR)[["ours", "gap"]].agg(partial(pd.Series.mean, skipna=False))
         extent = f"{len(cells)} of its {len(paper_gaps().query(query))} pairs of cells have run"
         starts = f"{count(len(runs), 'pair')} of runs, {_starts(runs)}"
         ours = f"a gap of {span(cells['ours'], '+z.4f')} bpd, where the seeds' spread {known}"

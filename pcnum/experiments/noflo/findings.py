@@ -44,8 +44,8 @@ _RUN_COLUMNS = {
 }
 
 
-def _number(value: float, form: str) -> str:
-    return NOT_RUN if pd.isna(value) else format(value, form)
+def _number(value: float | None, form: str) -> str:
+    return NOT_RUN if value is None or pd.isna(value) else format(value, form)
 
 
 def _slip(read: ReadTable) -> Iterator[Experiment | Cells]:

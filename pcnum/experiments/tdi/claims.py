@@ -257,7 +257,7 @@ def _rotation(read: ReadTable) -> Iterator[Claim | Cells]:
 def _svhn(read: ReadTable) -> Iterator[Claim | Cells]:
     claim = Claim("On SVHN, TDI more than doubles the area", "in the table below", OUTLIERS, place="Table 1")
     areas = svhn_areas(read("outliers"))
-    ratios = (areas.loc[TDI] / areas.loc[PLAIN]).dropna()
+    ratios = (areas.T[TDI] / areas.T[PLAIN]).dropna()
     if len(ratios):
         ours = f"{span(ratios, '.2f')} times, on {len(ratios)} of the {areas.shape[1]} sets"
         claim = claim.found(ours, overall(effect_verdict(ratio - 1, enough=1) for ratio in ratios))

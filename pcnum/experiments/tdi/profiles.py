@@ -46,7 +46,8 @@ def papers_figures(
 
     Monte Carlo takes most of the time, so it runs only on the first seed of a circuit that was trained with dropout.
     """
-    shared, sampled = model.model | {"p": p, "images": images}, model.train_p > 0 and model.seed == 0
+    shared: dict[str, Any] = model.model | {"p": p, "images": images}
+    sampled = model.train_p > 0 and model.seed == 0
     thresholds = [
         Thresholds(**shared, outliers=name, standardised=way, sampled=sampled and way == "own")
         for way in reversed(STANDARDISED)
