@@ -15,6 +15,7 @@ from pcnum.api.functions import (
     dropout_samples,
     error_bound,
     examine,
+    fewest_bits,
     impute,
     layer_values,
     log_likelihood,
@@ -26,8 +27,10 @@ from pcnum.api.functions import (
     reference_layers,
     reference_log_likelihood,
 )
+from pcnum.arithmetic.emulation import rounding
 from pcnum.arithmetic.extended import ExtendedRange
-from pcnum.arithmetic.precision import DTYPES
+from pcnum.arithmetic.formats import E4M3, E5M2, Fixed, Float, Logarithmic, Posit
+from pcnum.arithmetic.precision import DTYPES, Precision
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.sampling import sample
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
@@ -47,6 +50,7 @@ from pcnum.io.tables.changes import DataWarning
 from pcnum.io.tables.columns import Columns
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
+from pcnum.referee.narrowest import Narrowest
 from pcnum.referee.probe import Examination
 from pcnum.reference.certified import Enclosure
 from pcnum.training.classifier import fit_classifier
@@ -68,21 +72,29 @@ __all__ = [
     "Data",
     "DataWarning",
     "DropoutMoments",
+    "E4M3",
+    "E5M2",
     "EM",
     "EdgeLogSumExp",
     "Enclosure",
     "Examination",
     "ExtendedRange",
     "Finding",
+    "Fixed",
+    "Float",
     "Gaussians",
     "Graph",
     "Histograms",
     "Linear",
     "LogSumExp",
+    "Logarithmic",
+    "Narrowest",
     "NoFlo",
     "NonFiniteLoss",
+    "Posit",
     "Posterior",
     "PowerOfTwo",
+    "Precision",
     "Report",
     "SCHEMES",
     "Scheme",
@@ -102,6 +114,7 @@ __all__ = [
     "error_bound",
     "examine",
     "fetch_circuit",
+    "fewest_bits",
     "fit",
     "fit_classifier",
     "from_cirkit",
@@ -125,6 +138,7 @@ __all__ = [
     "read_results",
     "reference_layers",
     "reference_log_likelihood",
+    "rounding",
     "sample",
     "table_tree",
     "taylor_posterior",

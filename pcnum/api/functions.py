@@ -2,7 +2,7 @@
 
 from pcnum.api.edge import taking_tables
 from pcnum.arithmetic import completion, queries, sampling
-from pcnum.referee import bounds, choice
+from pcnum.referee import bounds, choice, narrowest
 from pcnum.referee import probe as probing
 from pcnum.referee.audit import audit as auditing
 from pcnum.reference import certified, exact
@@ -22,6 +22,7 @@ probe = taking_tables(probing.probe)
 examine = taking_tables(probing.examine)
 error_bound = taking_tables(bounds.error_bound)
 choose_precision = taking_tables(choice.choose_precision)
+fewest_bits = taking_tables(narrowest.fewest_bits)
 audit = taking_tables(auditing.audit)
 
 posterior = taking_tables(posteriors.posterior)

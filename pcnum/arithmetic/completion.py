@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.emulated import check_precision, emulated_leaves, prepared
+from pcnum.arithmetic.emulation import carrier, in_format, layer_by_layer
 from pcnum.arithmetic.extended import Extended, ExtendedRange, relative_logs
 from pcnum.arithmetic.far import far_leaves
-from pcnum.arithmetic.plain import leaf_values, log_marginals
-from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.plain import log_marginals
+from pcnum.arithmetic.precision import Dtype, as_format, strict
 from pcnum.arithmetic.sampling import descend, fill_in
 from pcnum.arithmetic.schemes import Scheme, check_scheme
 from pcnum.arithmetic.trusted import ExtendedEvaluator
@@ -31,7 +33,6 @@ class _MaxProduct(Scheme):
     """
 
     scheme: Scheme
-    dtype: torch.dtype
     choices: list[Tensor] = field(default_factory=list)
 
     def store(self, probabilities: Tensor, dtype: torch.dtype) -> Value:
@@ -55,12 +56,15 @@ class _MaxProduct(Scheme):
     def read(self, value: Value) -> Tensor:
         return self.scheme.read(value)
 
-    def log_weights(self, weights: Tensor) -> Tensor:
-        """The logarithms of float64 weights, once the scheme has rounded each alone."""
-        return self.read(self.leaf(self.store(weights.reshape(-1, 1, 1), self.dtype))).view(weights.shape)
+    def keep(self, weights: Tensor, dtype: Dtype, number: int) -> tuple[Value, Tensor]:
+        """A layer's weights as the scheme stores them, each alone, and their logarithms [regions, outputs, inputs]."""
+        weights = prepared(weights, dtype, number).mT
+        with in_format(dtype, number, weights=True):
+            kept = self.store(weights.reshape(-1, 1, 1), carrier(dtype))
+        return kept, self.read(self.leaf(kept)).view(weights.shape)
 
-    def layer_sums(self, stored: tuple[Tensor, Tensor], products: Value) -> Value:
-        """From float64 weights, and their `log_weights` [regions, outputs, inputs]."""
+    def layer_sums(self, stored: tuple[Value, Tensor], products: Value) -> Value:
+        """From what `keep` gives."""
         logs = relative_logs(products) if isinstance(products, Extended) else self.read(products)
         best = (logs[:, :, None] + stored[1][:, None]).argmax(3)
         self.choices.append(best)
@@ -70,14 +74,15 @@ class _MaxProduct(Scheme):
             spread = part.expand(*logs.shape, *part.shape[3:])
             return spread.take_along_dim(best.view(*best.shape, *[1] * (part.ndim - 3)), 2).flatten(0, 2)[:, None, None]
 
-        weights = self.store(stored[0].gather(1, best).view(-1, 1, 1), self.dtype)
+        rows = torch.arange(stored[1][..., 0].numel(), device=best.device).view(len(best), 1, -1)
+        weights = map_parts(lambda part: part.index_select(0, (rows * logs.shape[2] + best).flatten()), stored[0])
         terms = self.scheme.layer_sums(weights, map_parts(winners, products))
         terms = map_parts(lambda part: part[:, 0].unflatten(0, best.shape), terms)
         outputs = [map_parts(lambda part, n=n: part[:, :, n], terms) for n in range(best.shape[2])]  # type: ignore[misc]
         return self.concatenate(outputs) if len(outputs) > 1 else outputs[0]
 
     def weighted_sum(self, weights: Tensor, value: Value) -> Value:
-        return self.layer_sums((weights.mT, self.log_weights(weights)), value)
+        return self.layer_sums(self.keep(weights.mT, weights.dtype, 0), value)
 
 
 @torch.no_grad()
@@ -87,7 +92,7 @@ def most_probable(
     observed: Any = None,
     *,
     scheme: Scheme | None = None,
-    dtype: torch.dtype = torch.float64,
+    dtype: Any = torch.float64,
     head: int = 0,
     device: str | torch.device | None = None,
 ) -> Tensor:
@@ -101,7 +106,7 @@ def most_probable(
         x: Its inputs, as `log_likelihood` takes them. The missing cells of a table are filled in too.
         observed: A boolean mask. The variables that are False are filled in.
         scheme: The arithmetic to study. By default each value has an exponent of its own, so that none underflows.
-        dtype: The format to compute in. In a narrow one, rounding can change the answer.
+        dtype: The format to compute in, which may be emulated. In a narrow one, rounding can change the answer.
         head: Which output of the root to maximise, such as a classifier's class.
         device: Where to compute; by default where the circuit is.
 
@@ -115,9 +120,10 @@ def most_probable(
         >>> pcnum.most_probable(circuit, [[1, 0], [0, 0]], [True, False]).tolist()
         [[1, 1], [0, 0]]
     """
-    evidence, circuit, dtype = Evidence(circuit, x, observed), circuit.on(device), as_dtype(dtype)
+    evidence, circuit, dtype = Evidence(circuit, x, observed), circuit.on(device), as_format(dtype)
     head, leaves = whole_number("head", head, 0, circuit.heads - 1), circuit.leaves
-    arithmetic = _MaxProduct(ExtendedRange() if scheme is None else check_scheme(scheme), dtype)
+    arithmetic = _MaxProduct(ExtendedRange() if scheme is None else check_scheme(scheme))
+    check_precision(dtype, circuit, arithmetic.scheme)
     sizes = [table.logits.numel() for table in circuit.tables]
     require_memory(8 * evidence.x.size + 16 * sum(sizes) + 48 * max(sizes), "these completions", circuit.device)
     circuit.check_parameters()
@@ -126,7 +132,8 @@ def most_probable(
     table, *weights = (table.weights() for table in circuit.tables)
     modes, regions = leaves.modes(table).values.mT, torch.arange(len(table), device=circuit.device)[:, None]
     with strict(circuit.device):
-        stored = [(layer, arithmetic.log_weights(layer.mT.contiguous())) for layer in weights]
+        stored = [arithmetic.keep(layer, dtype, number) for number, layer in enumerate(weights, start=1)]
+        table = prepared(table, dtype, 0) if leaves.tabulated else table
         for rows in evidence.slices(
             block_rows(max(*sizes[1:], table[:, 0].numel(), circuit.starts[-1]), circuit.device)
         ):
@@ -134,12 +141,12 @@ def most_probable(
             arithmetic.choices.clear()
             if scheme is None and not leaves.tabulated:
                 heights = log_marginals(leaves, arithmetic.marginal(leaves, table), codes)
-                values = arithmetic.product(
-                    [far_leaves(leaves, table, codes, dtype), arithmetic.leaf_from_log(heights, dtype)]
-                )
+                with in_format(dtype, 0, salt=rows.start):
+                    far = far_leaves(leaves, table, codes, carrier(dtype))
+                    values = arithmetic.product([far, arithmetic.leaf_from_log(heights, carrier(dtype))])
             else:
-                values = leaf_values(circuit, arithmetic, dtype, table, codes)
-            *_, root = walk(circuit, arithmetic, values, stored)
+                values = emulated_leaves(circuit, arithmetic, dtype, table, codes, rows.start)
+            *_, root = layer_by_layer(dtype, walk(circuit, arithmetic, values, stored), rows.start)
             lost = (arithmetic.read(root)[0, :, head] == -math.inf).nonzero()[:, 0].cpu().numpy()
             if len(lost):
                 _refuse_impossible(circuit, evidence, rows.start + lost, head)

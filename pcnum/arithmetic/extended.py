@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pcnum.arithmetic.precision import FORMATS, round_to
+from pcnum.arithmetic.precision import Limits, limits_held, round_to
 from pcnum.arithmetic.schemes import Exact, Scheme, log
 from pcnum.arithmetic.values import join
 from pcnum.circuit.limits import MEDIUM, block_rows
@@ -70,9 +70,9 @@ class ExtendedRange(Scheme):
         heaviest = weights.exponent.amax(2, keepdim=True).clamp_min(0)  # which is 0 for normalised weights
         sums = inputs @ _scaled(weights.mantissa, (weights.exponent - heaviest)[..., 0]).mT
         exponent = _add(largest, heaviest.transpose(1, 2))
-        small = sums.detach() < least_sure_sum(sums.dtype)
+        small = sums.detach() < least_sure_sum(limits_held(sums))
         if small.any():
-            small &= (value.mantissa > 0).float() @ (weights.mantissa > 0).float().mT > 0  # else it is truly 0
+            small &= (value.mantissa > 0).double() @ (weights.mantissa > 0).double().mT > 0  # else it is truly 0
         if small.any():
             places = small.nonzero()
             pieces = places.split(block_rows(value.exponent[0, 0].numel(), sums.device, MEDIUM))
@@ -94,9 +94,9 @@ class ExtendedRange(Scheme):
         return normalised(round_to(exact.fraction, dtype), exact.exponent.double()[..., None])
 
 
-def least_sure_sum(dtype: torch.dtype) -> float:
+def least_sure_sum(limits: Limits) -> float:
     """Of inputs below 2. What underflows in a sum of this size is far below its last place."""
-    return math.sqrt(FORMATS[dtype].smallest_normal)
+    return math.sqrt(limits.smallest_normal)
 
 
 def normalised(values: Tensor, exponent: Tensor) -> Extended:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.paths import choose_evaluator, take_shortcut
 from pcnum.arithmetic.plain import PlainEvaluator
-from pcnum.arithmetic.precision import as_dtype, strict
+from pcnum.arithmetic.precision import Precision, as_format, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme, refuse_nested_forward_mode
 from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
 from pcnum.circuit.circuit import Circuit
@@ -33,7 +34,7 @@ class Query:
     circuit: Circuit
     evidence: Evidence
     scheme: Scheme | None
-    dtype: torch.dtype
+    dtype: Any
     path: str = "auto"
     tf32: bool = False
     tolerance: Tolerance = Tolerance()
@@ -42,7 +43,9 @@ class Query:
     shortcut: bool = False  # and whether it took a shortcut, which has no gradient
 
     def __post_init__(self) -> None:
-        self.dtype = as_dtype(self.dtype)
+        self.dtype = as_format(self.dtype)
+        if self.scheme is None and isinstance(self.dtype, Precision):
+            self.scheme = ExtendedRange()  # which loses nothing to underflow
         if self.scheme is not None:
             check_scheme(self.scheme)
         if self.tf32 and self.path == "fast":
@@ -105,6 +108,8 @@ class Query:
 
     def traced(self, x: Tensor | None, logits: Sequence[Tensor]) -> Tensor:
         """The same values from the plain walk, all under autograd, which can differentiate them any number of times."""
+        if isinstance(self.dtype, Precision):
+            raise ValueError("an emulated format has first derivatives by backward() alone, and none by torch.func")
         circuit = with_logits(self.circuit, logits)
         evaluator = PlainEvaluator(circuit, self.scheme, self.dtype) if self.scheme else ExtendedEvaluator(circuit)
         weights = [table.weights() for table in circuit.tables]

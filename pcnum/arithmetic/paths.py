@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.emulated import EmulatedEvaluator
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator
+from pcnum.arithmetic.precision import Dtype, Precision
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -28,8 +30,12 @@ def check_path(path: str) -> str:
     return one_of("path", path, PATHS)
 
 
-def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Evaluator:
+def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: Dtype, path: str) -> Evaluator:
     """The fast evaluator if `path` allows it and there is one, else the plain one."""
+    if isinstance(dtype, Precision):
+        if check_path(path) == "fast":
+            raise ValueError("there is no fast path here: an emulated format runs on the plain walk")
+        return EmulatedEvaluator(circuit, scheme, dtype)
     for offer in FAST_PATHS:
         evaluator = offer(circuit, scheme, dtype, check_path(path))
         if evaluator is not None:

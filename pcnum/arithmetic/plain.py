@@ -145,6 +145,9 @@ class PlainEvaluator:
         stored = [self.scheme.store(table, self.dtype) for table in weights[1:]]
         return read_root(self.scheme, walk(self.circuit, self.scheme, self.leaves(weights[0], codes), stored))
 
+    def backward(self, root: Tensor, upstream: Tensor, inputs: Iterable[Tensor]) -> None:
+        root.backward(upstream, inputs=list(inputs))
+
     def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
         require_memory(40 * sum(self.sizes), "this circuit's gradient on the plain path", self.circuit.device)
         with torch.no_grad():
@@ -152,7 +155,7 @@ class PlainEvaluator:
         with torch.enable_grad():
             for codes, upstream in blocks:
                 inputs = [*weights, codes] if codes.requires_grad else weights
-                self.traced_root(weights, codes).backward(upstream, inputs=inputs)
+                self.backward(self.traced_root(weights, codes), upstream, inputs)
         return [
             torch.zeros_like(values) if values.grad is None else table.flows(values.detach(), values.grad)
             for table, values in zip(self.circuit.tables, weights, strict=True)

@@ -10,10 +10,10 @@ from torch import Tensor
 from pcnum.arithmetic.extended import log_ratio, relative_logs
 from pcnum.arithmetic.gradients import Query, Undifferentiable, differentiable, with_logits
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.precision import as_dtype, is_narrow, strict
+from pcnum.arithmetic.precision import Precision, as_format, is_narrow, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
 from pcnum.arithmetic.trusted import FAR, ExtendedEvaluator, Tolerance, is_far, rounding_error, row_blocks
-from pcnum.arithmetic.values import Value
+from pcnum.arithmetic.values import Value, map_parts
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -30,7 +30,7 @@ def log_likelihood(
     circuit: Circuit,
     x: Any,
     scheme: Scheme | None = None,
-    dtype: torch.dtype = torch.float32,
+    dtype: Any = torch.float32,
     observed: Any = None,
     *,
     device: str | torch.device | None = None,
@@ -47,7 +47,7 @@ def log_likelihood(
         circuit: The circuit.
         x: An array or tensor [batch, variables], a batch of images, a data frame or a file.
         scheme: The arithmetic to study, such as `NoFlo()`, or None for the one to trust.
-        dtype: The format to compute in.
+        dtype: The format to compute in: one of torch's four, or an emulated one, such as a `Float` or a `Precision`.
         observed: A boolean mask shaped like `x` or like one input. False marginalises a variable.
         device: Where to compute; by default where the circuit is.
         path: "plain" for the torch walk, "fast" for the kernels, or "auto" for the kernels where there are some.
@@ -75,7 +75,7 @@ def conditional_log_likelihood(
     *,
     given: Any,
     observed: Any = None,
-    dtype: torch.dtype = torch.float32,
+    dtype: Any = torch.float32,
     device: str | torch.device | None = None,
     path: str = "auto",
     tf32: bool = False,
@@ -105,8 +105,8 @@ def conditional_log_likelihood(
     evidence = Evidence(circuit, x, observed)
     condition = evidence.mask(given, "given")
     above = Evidence(circuit, evidence.x, None if evidence.observed is None else evidence.observed | condition)
-    below, circuit = Evidence(circuit, evidence.x, condition), circuit.on(device)
-    if scheme is None and as_dtype(dtype) == torch.float32 and not circuit.leaves.tabulated:
+    below, circuit, dtype = Evidence(circuit, evidence.x, condition), circuit.on(device), as_format(dtype)
+    if scheme is None and dtype == torch.float32 and not circuit.leaves.tabulated:
         # Such leaves can have steep slopes, which must cancel before they are rounded to float32.
         circuit, dtype = with_logits(circuit, [table.logits.double() for table in circuit.tables]), torch.float64
         x = x if differentiable(x) is None else x.double()
@@ -118,8 +118,8 @@ def conditional_log_likelihood(
             ", so there is no conditional on them"
         )
     result = Query(circuit, above, scheme, dtype, path, tf32).run(x) - denominator
-    if scheme is None and not is_narrow(as_dtype(dtype)):
-        sure = Tolerance().allows(2 * rounding_error(circuit, as_dtype(dtype)), result) & (denominator.abs() < FAR)
+    if scheme is None and not (isinstance(dtype, Precision) or is_narrow(dtype)):
+        sure = Tolerance().allows(2 * rounding_error(circuit, dtype), result) & (denominator.abs() < FAR)
         rows = np.flatnonzero((~sure & (result > -math.inf)).any(1).tolist())
         if len(rows):
             exact, rough = _exact_ratios(circuit, above, below, rows), result[rows]
@@ -172,7 +172,7 @@ def layer_values(
     x: Any,
     scheme: Scheme = POWER_OF_TWO,
     *,
-    dtype: torch.dtype = torch.float32,
+    dtype: Any = torch.float32,
     observed: Any = None,
     device: str | torch.device | None = None,
     path: str = "auto",
@@ -186,6 +186,7 @@ def layer_values(
 
     Returns:
         A value for each layer, leaves first: a tensor [regions, batch, components], or a named tuple of tensors.
+        An emulated format's numbers are given in float64. If it is wider than that, only `read` can use them.
 
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]], [[0.5, 0.5]]], [([[0, 1]], [[[1.0]]])])
@@ -194,14 +195,17 @@ def layer_values(
     """
     evidence = Evidence(circuit, x, observed)
     evidence.require_inputs()
-    circuit, scheme, dtype = circuit.on(device), check_scheme(scheme), as_dtype(dtype)
+    circuit, scheme, dtype = circuit.on(device), check_scheme(scheme), as_format(dtype)
     # Every layer is kept, and the one being made needs a few more tensors like its own, or one over its edges.
     sizes = [table.logits[:, 0].numel() for table in circuit.tables]
     edges = max((layer.logits if scheme.per_edge else layer.logits[..., 0]).numel() for layer in circuit.layers)
-    size = len(evidence) * dtype.itemsize * (sum(sizes) + 3 * max(edges, *sizes))
+    size = len(evidence) * getattr(dtype, "itemsize", 32) * (sum(sizes) + 3 * max(edges, *sizes))
     require_memory(size, f"keeping every layer's values for {len(evidence):,} inputs", circuit.device)
     with torch.no_grad(), strict(circuit.device):
-        return list(choose_evaluator(circuit, scheme, dtype, path).values(evidence.codes()))
+        values = list(choose_evaluator(circuit, scheme, dtype, path).values(evidence.codes()))
+    if not isinstance(dtype, Precision) or dtype.is_wide:
+        return values
+    return [map_parts(lambda part: part.double() if part.is_floating_point() else part, value) for value in values]
 
 
 def bits_per_dimension(log_p: Any, variables: int) -> float:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import is_narrow, round_to, unit_roundoff
+from pcnum.arithmetic.precision import limits_held, round_to
 from pcnum.arithmetic.values import Value, repeat_components
 from pcnum.circuit.leaves import Leaves
 
@@ -315,7 +315,7 @@ class PowerOfTwo(Scheme):
     What error remains is mostly a bias: a running sum drops every term below half its last place, and all terms
     are positive. A `compensated` sum splits both factors into a high part on a fixed grid and the rest. The high
     parts' dot product is exact, and the rest is too small for its bias to count. That takes three matrix products
-    in place of one, all in the dtype. The 16-bit dtypes skip it, since torch accumulates them in float32.
+    in place of one, all in the dtype. A format whose sums accumulate in another, as in 16 bits, skips it.
 
     Fails where NoFlo does.
 
@@ -360,10 +360,10 @@ class PowerOfTwo(Scheme):
 
     def weighted_sum(self, weights: Tensor, value: BinaryScaled) -> BinaryScaled:
         p, w = value.mantissa, weights.mT
-        if not self.compensated or is_narrow(p.dtype):
+        if not self.compensated or limits_held(p).sums:
             return self.rescale(p @ w, value.exponent)
         # Every partial sum of p_high @ w_high is a multiple of the dtype's epsilon, and below 2.
-        bits = round(-math.log2(2 * unit_roundoff(p.dtype)))
+        bits = round(-math.log2(2 * limits_held(p).unit_roundoff))
         p_high, w_high = _truncate(p, bits // 2), _truncate(w, bits - bits // 2)
         return self.rescale(p_high @ w_high + (p_high @ (w - w_high) + (p - p_high) @ w), value.exponent)
 

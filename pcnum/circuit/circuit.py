@@ -163,7 +163,7 @@ class Circuit(nn.Module):
         self,
         x: Any,
         scheme: "Scheme | None" = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: Any = torch.float32,
         observed: Any = None,
         *,
         device: str | torch.device | None = None,

@@ -1,8 +1,9 @@
-"""The commands for one circuit: train it, score data, probe it, and choose a precision."""
+"""The commands for one circuit: train it, score data, probe it, and choose a precision or a format."""
 
+import re
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pandas as pd
 import torch
@@ -10,7 +11,7 @@ from typer import Argument, Exit, Option
 
 import pcnum
 from pcnum.arithmetic.gradients import Query
-from pcnum.arithmetic.precision import as_dtype
+from pcnum.arithmetic.precision import Dtype, as_format
 from pcnum.circuit.chow_liu import CHOW_LIU, MAX_LINKED
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
@@ -19,6 +20,8 @@ from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Sou
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
+from pcnum.referee.families import FAMILIES
+from pcnum.referee.judge import MEASURES
 from pcnum.referee.losses import warn_of_losses
 from pcnum.training.state import is_checkpoint_of
 
@@ -27,6 +30,7 @@ PROBED_ROWS = 8
 Saved = Annotated[Path, Argument(help="A saved circuit, or another program's .psdd, .jpc, .ac or .spn file.")]
 SchemeName = Annotated[str, Option(help=f"One of {', '.join(SCHEMES)}.")]
 DtypeName = Annotated[str, Option(help=f"One of {DTYPE_NAMES}.")]
+_FAMILIES = {kind.__name__.lower(): kind for kind in FAMILIES}
 _TREES = (
     f"{', '.join((*IMAGE_TREES, CHOW_LIU))} for images; {', '.join((CHOW_LIU, *TABLE_TREES))} for a table. "
     "By default the first."
@@ -68,7 +72,7 @@ def train(
     real: Annotated[list[str] | None, Option(help="A column to give Gaussian leaves; repeat it for several.")] = None,
 ) -> None:
     """Train a circuit on a file or a data set, by default with the NoFlo paper's recipe."""
-    chosen, precision = scheme_named(scheme), as_dtype(dtype)
+    chosen, precision = scheme_named(scheme), as_format(dtype)
     one_of("--start", start, ("random", "data"))
     if sharing and not em:
         raise ValueError("--sharing works on EM's counts, so give --em too")
@@ -136,7 +140,7 @@ def score(
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
     loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
-    log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_dtype(dtype), device)
+    log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_format(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
         index = pd.RangeIndex(len(rows), name="row") if rows.lines is None else pd.Index(rows.lines, name="line")
@@ -166,13 +170,14 @@ def probe(
     quiet: Quiet = False,
 ) -> None:
     """Measure a circuit's error in every layer. By default, in every dtype and every scheme but ExtendedRange."""
-    schemes, dtypes = [known for name, known in SCHEMES.items() if name != "ExtendedRange"], list(pcnum.DTYPES)
+    schemes = [known for name, known in SCHEMES.items() if name != "ExtendedRange"]
+    dtypes: list[Dtype] = list(pcnum.DTYPES)
     if path == "fast":
         schemes, dtypes = [known for known in schemes if type(known) in FAST_SCHEMES], [torch.float32]
     if scheme:
         schemes = [scheme_named(name) for name in scheme]
     if dtype:
-        dtypes = [as_dtype(name) for name in dtype]
+        dtypes = [as_format(name) for name in dtype]
     loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
     if figures:
         check_outputs(figures / "error-by-layer.png", table=None)
@@ -202,7 +207,8 @@ def probe(
         plots.save(plots.error_by_layer(found.layers), figures / "error-by-layer.png")
         plots.save(plots.error_by_layer(found.layers, local=True), figures / "local-error-by-layer.png")
         for name in found.variables["dtype"].unique():
-            plots.save(plots.error_map(found.variables, name), figures / f"error-map-{name}.png")
+            file = "-".join(re.findall(r"\w+", f"error map {name}"))[:200]
+            plots.save(plots.error_map(found.variables, name), figures / f"{file}.png")
 
 
 def precision(
@@ -230,6 +236,43 @@ def precision(
     raise Exit(0 if choice else 1)
 
 
+def bits(
+    circuit: Saved,
+    data: Source,
+    tolerance: Annotated[float, Option(help="The most that the measure may be.")],
+    measure: Annotated[
+        str, Option(help=f"One of {', '.join(MEASURES)}. Completions fill the missing cells.")
+    ] = "largest",
+    scheme: Annotated[list[str] | None, Option(help=f"Any of {', '.join(SCHEMES)}; repeat it for several.")] = None,
+    family: Annotated[list[str] | None, Option(help=f"Any of {', '.join(_FAMILIES)}; repeat it for several.")] = None,
+    rows: Annotated[int, Option(help="At most so many inputs, from the first.")] = 100,
+    out: Annotated[Path | None, Option(help="A CSV file for the table of every format that was tried.")] = None,
+    figure: Annotated[Path | None, Option(help="A PNG or PDF file for the error against the bits.")] = None,
+    header: Header = None,
+    separator: Separator = None,
+    missing: Missing = None,
+    drop: Drop = None,
+    array: Array = None,
+    unseen: Unseen = "error",
+    device: Device = "cpu",
+) -> None:
+    """Find the scheme and the format with the fewest bits within a tolerance. The status is 1 if none is."""
+    options: dict[str, Any] = {"schemes": list(map(scheme_named, scheme))} if scheme else {}
+    options["families"] = [_FAMILIES[one_of("--family", name.lower(), _FAMILIES)] for name in family or _FAMILIES]
+    if figure:
+        one_of("the suffix of --figure", figure.suffix.lower(), (".png", ".pdf", ".svg"))
+    check_outputs(figure, table=out, inputs=(circuit, data))
+    loaded, inputs = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    inputs = inputs[: whole_number("--rows", rows)]
+    choice = pcnum.fewest_bits(loaded, inputs, tolerance, measure=measure, device=device, **options)
+    if out:
+        pcnum.write_results(choice.table.assign(source=inputs.label), out)
+    if figure:
+        pcnum.plots.save(pcnum.plots.front(choice.table.assign(source=inputs.label)), figure)
+    print(choice)
+    raise Exit(0 if choice else 1)
+
+
 def _open(circuit: Path, data: str, out: Path | None, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
     loaded = pcnum.read_circuit(circuit)
     check_outputs(table=out, inputs=(circuit, data))
@@ -241,7 +284,7 @@ def _score(
     circuit: pcnum.Circuit,
     rows: pcnum.Data,
     scheme: pcnum.Scheme | None,
-    dtype: torch.dtype,
+    dtype: Dtype,
     device: str,
     path: str = "auto",
 ) -> torch.Tensor:

@@ -14,7 +14,7 @@ from pcnum.io.files import StrPath
 SCHEMES: dict[str, pcnum.Scheme] = {
     scheme.name: scheme for scheme in (*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False), pcnum.ExtendedRange())
 }
-DTYPE_NAMES = ", ".join(map(dtype_name, pcnum.DTYPES))
+DTYPE_NAMES = ", ".join(map(dtype_name, pcnum.DTYPES)) + ", e4m3, e5m2, or a format such as 'Posit(16, 1)'"
 
 Device = Annotated[str, Option(help="cpu or cuda.")]
 PathName = Annotated[str, Option("--path", help="plain, fast, or auto for the fast one where it exists.")]

@@ -3,6 +3,7 @@
 A default title either names what is drawn or is computed from it, so it holds for any table.
 """
 
+from pcnum.plots.bits import front
 from pcnum.plots.cost import cost_model, time_and_memory
 from pcnum.plots.density import curves, density_cells, image_rows, recipes, samples, tree_evidence
 from pcnum.plots.gaps import ablation, gap, mass, slips, two_columns
@@ -20,6 +21,7 @@ __all__ = [
     "error_by_layer",
     "error_growth",
     "error_map",
+    "front",
     "gap",
     "graph_shape",
     "image_rows",

@@ -1,6 +1,7 @@
 """Figures of rounding and underflow."""
 
 import math
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name
+from pcnum.arithmetic.precision import as_format, dtype_name
 from pcnum.plots.style import FormerTitle, legend, literal, panels, require, style
 
 _BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": ""}
@@ -75,7 +76,7 @@ def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) ->
     figure, axes = panels(table, title, table["dtype"].nunique(), (3.2, 3.6))
     accumulated, schemes = column == "max_error", table["scheme"].unique().tolist()
     for panel, (dtype, part) in zip(axes, table.groupby("dtype", sort=False), strict=True):
-        panel.set(title=literal(dtype), xlabel=literal(label), yscale="log")
+        panel.set(title=textwrap.fill(literal(dtype), 30), xlabel=literal(label), yscale="log")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
             look, lost = style(str(scheme)), rows[x][rows[column] == math.inf]
@@ -121,7 +122,7 @@ def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, 
     """
     require(table, "scheme", "dtype", "row", "column", "contribution", "root_failed")
     _require_one_run(table, "row", "column")
-    name = dtype_name(as_dtype(dtype))
+    name = dtype_name(as_format(dtype))
     table = table[table["dtype"] == name]
     if table.empty:
         raise ValueError(f"the table has no rows for {name}")

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.emulated import check_precision
+from pcnum.arithmetic.emulation import carrier
 from pcnum.arithmetic.extended import ExtendedRange, least_sure_sum
-from pcnum.arithmetic.precision import FORMATS, as_dtype, is_narrow, unit_roundoff
+from pcnum.arithmetic.formats import Float
+from pcnum.arithmetic.precision import Dtype, Limits, Precision, as_format, limits_of
 from pcnum.arithmetic.queries import POWER_OF_TWO, log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
@@ -38,63 +41,74 @@ def _log_heaviness(weights: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Bound(Scheme):
-    """The bound for `scheme` in `dtype`. Walk it in float64; `read` gives the bound in nats."""
+    """The bound for `scheme` in a format with these `limits`. Walk it in float64; `read` gives the bound in nats."""
 
     scheme: Scheme
-    dtype: torch.dtype
+    limits: Limits
     density_error: tuple[float, float] = (0, 0)  # of a computed leaf's float64 logarithm: relative, and absolute
     underflow: bool = True  # False bounds rounding alone, as if the exponent had no lower limit
     upward: bool = False  # True bounds only how far the result can be above the truth
+    hopeless: bool = False  # True if the format lacks a sign or a size that the scheme needs for any input
 
-    def eta(self, dtype: torch.dtype) -> float:
+    def eta(self, limits: Limits) -> float:
         """log η, the absolute error of one rounding below the normal range."""
-        return FORMATS[dtype].log_underflow_error if self.underflow else _NEVER
+        return limits.log_underflow_error if self.underflow else _NEVER
 
     @property
     def u(self) -> float:
-        return unit_roundoff(self.dtype)
-
-    @property
-    def accumulator(self) -> torch.dtype:
-        return FORMATS[self.dtype].accumulator
+        return self.limits.unit_roundoff
 
     def stored(self, value: Interval) -> Interval:
         """Rounded to the dtype, with a rounding to spare."""
-        return value.relative(2 * self.u).absolute(self.eta(self.dtype), 0)
+        return value.relative(2 * self.u).absolute(self.eta(self.limits), 0)
 
     def density(self, log_density: Tensor) -> Interval:
         relative, absolute = self.density_error
         return Interval.at(log_density).logarithmic(relative).widened(absolute, absolute)
 
     def accumulation(self, terms: int) -> float:
-        return _gamma(terms, unit_roundoff(self.accumulator))
+        return _gamma(terms, self.limits.accumulator.unit_roundoff)
 
     def underflows(self, terms: int, roundings: Tensor | int) -> Tensor:
         """log of the absolute error of a dot product of numbers up to 1, whose inputs met so many `roundings`."""
-        in_sum = 3 * terms * math.exp(self.eta(self.accumulator) - self.eta(self.dtype))
         device = roundings.device if isinstance(roundings, Tensor) else "cpu"
-        count = torch.as_tensor(2 * (roundings + terms + 1 + in_sum), dtype=torch.float64, device=device)
-        return count.log() + self.eta(self.dtype)
+        count = torch.as_tensor(2 * (roundings + terms + 1), dtype=torch.float64, device=device)
+        in_sum = torch.full_like(count, math.log(6 * terms) + self.eta(self.limits.accumulator))
+        return (count.log() + self.eta(self.limits)).logaddexp(in_sum)
 
     def unless_too_heavy(self, sums: Interval, weights: Tensor) -> Interval:
-        """Weights that are not normalised can overflow, or their sum can, or the high part of a compensated one."""
-        margin = 4 if is_narrow(self.dtype) else 2**30
-        return sums.overflowing(_log_heaviness(weights) > math.log(FORMATS[self.dtype].largest / margin))
+        """A sum of mantissas below 2 can overflow if its weights are not normalised, or its format is small.
+
+        So can the high part of a compensated one.
+        """
+        margin = 2**30 if self.compensates else 2
+        return self.unless_above(sums, margin * (weights.sum(-1)[:, None] * (1 + 2 * self.u)), weights.shape[-1])
+
+    def unless_above(self, sums: Interval, size: Tensor | float, terms: int) -> Interval:
+        """The sums, unless a total of this size can overflow once it is rounded."""
+        lost = 4 * terms * math.exp(max(map(self.eta, (self.limits, self.limits.accumulator))))
+        total = (size + lost) * (1 + self.accumulation(terms + 1)) * (1 + self.u)
+        largest = min(self.limits.largest, self.limits.accumulator.largest)
+        return sums.overflowing(torch.as_tensor(total > largest, device=sums.true.device))
+
+    @property
+    def compensates(self) -> bool:
+        return getattr(self.scheme, "compensated", False) and not self.limits.sums
 
     def read(self, value: Interval) -> Tensor:
         bound = (value.up if self.upward else torch.maximum(value.up, value.down)) + value.drift
         if not isinstance(self.scheme, LogSumExp | EdgeLogSumExp):  # reading takes a logarithm in float64
             bound = bound + 8 * U64 * (value.true.abs() + value.top.abs() + bound + 1)
         bound = bound.nan_to_num(math.inf, math.inf).masked_fill(value.true.isnan(), math.inf)
-        return bound.masked_fill(value.true == -math.inf, 0)
+        return torch.full_like(bound, math.inf) if self.hopeless else bound.masked_fill(value.true == -math.inf, 0)
 
 
 class _LogDomain(Bound):
     def rounded(self, value: Interval, roundings: int = 1, origin: Tensor | float = 0) -> Interval:
         """A stored logarithm, which may itself be subnormal, or overflow."""
-        floor = roundings * math.exp(self.eta(self.dtype))
+        floor = roundings * math.exp(self.eta(self.limits))
         value = value.logarithmic(roundings * self.u, origin).widened(floor, floor)
-        limit = FORMATS[self.dtype].largest / 2
+        limit = self.limits.largest / 2
         return value.widened(0, torch.where(value.true - value.down < -limit, math.inf, 0)).overflowing(
             value.true > limit
         )
@@ -132,7 +146,10 @@ class _EdgeLogSumExp(_LogDomain):
         rest = edge * (math.log(terms) + positive) + FUNCTION * self.u * math.log(terms)
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
-        return self.rounded(sums.relative(2 * FUNCTION * terms * math.exp(self.eta(self.dtype))))
+        sums = sums.relative(
+            2 * FUNCTION * terms * math.exp(max(map(self.eta, (self.limits, self.limits.accumulator))))
+        )
+        return self.unless_above(self.rounded(sums), terms, terms)
 
 
 class _Product(NamedTuple):
@@ -154,7 +171,7 @@ class _Linear(Bound):
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         """A density can overflow."""
-        ceiling = math.log(FORMATS[self.dtype].largest)
+        ceiling = math.log(min(self.limits.largest, self.limits.accumulator.largest))
         return value.overflowing((value.top > ceiling) | (most > ceiling))
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
@@ -201,26 +218,26 @@ class _Scaled(_Linear):
         return value.bottom, value.top
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
-        return value.absolute(self.eta(self.dtype) + value.top, 0)
+        return value.absolute(self.eta(self.limits) + value.top, 0)
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> Interval:
         value = self.exponential(log_density).logarithmic(4 * U64)
         of_scale = 4 * U64 * value.top.abs()  # the error of taking it out
         value = value.widened(of_scale, of_scale).relative(2 * self.u)
         value = self.added_scales(value, value.bottom, value.top)
-        return value.absolute(self.eta(self.dtype) + math.log(2) + value.top)
+        return value.absolute(self.eta(self.limits) + math.log(2) + value.top)
 
 
 class _NoFlo(_Scaled):
     def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
-        farthest = torch.full_like(least, -2 * self.eta(self.dtype))  # past it, the factor underflows
+        farthest = torch.full_like(least, -2 * self.eta(self.limits))  # past it, the factor underflows
         error = self.u * torch.fmin(common - least, farthest)
         return value.widened(error, error).relative(_gamma(FUNCTION + 1, self.u))
 
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         size = torch.maximum(least.abs(), most.abs()) + value.drift
-        drift = value.drift + self.u * size + math.exp(self.eta(self.dtype))
-        return value._replace(drift=drift.masked_fill(~(size < FORMATS[self.dtype].largest / 2), math.inf))
+        drift = value.drift + self.u * size + math.exp(self.eta(self.limits))
+        return value._replace(drift=drift.masked_fill(~(size < self.limits.largest / 2), math.inf))
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         log_largest = torch.maximum((value.top - least).abs(), (value.bottom - most).abs())
@@ -230,7 +247,7 @@ class _NoFlo(_Scaled):
 
 class _PowerOfTwo(_Scaled):
     def dot(self, weights: Tensor, value: Interval) -> Interval:
-        if not getattr(self.scheme, "compensated", False) or is_narrow(self.dtype):
+        if not self.compensates:
             return super().dot(weights, value)
         if _log_heaviness(weights).max() > 1e-9:  # the high parts' product is then rounded too
             return value.mixed(weights).relative(self.accumulation(weights.shape[-1] + 2))
@@ -262,9 +279,9 @@ class _ExtendedRange(Bound):
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
         terms = weights.shape[-1]
-        lost = 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.dtype)
+        lost = 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.limits)
         sums = value.mixed(weights).relative(self.accumulation(terms)).relative(_gamma(4, self.u))
-        return self.exponents(sums.relative(lost))
+        return self.unless_above(self.exponents(sums.relative(lost)), 4 * terms, terms)
 
 
 _BOUNDS: dict[type[Scheme], Any] = {
@@ -278,14 +295,21 @@ _BOUNDS: dict[type[Scheme], Any] = {
 
 
 def bound_for(
-    scheme: Scheme, dtype: torch.dtype, circuit: Circuit, *, underflow: bool = True, upward: bool = False
+    scheme: Scheme, dtype: Dtype, circuit: Circuit, *, underflow: bool = True, upward: bool = False
 ) -> Bound | None:
-    """None for a user's scheme or a subclass, whose steps are not known."""
-    if type(scheme) not in _BOUNDS:
+    """None for a user's scheme or a subclass, whose steps are not known, and for formats that are not floats."""
+    formats = dtype.formats(accumulators=True) if isinstance(dtype, Precision) else []
+    if type(scheme) not in _BOUNDS or not all(type(format) is Float for format in formats):
         return None
-    leaves = circuit.leaves
-    error = (0, 0) if leaves.tabulated else leaves.accuracy(leaves.weights(), dtype)
-    return _BOUNDS[type(scheme)](scheme, dtype, error, underflow, upward)
+    leaves, limits = circuit.leaves, limits_of(dtype)
+    error = (0, 0) if leaves.tabulated else leaves.accuracy(leaves.weights(), carrier(dtype))
+    needs_sign = isinstance(scheme, LogSumExp | EdgeLogSumExp | NoFlo)
+    needed = (
+        4 - 8 * limits.unit_roundoff if isinstance(scheme, PowerOfTwo | ExtendedRange) else 1
+    )  # two mantissas' product
+    hopeless = limits.largest < needed or limits.smallest_normal > 0.5
+    hopeless |= any(format.fraction < 2 or (needs_sign and not format.signed) for format in formats)
+    return _BOUNDS[type(scheme)](scheme, limits, error, underflow, upward, hopeless)
 
 
 def error_bound(
@@ -293,7 +317,7 @@ def error_bound(
     x: Any,
     scheme: Scheme = POWER_OF_TWO,
     *,
-    dtype: torch.dtype = torch.float32,
+    dtype: Any = torch.float32,
     observed: Any = None,
     device: str | torch.device | None = None,
 ) -> Tensor:
@@ -303,7 +327,7 @@ def error_bound(
         circuit: The circuit.
         x: Its inputs, as `log_likelihood` takes them.
         scheme: One of pcnum's own schemes. A subclass has no bound.
-        dtype: The format that the scheme computes in.
+        dtype: The format that the scheme computes in: torch's, a `Float`, or a `Precision` of those.
         observed: A mask; False marginalises a variable.
         device: Where to compute the bound.
 
@@ -316,7 +340,11 @@ def error_bound(
         [True, False]
     """
     evidence = Evidence(circuit, x, observed)
-    bound = bound_for(check_scheme(scheme), as_dtype(dtype), circuit)
+    dtype = as_format(dtype)
+    check_precision(dtype, circuit, check_scheme(scheme))
+    bound = bound_for(scheme, dtype, circuit)
+    if bound is None and type(scheme) in _BOUNDS:
+        raise ValueError(f"bounds are derived for floating-point formats, not for {dtype}; `probe` measures its error")
     if bound is None:
         raise ValueError(f"bounds are derived for pcnum's own schemes themselves, not for {scheme.name}")
     with torch.no_grad():

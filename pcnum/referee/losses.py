@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.gradients import Query
-from pcnum.arithmetic.precision import dtype_name, unit_roundoff
+from pcnum.arithmetic.precision import Dtype, dtype_name, unit_roundoff
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.circuit import Circuit
@@ -24,7 +24,7 @@ def warn_of_losses(
     circuit: Circuit,
     evidence: Evidence,
     scheme: Scheme,
-    dtype: torch.dtype,
+    dtype: Dtype,
     *,
     log_p: Tensor | None = None,
     when: str = "",
@@ -37,7 +37,7 @@ def warn_of_losses(
     if type(scheme) is ExtendedRange:
         return False
     rounding = bound_for(scheme, dtype, circuit, underflow=False)
-    if rounding is None or not len(evidence):
+    if bound_for(scheme, torch.float64, circuit) is None or not len(evidence):
         return False
     truth = Query(circuit, evidence, None, torch.float32).run()
     found = Query(circuit, evidence, scheme, dtype).run() if log_p is None else log_p.to(truth).view_as(truth)
@@ -50,7 +50,9 @@ def warn_of_losses(
         return False
     rows = suspects[:_JUDGED]
     observed = None if evidence.observed is None else evidence.observed[rows]
-    allowed = Query(circuit, Evidence(circuit, evidence.x[rows], observed), rounding, torch.float64).run()
+    allowed = torch.full_like(slack[rows], math.inf)  # a format without a bound is judged by what it loses outright
+    if rounding is not None:
+        allowed = Query(circuit, Evidence(circuit, evidence.x[rows], observed), rounding, torch.float64).run()
     lost = (errors[rows] > allowed + slack[rows]) | errors[rows].isinf()
     if not lost.any():
         return False

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.emulated import stored
+from pcnum.arithmetic.emulation import carrier, in_format
 from pcnum.arithmetic.plain import Evaluator, block_size, walk_from_weights
-from pcnum.arithmetic.precision import FORMATS, round_to
+from pcnum.arithmetic.precision import Dtype, limits_held, round_to
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
 from pcnum.arithmetic.values import Value, map_parts, parts
 from pcnum.arithmetic.walk import apply_layer
@@ -34,7 +36,7 @@ class Trial:
     evidence: Evidence
     standard: Standard
     scheme: Scheme
-    dtype: torch.dtype
+    dtype: Dtype
     evaluator: Evaluator
 
     def readings(self) -> list[Readings]:
@@ -70,13 +72,14 @@ class Trial:
 
     def small_weights(self) -> Iterator[tuple[int, int]]:
         """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
-        tables = self.standard.weights
-        if not self.circuit.leaves.tabulated:  # their weights stay in float64
-            yield 0, 0
-            tables = tables[1:]
-        for table in tables:
-            stored, zero = (parts(self.scheme.store(t, self.dtype))[0] for t in (table, table.new_zeros(())))
-            yield int(((stored == zero) & (table > 0)).sum()), int(_subnormal(stored).sum())
+        for number, table in enumerate(self.standard.weights):
+            if not number and not self.circuit.leaves.tabulated:  # their weights stay in float64
+                yield 0, 0
+                continue
+            kept, zero = (
+                parts(stored(self.scheme, t, self.dtype, number))[0] for t in (table, table.new_zeros(1, 1, 1))
+            )
+            yield int(((kept == zero) & (table > 0)).sum()), int(_subnormal(kept).sum())
 
     def _block(self, rows: slice) -> Iterator[Readings]:
         codes, truths = self.evidence.codes(rows), [layer[rows] for layer in self.standard.layers]
@@ -121,7 +124,10 @@ class Trial:
         """Each layer's error when it is fed correctly rounded inputs. The leaves have none to be fed."""
         yield None
         if _encodes(self.scheme):
-            fed = [self.scheme.encode(true.exact(self.circuit.device), self.dtype) for true in truths]
+            fed = []
+            for number, true in enumerate(truths):
+                with in_format(self.dtype, number):
+                    fed.append(self.scheme.encode(true.exact(self.circuit.device), carrier(self.dtype)))
             targets = [true.truth for true in truths[1:]]
         else:
             fed, targets = self._own_values(codes)
@@ -135,7 +141,12 @@ class Trial:
         for layer, weights in zip(self.circuit.layers, self.standard.weights[1:], strict=True):
             target = apply_layer(EdgeLogSumExp(), layer, weights.log(), logs).cpu().numpy()
             targets.append(Truth(target, np.zeros_like(target)))
-        rounded = [map_parts(lambda p: round_to(p, self.dtype) if p.is_floating_point() else p, v) for v in wide]
+        rounded, dtype = [], carrier(self.dtype)
+        for number, value in enumerate(wide):
+            with in_format(self.dtype, number):
+                rounded.append(
+                    map_parts(lambda part: round_to(part, dtype) if part.is_floating_point() else part, value)
+                )
         return rounded, targets
 
     def _bounds(self, codes: Tensor) -> Iterator[np.ndarray]:
@@ -163,4 +174,8 @@ def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
 def _subnormal(values: Tensor) -> Tensor:
     if not values.is_floating_point():
         return torch.zeros_like(values, dtype=torch.bool)
-    return (values != 0) & (values.abs() < FORMATS[values.dtype].smallest_normal)
+    if type(values) is Tensor:
+        return (values != 0) & (values.abs() < limits_held(values).smallest_normal)
+    return (values != 0) & (
+        values.abs().double().log() < limits_held(values).log_smallest_normal - 1e-9
+    )  # it may be wide

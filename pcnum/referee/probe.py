@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.precision import DTYPES, as_dtype, dtype_name, strict
+from pcnum.arithmetic.precision import DTYPES, as_format, dtype_name, strict
 from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -55,7 +55,7 @@ def probe(
     circuit: Circuit,
     x: Any,
     schemes: Iterable[Scheme] = SCHEMES,
-    dtypes: Iterable[torch.dtype] = DTYPES,
+    dtypes: Iterable[Any] = DTYPES,
     *,
     observed: Any = None,
     device: str | torch.device | None = None,
@@ -99,7 +99,7 @@ def examine(
     circuit: Circuit,
     x: Any,
     schemes: Iterable[Scheme] = SCHEMES,
-    dtypes: Iterable[torch.dtype] = DTYPES,
+    dtypes: Iterable[Any] = DTYPES,
     *,
     observed: Any = None,
     device: str | torch.device | None = None,
@@ -116,7 +116,7 @@ def examine(
 
     Args:
         circuit, x: As in `log_likelihood`.
-        schemes, dtypes: Every scheme is examined in every dtype.
+        schemes, dtypes: Every scheme is examined in every dtype, which may be an emulated format.
         observed, device: As in `log_likelihood`.
         path: "plain", "fast", or "auto" for the one that `log_likelihood` takes. The column `path` says which.
         reference: "flint", or the much slower "mpmath".
@@ -136,7 +136,7 @@ def examine(
     one_of("reference", reference, REFERENCES)
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
     named = _names([check_scheme(scheme) for scheme in listed(schemes, "schemes")])
-    plan = list(product(named, dict.fromkeys(map(as_dtype, listed(dtypes, "dtypes")))))
+    plan = list(product(named, dict.fromkeys(map(as_format, listed(dtypes, "dtypes")))))
     context: dict[str, Any] = {"inputs": len(evidence), "reference": reference, "source": source}
     tables = []
     with torch.inference_mode(False), torch.no_grad():

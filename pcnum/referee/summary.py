@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.precision import Precision, unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.referee.measure import Readings, Trial
 
@@ -15,8 +15,11 @@ FAILURES = {"nan": "NaN", "spurious": "spurious mass", "underflowed": "underflow
 
 
 def layer_table(trial: Trial, readings: list[Readings], gradients: bool) -> pd.DataFrame:
-    u, depths, rows = unit_roundoff(trial.dtype), trial.circuit.depths(), []
+    depths, rows = trial.circuit.depths(), []
     for number, (layer, weights) in enumerate(zip(readings, trial.small_weights(), strict=True)):
+        u = unit_roundoff(
+            Precision(trial.dtype.of_layer(number).values) if isinstance(trial.dtype, Precision) else trial.dtype
+        )
         survivors, largest = layer["survivors"].sum(), layer["max_finite_error"].max(1)
         failures = sum(layer[name].sum(1) for name in FAILURES)
         row: dict[str, Any] = {

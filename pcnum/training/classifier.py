@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.paths import check_path
 from pcnum.arithmetic.plain import PlainEvaluator, block_size
+from pcnum.arithmetic.precision import as_dtype
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
@@ -116,6 +117,7 @@ def fit_classifier(
         progress=progress,
         source=source,
     )
+    as_dtype(plan.dtype)  # its masked walk takes no emulated format
     labels = check_labels(y, len(plan.evidence), circuit.heads)
     if circuit.heads == 1:
         raise ValueError("a classifier has a head for each class, and this root has one output; see fit for a density")

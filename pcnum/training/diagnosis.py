@@ -1,13 +1,18 @@
 """Why a loss was not finite."""
 
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from pcnum.arithmetic.emulated import EmulatedEvaluator
 from pcnum.arithmetic.plain import block_size, walk_from_weights
-from pcnum.arithmetic.precision import dtype_name
+from pcnum.arithmetic.precision import Precision, dtype_name
 from pcnum.arithmetic.trusted import ExtendedEvaluator, row_blocks
+from pcnum.arithmetic.values import Value
 from pcnum.circuit.circuit import Circuit
 from pcnum.training.plan import Plan
 from pcnum.training.steppers import training_weights
@@ -45,10 +50,14 @@ def find_cause(plan: Plan, rows: np.ndarray) -> str:
     invalid = invalid_layer(circuit)
     if invalid is not None:
         return f"an update by {who} left weights in layer {invalid} that are not finite"
-    weights = training_weights(circuit, scheme, dtype)
+    values: Callable[[Tensor], Iterator[Value]]
+    if isinstance(dtype, Precision):
+        values = EmulatedEvaluator(circuit, scheme, dtype).values
+    else:
+        values = partial(walk_from_weights, circuit, scheme, dtype, training_weights(circuit, scheme, dtype))
     for block in row_blocks(rows, block_size(circuit, scheme)):
         codes = plan.evidence.codes(block)
-        layers = [scheme.read(value) for value in walk_from_weights(circuit, scheme, dtype, weights, codes)]
+        layers = [scheme.read(value) for value in values(codes)]
         failed = (~layers[-1][0].isfinite().all(1)).nonzero()
         if not len(failed):
             continue

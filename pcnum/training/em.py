@@ -1,4 +1,4 @@
-"""Steps that start from expected counts: mini-batch EM, and Adam on smoothed counts."""
+"""Steps that start from expected counts: mini-batch EM, and Adam on smoothed or emulated counts."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import ElementwiseLayer
 from pcnum.circuit.limits import positive_number
+from pcnum.circuit.weights import SoftmaxTable
 from pcnum.training.adam import Adam
 from pcnum.training.counts import Counter
 from pcnum.training.normalising import keep_normalised
@@ -165,10 +166,10 @@ def _leaf_uses(circuit: Circuit, counts: list[Tensor]) -> Tensor:
     return uses
 
 
-class SmoothedAdamStepper:
-    """Adam, on the gradient that the smoothed counts give: weight * (the row's total count) - count."""
+class CountingAdamStepper:
+    """Adam, on the gradient that the counts give, smoothed or not: weight * (the row's total count) - count."""
 
-    def __init__(self, circuit: Circuit, counter: Counter, spread: Spread, adam: Adam) -> None:
+    def __init__(self, circuit: Circuit, counter: Counter, spread: Spread | None, adam: Adam) -> None:
         self.circuit, self.counter, self.spread, self.adam, self.path = circuit, counter, spread, adam, counter.path
         self.finite = True
 
@@ -180,14 +181,16 @@ class SmoothedAdamStepper:
         counts = [torch.zeros_like(table) for table in logits]
         loss = self.counter.add(codes, counts, 1) if self.finite else math.nan
         if math.isfinite(loss):
-            counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
-            totals = [count.sum(1, keepdim=True) for count in counts]
-            self.finite = all(total.isfinite().all() for total in totals)
-            gradients = {
-                number: counts[number].neg_().addcmul_(table.softmax(1), totals[number])
-                for number, table in enumerate(logits)
-                if table.requires_grad
-            }
+            if self.spread:
+                counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
+            self.finite = all(count.sum(1).isfinite().all() for count in counts)
+            gradients = {}
+            for number, (table, count) in enumerate(zip(self.circuit.tables, counts, strict=True)):
+                if table.logits.requires_grad and isinstance(table, SoftmaxTable):
+                    totals = count.sum(1, keepdim=True)
+                    gradients[number] = count.neg_().addcmul_(table.logits.softmax(1), totals)
+                elif table.logits.requires_grad:
+                    gradients[number] = table.gradient(count.double().neg_())
             self.adam.apply(logits, gradients)
             keep_normalised(self.circuit)
         return loss

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from pcnum.arithmetic.paths import check_path, choose_evaluator
+from pcnum.arithmetic.precision import Precision
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.arithmetic.trusted import row_blocks
@@ -18,7 +19,7 @@ from pcnum.io.files import StrPath
 from pcnum.training.adam import Adam
 from pcnum.training.counts import choose_counter
 from pcnum.training.diagnosis import NotFinite, find_cause
-from pcnum.training.em import EM, EmStepper, RunningCounts, SmoothedAdamStepper
+from pcnum.training.em import EM, CountingAdamStepper, EmStepper, RunningCounts
 from pcnum.training.independence import warn_of_independence
 from pcnum.training.loop import train
 from pcnum.training.plan import Plan
@@ -47,7 +48,7 @@ def fit(
     sharing: Sharing | None = None,
     start: str = "given",
     observed: Any = None,
-    dtype: torch.dtype | None = None,
+    dtype: Any = None,
     device: str | torch.device | None = None,
     path: str = "auto",
     checkpoint: StrPath | None = None,
@@ -78,7 +79,8 @@ def fit(
             from the training inputs, and never from the held-out ones. It needs categorical leaves under elementwise
             products.
         observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
-        dtype: The format of the walk, by default that of the parameters.
+        dtype: The format of the walk, by default that of the parameters. In an emulated one, the gradient is exact at
+            the rounded values.
         device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
         path: "plain", "fast", or "auto" for the kernels where they exist.
         checkpoint: A file that is written after every epoch. The same call resumes from it to the same result.
@@ -184,16 +186,15 @@ def _choose_optimiser(
 ) -> tuple[Optimiser, Stepper]:
     """The optimiser's state, and the stepper that advances it."""
     circuit = plan.circuit
-    if em is None and smoothing is None:
+    if em is None and smoothing is None and not isinstance(plan.dtype, Precision):
         adam = Adam.start(circuit, lr)
         return adam, choose_stepper(circuit, plan.scheme, plan.dtype, adam, path)
     counter = choose_counter(circuit, plan.scheme, plan.dtype, path)
     frequencies = category_frequencies(plan.evidence, row_blocks(plan.train_rows, 1024))
     spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
     if em is None:
-        assert spread is not None
         adam = Adam.start(circuit, lr)
-        return adam, SmoothedAdamStepper(circuit, counter, spread, adam)
+        return adam, CountingAdamStepper(circuit, counter, spread, adam)
     counts = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
     last_step = plan.epochs * plan.steps_per_epoch - 1
     inputs = len(plan.train_rows)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
-from pcnum.arithmetic.precision import dtype_name, strict
+from pcnum.arithmetic.precision import Precision, dtype_name, strict
 from pcnum.arithmetic.schemes import EdgeLogSumExp
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.evidence import Evidence
@@ -140,7 +140,7 @@ def _warn_of_losses(plan: Plan, path: str, weights: str, epochs: int) -> None:
 def _as_trained(plan: Plan, evidence: Evidence, path: str) -> torch.Tensor:
     """The log-likelihoods that a step sees. Its softmax can lose a weight that `EdgeLogSumExp` would have kept."""
     circuit, scheme, dtype = plan.circuit, plan.scheme, plan.dtype
-    if not isinstance(scheme, EdgeLogSumExp):
+    if not isinstance(scheme, EdgeLogSumExp) or isinstance(dtype, Precision):
         return Query(circuit, evidence, scheme, dtype, path).run()
     weights, blocks = training_weights(circuit, scheme, dtype), evidence.slices(block_size(circuit, scheme))
     walks = (walk_from_weights(circuit, scheme, dtype, weights, evidence.codes(rows)) for rows in blocks)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name
+from pcnum.arithmetic.precision import as_format, dtype_name
 from pcnum.arithmetic.schemes import Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -30,7 +30,7 @@ class Plan:
         *,
         observed: Any,
         scheme: Scheme,
-        dtype: torch.dtype | None,
+        dtype: Any,
         batch_size: int,
         epochs: int,
         validation: float,
@@ -46,7 +46,7 @@ class Plan:
         self.names = list(x.columns) if isinstance(x, pd.DataFrame) else []
         _check_trainable(circuit)
         self.scheme = check_scheme(scheme)
-        self.dtype = as_dtype(dtype or circuit.leaves.logits.dtype)
+        self.dtype: Any = as_format(dtype or circuit.leaves.logits.dtype)
         self.batch_size = whole_number("batch_size", batch_size)
         self.epochs = whole_number("epochs", epochs)
         self.seed = whole_number("seed", seed, 0, MAX_SEED)
