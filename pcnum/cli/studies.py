@@ -50,7 +50,7 @@ def sweep(
         Option(help="The tables' folder: data/results, or build/results for quick, or a new one for changed settings."),
     ] = None,
     work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
-    study: Annotated[str | None, Option(help="Only one study's jobs: noflo, tdi or wild.")] = None,
+    study: Annotated[str | None, Option(help="Only one study's jobs: noflo, tdi, wild or bits.")] = None,
     table: Annotated[
         list[str] | None, Option(help=f"Only the jobs for this table; repeat it for several. {_TABLES}")
     ] = None,

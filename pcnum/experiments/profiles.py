@@ -8,13 +8,14 @@ from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import canonical_name
 from pcnum.datasets.circuits import BINARY_SETS
 from pcnum.datasets.photos import PHOTOS
+from pcnum.experiments.bits import jobs as bits
 from pcnum.experiments.noflo import profiles as noflo
 from pcnum.experiments.sweep import Job
 from pcnum.experiments.tdi import profiles as tdi
 from pcnum.experiments.wild import profiles as wild
 
 PROFILES = ("quick", "full", "paper")
-STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs, "wild": wild.jobs}
+STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs, "wild": wild.jobs, "bits": bits.jobs}
 
 
 def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Job]:

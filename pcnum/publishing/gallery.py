@@ -14,7 +14,7 @@ from pcnum.experiments.noflo.cost import fit_cost_model
 from pcnum.experiments.sweep import read_table
 from pcnum.experiments.tdi.tables import first_seed
 from pcnum.io.files import StrPath
-from pcnum.plots import detection, graphs, moments, outliers
+from pcnum.plots import bits, detection, graphs, moments, outliers
 from pcnum.plots.density import usual_curves
 from pcnum.plots.style import NothingToDraw, literal
 
@@ -70,6 +70,7 @@ FIGURES: dict[str, tuple[str, Callable[[pd.DataFrame], Figure]]] = {
     "tdi-rotation": ("shift", outliers.rotation),
     "tdi-corruptions": ("shift", outliers.corruptions),
     "wild": ("wild", graphs.wild),
+    "fronts": ("fronts", bits.fronts),
 }
 """For each figure, its table and what draws it."""
 

@@ -51,7 +51,7 @@ def _quick(device: str) -> list[Job]:
 
 
 def _full(device: str) -> list[Job]:
-    return [*_tables(), *_uniform_runs(), *_timings(device)]
+    return [*_tables(), *_shared_counts(), *_uniform_runs(), *_timings(device)]
 
 
 def _tables() -> list[Job]:
@@ -70,6 +70,12 @@ def _tables() -> list[Job]:
     jobs += [Density(name, "cross") for name in SETS]
     jobs += [kind("mnist", components=256, scheme="LogSumExp") for kind in (Density, Forensics)]
     return jobs
+
+
+def _shared_counts() -> list[Job]:
+    """Our best recipe, whose settings were chosen on validation images."""
+    best = Density("mnist", components=128, recipe="em-shared", lr=0.8, smoothing=2.0, max_epochs=12)
+    return [best, replace(best, dataset="fashion-mnist", smoothing=1.2)]
 
 
 def _uniform_runs() -> list[Job]:
