@@ -52,6 +52,8 @@ from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.narrowest import Narrowest
 from pcnum.referee.probe import Examination
+from pcnum.referee.tracing.report import Culprit, Trace
+from pcnum.referee.tracing.trace import trace
 from pcnum.reference.certified import Enclosure
 from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
@@ -68,6 +70,7 @@ __all__ = [
     "Choice",
     "Circuit",
     "Columns",
+    "Culprit",
     "DTYPES",
     "Data",
     "DataWarning",
@@ -100,6 +103,7 @@ __all__ = [
     "Scheme",
     "Sharing",
     "Smoothing",
+    "Trace",
     "Tree",
     "audit",
     "bits_per_dimension",
@@ -142,6 +146,7 @@ __all__ = [
     "sample",
     "table_tree",
     "taylor_posterior",
+    "trace",
     "write_results",
 ]
 

@@ -18,6 +18,8 @@ UPWARDS = {
     ("circuit/circuit.py", "pcnum.api.functions"),  # forward
     ("circuit/circuit.py", "pcnum.arithmetic.schemes"),  # and its annotation
     ("circuit/circuit.py", "pcnum.io.circuits"),  # save and load
+    ("referee/narrowest.py", "pcnum.plots.bits"),  # the results' own plots
+    ("referee/tracing/report.py", "pcnum.plots.trace"),
 }
 
 

@@ -108,7 +108,7 @@ class Rounding(TorchDispatchMode):
             raise ValueError(f"{dtype} cannot hold the numbers of {self.format}; run the code on float64 tensors")
         widened = map_tensors(lambda t: self.round(t.double()) if t.is_floating_point() else t, (arguments, options))
         results = self.compute(operator, *widened)
-        for given, changed in zip(_written(operator, arguments, options), _written(operator, *widened), strict=True):
+        for given, changed in zip(written_by(operator, arguments, options), written_by(operator, *widened), strict=True):
             if given.shape != changed.shape:
                 given.resize_(changed.shape)
             given.copy_(self.round(changed) if changed.is_floating_point() else changed)
@@ -232,7 +232,7 @@ def _result_dtype(tensors: list[Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, [t.dtype for t in tensors if t.ndim] or [t.dtype for t in tensors])
 
 
-def _written(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
+def written_by(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operator changes in place."""
     given = dict(zip((argument.name for argument in operator._schema.arguments), arguments, strict=False)) | options
     names = [

@@ -1,0 +1,114 @@
+"""`trace`: run any torch code with a float64 shadow, and name the line that loses the digits."""
+
+import linecache
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from pcnum.referee.tracing.blame import Blame
+from pcnum.referee.tracing.report import Culprit, Trace
+from pcnum.referee.tracing.sources import Line, Sources
+from pcnum.referee.tracing.tracer import Tracer, is_plain
+
+_COLUMNS = (
+    "file line function backward module operation call dtype values is_log local_error error underflowed overflowed "
+    "became_nan cancelled_bits narrowed clamped effect"
+).split()
+_LINE_COLUMNS = "file line function backward module source symptoms effect".split()
+
+
+def trace(
+    function: Callable[..., Any], /, *arguments: Any, backward: bool = False, every_line: bool = False, **keywords: Any
+) -> Trace:
+    """Run a function once, with a float64 shadow beside every operation of torch, and blame lines by their effect.
+
+    Its results, its inputs and the random state are as without the trace. docs/trace.md describes the method.
+
+    Args:
+        function: Any torch code, such as a module. It should return the tensors that you care about.
+        arguments, keywords: What to call it with.
+        backward: Also trace the gradient of the results' sum in all that requires one. No `grad` is touched.
+        every_line: Find the effect of lines without a symptom even in a large run, which takes longer.
+    Returns:
+        A `Trace`, whose `culprit` is None if nothing but ordinary rounding happened.
+    Example:
+        >>> def mine(logs):
+        ...     shifted = (logs - logs.max()).exp()
+        ...     return torch.log(shifted.sum(1) + 1e-10) + logs.max()
+        >>> found = pcnum.trace(mine, torch.tensor([[-1.0, -2.0], [-50.0, -60.0]]))
+        >>> found.culprit.symptom, round(found.culprit.effect)
+        ('guard', 26)
+    """
+    if not callable(function):
+        raise ValueError(f"trace takes a function and then its arguments, as in trace(model, x), not {function!r:.80}")
+    tracer, gradients = Tracer(Sources(sys._getframe()), every_line), []
+    with tracer:
+        result = function(*arguments, **keywords)
+        tracer.notice_numpy()
+        results = _floats_in(result)
+        if backward:
+            gradients = _gradients(results)
+    if not results and tracer.last_export is not None and result is not None:
+        results = _floats_in(tracer.last_export)
+    with torch.no_grad():
+        blame = Blame(tracer, results, gradients)
+    lines = pd.DataFrame(
+        [
+            (*line, record.module, _source(line), ", ".join(record.signs), blame.effect(line))
+            for line, record in tracer.records.items()
+        ],
+        columns=_LINE_COLUMNS,
+    )
+    table = pd.DataFrame(tracer.rows, columns=_COLUMNS)
+    table["effect"] = [blame.effect(Line(*(row[name] for name in Line._fields))) for row in tracer.rows]
+    unseen = [f"{reason}, at {line}" for reason, line in tracer.unseen.items()]
+    if len(table) and (table["dtype"] == "float64").all():
+        unseen.append("the rounding of this code, which is all in float64; its guards, underflow and NaNs are seen")
+    error = blame.error.nats if results else math.nan
+    lines = lines.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
+    return Trace(result, error, _culprit(blame), lines, table, unseen)
+
+
+def _source(line: Line) -> str:
+    return linecache.getline(line.file, line.line).strip()
+
+
+def _culprit(blame: Blame) -> Culprit | None:
+    found = blame.culprit()
+    if found is None:
+        return None
+    line, symptom, effect = found
+    record = blame.tracer.records[line]
+    own = (row for row in blame.tracer.rows if (row["file"], row["line"]) == line[:2])
+    operation = record.signs.get(symptom) or max(own, key=lambda row: row["local_error"])["operation"]
+    return Culprit(line.file, line.line, _source(line), record.module, operation, symptom, effect, line.backward)
+
+
+def _floats_in(result: Any) -> list[Tensor]:
+    parts = tree_leaves(vars(result) if is_dataclass(result) else result)
+    return [part for part in parts if isinstance(part, Tensor) and part.is_floating_point() and is_plain(part)]
+
+
+def _gradients(results: list[Tensor]) -> list[Tensor]:
+    roots = [result for result in results if result.grad_fn is not None]
+    if not roots:
+        raise ValueError("backward=True needs a result that requires a gradient, and the function returned none")
+    seen: set[Any] = set()
+    todo: list[Any] = [root.grad_fn for root in roots]
+    leaves = []
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            todo += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+    upstream = [torch.ones_like(root) for root in roots]
+    return _floats_in(torch.autograd.grad(roots, leaves, upstream, retain_graph=True, allow_unused=True))

@@ -1,0 +1,281 @@
+"""The dispatch mode that computes every operation in the real run and in its worlds."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pcnum.arithmetic.emulation import map_tensors, only_moves, operator_name, tensors_in, written_by
+from pcnum.arithmetic.precision import dtype_name
+from pcnum.referee.tracing import symptoms
+from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Shadows, World, widen
+from pcnum.referee.tracing.sources import Line, Sources
+
+aten = torch.ops.aten
+MOST_SUSPECTS = 32
+_SMALL, _MOST_EVALUATIONS = 2**15, 10_000  # past either, only lines with a symptom keep their worlds
+_CANCELS = 8  # bits
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass
+class Record:
+    """What a line did. `signs` are its symptoms. `first` and `last` are the steps at which it had one."""
+
+    module: str
+    signs: dict[str, str] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    first: int = 0
+    last: int = 0
+    lifted: float = 0.0
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, sources: Sources, every_line: bool) -> None:
+        super().__init__()
+        self.sources, self.shadows = sources, Shadows()
+        self.rows: list[dict[str, Any]] = []
+        self.records: dict[Line, Record] = {}
+        self.calls: Counter[tuple[Line, str]] = Counter()
+        self.unseen: dict[str, Line] = {}
+        self.suspects: set[World] = {UNGUARDED}
+        self.guards: set[World] = {UNGUARDED}
+        self.follows_all, self.evaluations_left = True, math.inf if every_line else _MOST_EVALUATIONS
+        self.detached: tuple[Tensor, Line] | None = None
+        self.last_export: Tensor | None = None
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        self.notice_numpy()
+        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # without autograd, nothing has taken it apart
+                return operator._op_dk(_COMPOSITE, *args, **options)
+        if operator is aten.detach.default and is_plain(args[0]) and args[0].untyped_storage().resizable():
+            self.detached = args[0], self.sources.here()[0]
+        if operator.is_view or torch.Tag.inplace_view in operator.tags:
+            if operator is aten.view.dtype and self.shadows.of(args[0]):
+                self.unseen.setdefault("the bits of a number are read as another dtype", self.sources.here()[0])
+            elif torch.is_grad_enabled():
+                self.sources.here()
+            return operator(*args, **options)
+        return Step(self, operator, args, options).run()
+
+    def notice_numpy(self) -> None:
+        """`numpy()` detaches a tensor and then fixes its storage's size. NumPy may write there, so its worlds end."""
+        if self.detached and not self.detached[0].untyped_storage().resizable():
+            self.last_export = self.detached[0]
+            self.unseen.setdefault("a tensor goes to NumPy, or to a kernel that works on arrays", self.detached[1])
+        self.detached = None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    is_ours = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    return is_ours and not (tensor.is_complex() or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+class Step:
+    """One operation."""
+
+    def __init__(self, tracer: Tracer, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.tracer, self.operator, self.arguments, self.options = tracer, operator, arguments, options
+        self.name, self.inputs = operator_name(operator), tensors_in((arguments, options))
+        self.written = written_by(operator, arguments, options) if operator._schema.is_mutable else []
+        self.line, self.module = tracer.sources.here()
+        self.vanishes = False
+
+    def run(self) -> Any:
+        tracer = self.tracer
+        self.before = {id(tensor): tensor.clone() for tensor in self.written}
+        result = self.operator(*self.arguments, **self.options)
+        self.outputs = self.written or tensors_in(result)
+        if not all(map(is_plain, self.inputs + self.outputs)):
+            self._give_up("an operation has sparse, complex or subclassed tensors")
+            return result
+        for tensor in self.inputs:
+            if not tensor.untyped_storage().resizable():
+                tracer.shadows.forget(tensor)
+        self.shadows = {id(tensor): found for tensor in self.inputs if (found := tracer.shadows.of(tensor))}
+        self.has_worlds = any(shadow.buffers for shadow in self.shadows.values())
+        if self.name == "_local_scalar_dense" and self.inputs[0].is_floating_point():
+            tracer.last_export = self.inputs[0]
+            tracer.unseen.setdefault("a value leaves torch as a Python number", self.line)
+        elif self.operator.namespace != "aten":
+            self._give_up(f"{self.operator} is a custom kernel" if self.outputs else "")
+        elif self.name.endswith("_like") or self.name.startswith(("new_", "empty")) or self.name == "_unsafe_view":
+            pass
+        elif torch.Tag.nondeterministic_seeded in self.operator.tags:
+            self._give_up(f"{self.name} may draw random numbers, so it runs only once" if self.has_worlds else "")
+        elif self.inputs and self.outputs and all(output.numel() for output in self.outputs):
+            try:
+                self._follow()
+            except (RuntimeError, IndexError) as error:
+                self._give_up(f"{self.name} does not run alike in float64 ({str(error).splitlines()[0]:.80})")
+        return result
+
+    def _give_up(self, reason: str) -> None:
+        for tensor in filter(is_plain, self.written):
+            if self.tracer.shadows.of(tensor):
+                self.tracer.shadows.write(tensor, {})
+        if reason:
+            self.tracer.unseen.setdefault(reason, self.line)
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        return self.before.get(id(tensor), tensor)
+
+    def _in_world(self, world: World) -> Callable[[Tensor], Tensor]:
+        def read(tensor: Tensor) -> Tensor:
+            shadow = self.shadows.get(id(tensor))
+            found = shadow.read(tensor, world) if shadow else None
+            return self._real(tensor) if found is None else found
+
+        return read
+
+    def _evaluate(self, read: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """The outputs in float64, from the inputs that `read` gives. Nothing is written to those."""
+
+        def take(tensor: Tensor) -> Tensor:
+            is_written = id(tensor) in self.before or "batch_norm" in self.name  # whose schema does not say so
+            return widen(read(tensor)).clone() if is_written else widen(read(tensor))
+
+        def wider(given: Any) -> Any:
+            return torch.float64 if isinstance(given, torch.dtype) and given.is_floating_point else given
+
+        arguments = tuple(wider(map_tensors(take, given)) for given in self.arguments)
+        options = {key: wider(map_tensors(take, given)) for key, given in self.options.items()}
+        result = self.operator(*arguments, **options)
+        outputs = written_by(self.operator, arguments, options) if self.written else tensors_in(result)
+        if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
+            raise RuntimeError("its result has another shape")
+        if self.vanishes:
+            given = map_tensors(read, self.arguments) if self.written else arguments
+            outputs[0] = symptoms.keep_positive(self.name, given, outputs[0])
+        return outputs
+
+    def _follow(self) -> None:
+        tracer, real = self.tracer, self.outputs[0]
+        floats = [tensor for tensor in self.inputs if tensor.is_floating_point()]
+        self.narrows = self.name in ("_to_copy", "copy") and real.is_floating_point() and bool(floats)
+        self.narrows = self.narrows and torch.finfo(real.dtype).eps > torch.finfo(floats[-1].dtype).eps
+        moves = only_moves(self.operator, self.arguments) or self.name == "_to_copy"
+        self.limit = None
+        if real.is_floating_point() and (self.name == "add" or self.name in symptoms.LIMITING):
+            self.limit = symptoms.find_limit(self.name, map_tensors(self._real, self.arguments), real)
+        computes = real.is_floating_point() and bool(not moves or self.narrows or self.limit)
+        logs = any(shadow.is_log for shadow in self.shadows.values()) and self.name not in symptoms.EXPONENTIALS
+        self.is_log = real.is_floating_point() and (logs or self.name in symptoms.LOGARITHMS)
+        self.spoiled = next((shadow.spoiled for shadow in self.shadows.values() if shadow.spoiled), None)
+        if computes:
+            self.low, self.high = (bound.item() for bound in (real if real.itemsize > 1 else real.float()).aminmax())
+            self.vanishes = self.name in symptoms.VANISHING and self.low == 0
+        is_exact = real.dtype == torch.float64 and not self.vanishes and not self.limit
+        worlds: dict[World, list[Tensor]] = {}
+        if self.has_worlds or (computes and not is_exact):
+            worlds = {world: self._evaluate(self._in_world(world)) for world in self._worlds()}
+        if computes:
+            self._examine(worlds, is_exact)
+        for place, output in enumerate(self.outputs):
+            own = {world: values[place] for world, values in worlds.items()}
+            if not output.is_floating_point():  # decisions are mostly the same everywhere
+                own = {w: value for w, value in own.items() if w == SHADOW or not value.equal(own[SHADOW])}
+                own = {} if len(own) == 1 and own[SHADOW].equal(output) else own
+            if own or self.is_log or self.spoiled or self.written:
+                shadow = tracer.shadows.write(output, own)
+                shadow.is_log, shadow.spoiled = self.is_log, self.spoiled
+
+    def _worlds(self) -> list[World]:
+        tracer = self.tracer
+        worlds = dict.fromkeys([SHADOW, *(world for shadow in self.shadows.values() for world in shadow.buffers)])
+        tracer.evaluations_left -= len(worlds)
+        if tracer.evaluations_left < 0 or (tracer.evaluations_left < math.inf and self.outputs[0].numel() > _SMALL):
+            tracer.follows_all = False
+        return [world for world in worlds if tracer.follows_all or world == SHADOW or world in tracer.suspects]
+
+    def _examine(self, worlds: dict[World, list[Tensor]], is_exact: bool) -> None:
+        """Write the operation's row, and give its line's world what it did."""
+        tracer, real, line = self.tracer, self.outputs[0], self.line
+        tracer.calls[line, self.name] += 1
+        row: dict[str, Any] = {**line._asdict(), "module": self.module, "operation": self.name}
+        row |= {"call": tracer.calls[line, self.name], "dtype": dtype_name(real.dtype), "values": real.numel()}
+        row |= {"is_log": self.is_log, "local_error": 0.0, "error": 0.0, "underflowed": 0, "overflowed": 0}
+        row |= {"became_nan": self._new_nans(), "cancelled_bits": 0.0, "narrowed": self.narrows}
+        row["clamped"] = self.limit.count if self.limit else 0
+        wide = exact = real.double()
+        if worlds:
+            shadow = worlds[SHADOW][0]
+            if not is_exact:
+                exact = self._evaluate(self._real)[0] if self.has_worlds else shadow
+                row["local_error"] = symptoms.error_of(wide, exact, self.is_log)
+                low = self.low if not self.is_log else math.inf  # a logarithm near 0 has lost nothing
+                row["underflowed"], row["overflowed"] = symptoms.out_of_range(wide, exact, real.dtype, low, self.high)
+                if self.is_log and not -math.inf < self.low:
+                    row["overflowed"] = int((wide.isinf() & exact.isfinite()).count_nonzero())
+                row["cancelled_bits"] = self._cancelled(shadow)
+            row["error"] = row["local_error"] if exact is shadow else symptoms.error_of(wide, shadow, self.is_log)
+        tracer.rows.append(row)
+        signs = self._note(row)
+        if not worlds:
+            return
+        if self.limit and "guard" in signs and line in tracer.suspects:
+            tracer.guards.add(line)
+            for world in (line, UNGUARDED):
+                given = widen(self._in_world(world)(self.arguments[self.limit.place]))
+                limited = worlds.get(world, worlds[SHADOW])
+                worlds[world] = [self.limit.lift(given, limited[0]), *limited[1:]]
+        elif tracer.follows_all or (signs and line in tracer.suspects):
+            start = worlds.get(line) or [output.clone() for output in worlds[SHADOW]]
+            if "cancellation" in signs:  # its fault is to take operands that have been rounded
+                start = self._evaluate(lambda tensor: self._in_world(line)(tensor).to(tensor.dtype))
+            if row["local_error"]:
+                scale = start[0] / exact  # far from 1, the real operation says nothing about this world's
+                start = [torch.where((scale - 1).abs_() < 0.5, wide * scale, start[0]), *start[1:]]
+            worlds[line] = start
+
+    def _new_nans(self) -> int:
+        """Also notes which line a NaN or +inf goes back to."""
+        if self.high < math.inf:
+            self.spoiled = None
+            return 0
+        is_bad = torch.isnan if math.isnan(self.high) else torch.isinf
+        given = [tensor for tensor in self.inputs if tensor.is_floating_point() and is_bad(self._real(tensor)).any()]
+        earlier = [self.shadows[id(tensor)].spoiled for tensor in given if id(tensor) in self.shadows]
+        self.spoiled = next(filter(None, earlier), self.line)
+        if self.spoiled is self.line:
+            sign = "given" if given and math.isnan(self.high) else "NaN" if math.isnan(self.high) else "infinity"
+            self.tracer.records.setdefault(self.line, Record(self.module)).signs.setdefault(sign, self.name)
+        return 0 if given else int(self.outputs[0].isnan().count_nonzero())
+
+    def _cancelled(self, shadow: Tensor) -> float:
+        if self.name in symptoms.ADDING:
+            first = self.arguments[0]
+            return symptoms.cancelled_bits(self._real(first) if isinstance(first, Tensor) else first, shadow)
+        if self.name in symptoms.SUMMING and any(tensor.numel() and tensor.amin() < 0 for tensor in self.inputs):
+            if len(self.inputs) > 1 or self.inputs[0].amax() > 0:
+                return symptoms.cancelled_bits(self._evaluate(lambda tensor: self._real(tensor).abs())[0], shadow)
+        return 0.0
+
+    def _note(self, row: dict[str, Any]) -> list[str]:
+        tracer, dtype = self.tracer, self.outputs[0].dtype
+        found = {
+            "guard": self.limit and (self.limit.raises or self.limit.lowers),
+            "overflow": row["overflowed"],
+            "underflow": row["underflowed"],
+            "narrow": row["local_error"] and (self.narrows or dtype.itemsize < 4),
+            "cancellation": row["cancelled_bits"] >= _CANCELS,
+        }
+        signs = [sign for sign, is_there in found.items() if is_there]
+        record = tracer.records.setdefault(self.line, Record(self.module))
+        record.dtypes.add(dtype)
+        record.signs = {sign: self.name for sign in signs} | record.signs
+        if signs:
+            record.first, record.last = record.first or len(tracer.rows), len(tracer.rows)
+            record.lifted = max(record.lifted, self.limit.most if self.limit and found["guard"] else 0)
+            if len(tracer.suspects) <= MOST_SUSPECTS or tracer.follows_all:
+                tracer.suspects.add(self.line)
+            elif self.line not in tracer.suspects:
+                tracer.unseen.setdefault(f"over {MOST_SUSPECTS} lines have symptoms; pass every_line=True", self.line)
+        return signs
