@@ -108,7 +108,9 @@ class Rounding(TorchDispatchMode):
             raise ValueError(f"{dtype} cannot hold the numbers of {self.format}; run the code on float64 tensors")
         widened = map_tensors(lambda t: self.round(t.double()) if t.is_floating_point() else t, (arguments, options))
         results = self.compute(operator, *widened)
-        for given, changed in zip(written_by(operator, arguments, options), written_by(operator, *widened), strict=True):
+        for given, changed in zip(
+            written_by(operator, arguments, options), written_by(operator, *widened), strict=True
+        ):
             if given.shape != changed.shape:
                 given.resize_(changed.shape)
             given.copy_(self.round(changed) if changed.is_floating_point() else changed)

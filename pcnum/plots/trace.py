@@ -1,7 +1,7 @@
 """The error along a traced computation."""
 
 import math
-import os
+from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -36,7 +36,7 @@ def along(found: Trace) -> Figure:
         own = (table["file"] == culprit.file) & (table["line"] == culprit.line)
         own &= (table["operation"] == culprit.operation) & (table["backward"] == culprit.backward)
         panel.vlines(steps[own], 0, 1, transform=top, zorder=0, **_CULPRIT)  # type: ignore[arg-type]
-        name = f"{os.path.basename(culprit.file)}:{culprit.line}, {culprit.operation}: {culprit.effect:.3g} nats"
+        name = f"{Path(culprit.file).name}:{culprit.line}, {culprit.operation}: {culprit.effect:.3g} nats"
         entries[literal(name)] = _CULPRIT
     if finite.notna().any(axis=None):
         panel.set_yscale("log")

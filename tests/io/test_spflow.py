@@ -94,3 +94,11 @@ def test_anything_else_is_refused_by_name(sp):
     ]:
         with pytest.raises(ValueError, match=message):
             pcnum.from_spflow(model)
+
+
+def test_the_trace_finds_the_first_nan_of_a_column_that_is_always_one(sp):
+    x = (torch.rand(200, 2) < torch.tensor([0.3, 1.0])).float()
+    model = sp.learn_spn(x, leaves(sp, "Bernoulli", range(2), 1, 1), min_instances_slice=1000)
+    found = pcnum.trace(model.log_likelihood, x)
+    assert found.result.isnan().all() and found.culprit.file.endswith("leaf.py")
+    assert (found.culprit.symptom, found.culprit.source) == ("NaN", "log_prob = dist.log_prob(data_q)")

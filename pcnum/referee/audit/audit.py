@@ -1,6 +1,7 @@
 """`audit`: hold anyone's implementation against the reference."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pcnum.arithmetic.precision import as_dtype, is_narrow, unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MAX_SEED, whole_number
+from pcnum.referee.audit.candidate import as_function
 from pcnum.referee.audit.grades import Case, Grade
 from pcnum.referee.audit.gradient import check_gradient, check_parameters
 from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE
@@ -19,16 +21,19 @@ from pcnum.referee.audit.report import Report, Worst
 from pcnum.referee.audit.results import Results
 from pcnum.referee.probe import listed
 
+_TRACED = 8  # of the user's inputs, beside the worst
+
 
 def audit(
     candidate: Callable[..., Any],
-    circuit: Circuit,
+    circuit: Circuit | None,
     x: Any,
     *,
     dtypes: Iterable[torch.dtype] = (torch.float32, torch.float64),
     observed: Any = None,
     seed: int = 0,
     parameters: Tensor | Iterable[Tensor] | None = None,
+    categories: int | Sequence[int] | None = None,
 ) -> Report:
     """Tell rounding from a bug in another implementation of a circuit.
 
@@ -36,8 +41,8 @@ def audit(
 
     Args:
         candidate: A function `(x, dtype)` that returns log-likelihoods in nats, as [batch] or [batch, heads]. It gets
-            NumPy arrays if `x` is one, and otherwise CPU tensors.
-        circuit: The circuit that the candidate should compute.
+            NumPy arrays if `x` is one, and otherwise CPU tensors. Or a module that takes `x`, and is copied to each dtype.
+        circuit: The circuit that the candidate should compute, or None to check only what needs no second copy.
         x: Inputs that the candidate has to cope with: an array, a tensor, a data frame or a file.
         dtypes: The dtypes to ask the candidate for. One of them must be float32 or float64.
         observed: A mask that is False for marginalised variables. With it, or with missing cells in `x`, the call is
@@ -45,6 +50,7 @@ def audit(
         seed: The seed of the inputs that the audit adds.
         parameters: float64 tensors that the candidate reads, in which its gradient is checked too. They are moved a
             little and restored exactly, and their `grad` is not touched.
+        categories: Without a circuit, how many values each variable takes: one number, or one for each, with 0 for reals.
     Returns:
         A `Report`, whose `outcome` is "passed", "failed" or "inconclusive".
     Example:
@@ -54,18 +60,22 @@ def audit(
         >>> pcnum.audit(mine, circuit, [[0], [1]]).outcome
         'failed'
     """
-    from pcnum.referee.audit.checks import run_checks  # which imports SciPy
+    from pcnum.referee.audit.alone import audit_alone  # these import SciPy
+    from pcnum.referee.audit.checks import run_checks
 
-    if not callable(candidate):
-        raise ValueError(f"the candidate must be a function (x, dtype) -> log-likelihoods, not {candidate!r}")
-    evidence, seed = Evidence(circuit, x, observed), whole_number("seed", seed, 0, MAX_SEED)
-    evidence.require_inputs()
+    candidate, seed = as_function(candidate), whole_number("seed", seed, 0, MAX_SEED)
     formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
     if is_narrow(formats[0]):
         raise ValueError(
             "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
         )
     tensors = None if parameters is None else check_parameters(parameters)
+    if circuit is None:
+        return audit_alone(candidate, x, observed, categories, formats, tensors, seed)
+    if categories is not None:
+        raise ValueError("categories is for an audit without a circuit; this circuit has its own")
+    evidence = Evidence(circuit, x, observed)
+    evidence.require_inputs()
     circuit.check_parameters()
     with torch.no_grad():
         results = Results(candidate, circuit, evidence, formats, seed, tensors=not isinstance(x, np.ndarray))
@@ -76,7 +86,14 @@ def audit(
         "probability 0 on both sides": int(results.impossible().sum()),
         "a large error that a bound could explain": int(np.any([case.unclear() for case in cases], axis=0).sum()),
     }
-    return Report(checks, _worst(cases), errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
+    worst, row = _worst(cases)
+    report = Report(checks, worst, errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
+    if report.passed:
+        return report
+    rows = np.unique([row, *results.inputs.rows_of(GIVEN)[:_TRACED]])
+    if [finding.check for finding in report.findings] == ["gradient"]:
+        return replace(report, culprit=results.culprit(rows, torch.float64, backward=True))
+    return replace(report, culprit=results.culprit(rows, as_dtype(worst.dtype)))
 
 
 def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
@@ -98,8 +115,8 @@ def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
     )
 
 
-def _worst(cases: list[Case]) -> Worst:
-    """The worst input of the gravest kind, in the widest dtype that has one. After a pass, in the narrowest."""
+def _worst(cases: list[Case]) -> tuple[Worst, int]:
+    """The worst input of the gravest kind and its row, in the widest dtype that has one. After a pass, in the narrowest."""
     choices = [(case, case.graded(Grade.WRONG)) for case in cases]
     choices += [(case, case.failed) for case in cases]
     choices += [(case, case.doubtful) for case in cases]
@@ -107,7 +124,7 @@ def _worst(cases: list[Case]) -> Worst:
     case, among = next((choice for choice in choices if choice[1].any()), choices[-1])
     row, head = place = case.worst(among)
     judged = case.results.judged
-    return Worst(
+    worst = Worst(
         row=int(case.results.rows[row]) if judged.kind[row] == GIVEN else None,
         x=judged.x[row].copy(),
         observed=judged.observed[row].copy(),
@@ -117,6 +134,7 @@ def _worst(cases: list[Case]) -> Worst:
         truth=float(case.truth[place]),
         description=case.describe(place),
     )
+    return worst, int(case.results.rows[row])
 
 
 def _errors(case: Case) -> pd.DataFrame:

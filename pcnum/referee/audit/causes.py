@@ -9,6 +9,13 @@ import torch
 from pcnum.arithmetic.precision import DTYPES, FORMATS, dtype_name
 from pcnum.referee.audit.grades import Case
 
+RANDOM = "Something is random, or kept between calls: is dropout still on?"
+LEAK = "Inputs leak into each other: a maximum, a mean or a reshape runs over the batch axis."
+WEIGHTS_CURE = (
+    "Normalised weights that are kept in float32 would do this, and so would a tiny epsilon or one step in float32. "
+    "To tell them apart, convert the weights to the dtype that is asked for, and normalise them after that."
+)
+
 
 def floor_cause(level: float) -> str:
     return f"A clamp, an epsilon inside a logarithm, or a finite stand-in for -inf. {known_level(level)}".strip()

@@ -9,22 +9,16 @@ import torch
 from scipy.special import logsumexp
 
 from pcnum.arithmetic.precision import unit_roundoff
-from pcnum.referee.audit.causes import floor_cause, known_level, wrong_cause
+from pcnum.referee.audit.candidate import CandidateError
+from pcnum.referee.audit.causes import LEAK, RANDOM, WEIGHTS_CURE, floor_cause, known_level, wrong_cause
 from pcnum.referee.audit.grades import OUT_OF_RANGE, Case, Grade
 from pcnum.referee.audit.inputs import GIVEN, MAX_STATES, STATE
 from pcnum.referee.audit.report import Finding
-from pcnum.referee.audit.results import CandidateError, Results
+from pcnum.referee.audit.results import Results
 from pcnum.referee.audit.tolerance import LARGE
 
 _ALONE = 4  # so many of the first and of the last inputs are also run alone
 _FAR = 20  # nats
-
-_RANDOM = "Something is random, or kept between calls: is dropout still on?"
-_LEAK = "Inputs leak into each other: a maximum, a mean or a reshape runs over the batch axis."
-_WEIGHTS_CURE = (
-    "Normalised weights that are kept in float32 would do this, and so would a tiny epsilon or one step in float32. "
-    "To tell them apart, convert the weights to the dtype that is asked for, and normalise them after that."
-)
 
 
 def run_checks(results: Results, cases: list[Case]) -> list[Finding]:
@@ -65,9 +59,9 @@ def _batch(cases: list[Case]) -> Finding:
                 value, again = (results.call(results.rows[rows], case.dtype) for _ in range(2))
             except CandidateError as error:
                 return Finding("batch", False, f"In another batch, {error}.", "It takes only some sizes of batch.")
-            if found := _change(case, rows, value, again, "in the same call again", _RANDOM):
+            if found := _change(case, rows, value, again, "in the same call again", RANDOM):
                 return found
-            if found := _change(case, rows, case.value[rows], value, how, _LEAK):
+            if found := _change(case, rows, case.value[rows], value, how, LEAK):
                 return found
     return Finding("batch", True, "An input gets the same result alone, reversed, among others and twice.")
 
@@ -161,7 +155,7 @@ def _range_cure(case: Case) -> str:
 def _precision(cases: list[Case]) -> Finding:
     if hit := _find(cases, lambda case: case.graded(Grade.WEIGHTS)):
         evidence = f"It is right only to about float32 on {hit.evidence}"
-        return Finding("precision", False, evidence, _WEIGHTS_CURE, inconclusive=True)
+        return Finding("precision", False, evidence, WEIGHTS_CURE, inconclusive=True)
     if len(cases) < 2:
         return Finding("precision", None, "It takes two dtypes to see whether the error shrinks.")
     wide, narrow = cases[:2]
@@ -229,6 +223,6 @@ def _mass(cases: list[Case]) -> Finding:
     if abs(total) <= allowed:
         return Finding("mass", True, evidence)
     if case.graded(Grade.WEIGHTS).any() and abs(total) <= allowed + case.weights_tolerance.max():
-        return Finding("mass", False, evidence, _WEIGHTS_CURE, inconclusive=True)
+        return Finding("mass", False, evidence, WEIGHTS_CURE, inconclusive=True)
     cause = "It creates probability mass." if total > 0 else "It loses probability mass, or is not defined everywhere."
     return Finding("mass", False, evidence, cause, general=True)

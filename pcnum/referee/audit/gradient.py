@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
+from pcnum.referee.audit.candidate import Calls, CandidateError
 from pcnum.referee.audit.inputs import DRAW, GIVEN, MASKED
 from pcnum.referee.audit.report import Finding
-from pcnum.referee.audit.results import CandidateError, Results
 
 _EACH_KIND = 8  # of the user's inputs, of draws and of masked inputs
 _MOST_GROUPS = 16  # of tensors that are moved together
@@ -45,7 +45,7 @@ def check_parameters(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
-def check_gradient(results: Results, parameters: list[Tensor] | None, seed: int) -> Finding:
+def check_gradient(results: Calls, parameters: list[Tensor] | None, seed: int) -> Finding:
     if parameters is None:
         return Finding("gradient", None, "Pass `parameters` to have it checked.")
     possible = np.isfinite(results.screen).any(1)
@@ -64,7 +64,7 @@ def check_gradient(results: Results, parameters: list[Tensor] | None, seed: int)
 class Objective:
     """A sum of the candidate's finite results on some rows. Each has a random weight, so that errors do not cancel."""
 
-    def __init__(self, results: Results, rows: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, results: Calls, rows: np.ndarray, rng: np.random.Generator) -> None:
         self.results, self.rows, self.rng = results, rows, rng
         values = results.call(rows, torch.float64)
         self.counted = np.isfinite(values) & np.isfinite(results.screen[rows])

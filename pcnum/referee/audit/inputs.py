@@ -14,6 +14,7 @@ from pcnum.circuit.limits import MAX_REAL
 MAX_STATES = 2**16
 _MOST_WORK = 2**35  # states × weights
 _DRAWS, _MOST_NOISE, _MOST_RARE = 128, 256, 2048  # inputs
+_SUMMED = 16  # variables
 
 GIVEN, DRAW, STATE, HARD, MASKED = "given", "draw", "state", "hard input", "masked input"
 
@@ -46,7 +47,7 @@ class Inputs:
 
 def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     """The user's inputs, then the audit's own. Those have masks only if the user's have."""
-    rng, shape = np.random.default_rng(seed), evidence.x.shape[1:]
+    rng = np.random.default_rng(seed)
     draws = _draws(circuit, _DRAWS, rng)
     own = {DRAW: draws}
     own |= _tabulated(circuit, rng) if circuit.leaves.tabulated else _computed(circuit, evidence, rng)
@@ -54,15 +55,55 @@ def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
     if evidence.observed is not None:
         masks[MASKED] = _masks(circuit.variables, rng)
         own[MASKED] = draws[rng.integers(len(draws), size=len(masks[MASKED]))]
-    x = _like(np.concatenate(list(own.values())), evidence.x.dtype, circuit.leaves.sizes).reshape(-1, *shape)
-    observed = np.concatenate(list(masks.values())).reshape(-1, *shape)
-    given_mask = np.ones(evidence.x.shape, bool) if evidence.observed is None else evidence.observed
+    return _joined(evidence.x, evidence.observed, own, masks, circuit.leaves.sizes)
+
+
+def inputs_alone(x: np.ndarray, observed: np.ndarray | None, sizes: np.ndarray, seed: int) -> Inputs:
+    """The same without a circuit. A variable of the size 0 is real, or takes only the values that `x` has.
+
+    The masked inputs are one with nothing observed, and then groups: a variable is missing, and takes each value.
+    """
+    rng, flat = np.random.default_rng(seed), x.reshape(len(x), -1)
+    seen = np.ones(flat.shape, bool) if observed is None else observed.reshape(flat.shape)
+    filled = np.where(seen, flat, flat[seen.argmax(0), np.arange(len(sizes))] * seen.any(0))
+    filled = np.nan_to_num(filled)
+    rows = rng.permuted(filled[rng.integers(len(x), size=_DRAWS)], axis=0)
+    if sizes.all() and np.log2(sizes).sum() <= math.log2(MAX_STATES):
+        own = {STATE: _states(sizes)}
+    else:
+        noise = np.floor(rng.random(rows.shape) * sizes)
+        noise[:2] = 0 * sizes, sizes - 1
+        if x.dtype.kind == "f" and (is_real := (filled != filled.round()).any(0)).any():
+            far = np.resize([1, 4, 16], _DRAWS)[:, None] * filled.std(0)
+            rows = rows + is_real * far * rng.standard_normal(rows.shape)
+        own = {HARD: np.where(sizes > 0, noise, rows)}
+    masks = {kind: np.ones(made.shape, bool) for kind, made in own.items()}
+    if observed is not None:
+        made, kept = [filled[0]], [np.zeros(len(sizes), bool)]
+        for number, variable in enumerate(rng.permutation(np.flatnonzero(sizes))[:_SUMMED]):
+            is_it, mask = np.arange(len(sizes)) == variable, rng.random(len(sizes)) < (0.5 if number % 2 else 1)
+            made += [np.where(is_it, value, filled[number % len(x)]) for value in (0, *range(sizes[variable]))]
+            kept += [mask & ~is_it, *[mask | is_it] * sizes[variable]]
+        own[MASKED], masks[MASKED] = np.stack(made), np.stack(kept)
+    return _joined(x, observed, own, masks, sizes if x.dtype.kind == "f" else np.maximum(sizes, 1))
+
+
+def _joined(
+    given: np.ndarray,
+    mask: np.ndarray | None,
+    own: dict[str, np.ndarray],
+    masks: dict[str, np.ndarray],
+    sizes: np.ndarray,
+) -> Inputs:
+    x = _like(np.concatenate(list(own.values())), given.dtype, sizes).reshape(-1, *given.shape[1:])
+    observed = np.concatenate(list(masks.values())).reshape(x.shape)
+    mask = np.ones(given.shape, bool) if mask is None else mask
     # If one value, such as NaN, stands for every missing cell of the user's, it stands for the audit's too.
-    fillers = np.unique(evidence.x[~given_mask])
+    fillers = np.unique(given[~mask])
     if len(fillers) == 1:
         x[~observed] = fillers[0]
-    kind = np.repeat([GIVEN, *own], [len(evidence), *map(len, own.values())])
-    return Inputs(np.concatenate([evidence.x, x]), np.concatenate([given_mask, observed]), kind)
+    kind = np.repeat([GIVEN, *own], [len(given), *map(len, own.values())])
+    return Inputs(np.concatenate([given, x]), np.concatenate([mask, observed]), kind)
 
 
 def _like(x: np.ndarray, kind: np.dtype, sizes: np.ndarray) -> np.ndarray:

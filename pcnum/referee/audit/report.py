@@ -7,6 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from pcnum.referee.tracing.report import Culprit
+
 _MARKS = {"passed": "passed", "failed": "FAILED", "inconclusive": "INCONCLUSIVE", "not run": "not run"}
 _COLOURS = {"passed": "#007A5A", "failed": "#C23B00", "inconclusive": "#9A6700", "not run": "#777777"}
 
@@ -75,6 +77,8 @@ class Report:
         errors: A table of the results that the reference judged, with a grade for each.
         scope: Which inputs were tried, in words.
         unjudged: How many inputs have probability 0 on both sides, or a large error that may or may not be a fault.
+        culprit: The line that a trace blames, if a candidate in torch did not pass and one stands out.
+        has_circuit: False if the audit had none, and so knew no truth.
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
         >>> report = pcnum.audit(lambda x, dtype: np.log([0.25, 0.75])[x], circuit, np.array([[1]]))
@@ -87,6 +91,8 @@ class Report:
     errors: pd.DataFrame
     scope: str
     unjudged: int = field(default=0, kw_only=True)
+    culprit: Culprit | None = field(default=None, kw_only=True)
+    has_circuit: bool = field(default=True, kw_only=True)
 
     @property
     def findings(self) -> list[Finding]:
@@ -107,6 +113,8 @@ class Report:
     @property
     def verdict(self) -> str:
         """The outcome as a sentence."""
+        if self.passed and not self.has_circuit:
+            return "Passed all that could be checked without a circuit."
         if self.passed and any(check.caveat for check in self.checks):
             return "Passed: every error on your inputs is rounding. Harder inputs are at the end of its range."
         if self.passed:
@@ -130,6 +138,8 @@ class Report:
 
     def __repr__(self) -> str:
         lines = [self.verdict, *(textwrap.fill(f"{name}: {text}", 110) for name, text in self._summary()), ""]
+        if self.culprit:
+            lines += [f"The trace blames {self.culprit}", ""]
         width = 2 + max(len(_MARKS[check.outcome]) for check in self.checks)
         for check in self._ordered():
             start = f"{_MARKS[check.outcome]:<{width}}{check.check:<11}"
@@ -145,9 +155,10 @@ class Report:
             for check in self._ordered()
         )
         summary = "<br>".join(f"<b>{name}:</b> {escape(text)}" for name, text in self._summary())
+        culprit = f"<pre>The trace blames {escape(str(self.culprit))}</pre>" if self.culprit else ""
         return (
             f'<div class="tex2jax_ignore"><p style="color: {_COLOURS[self.outcome]}"><b>{escape(self.verdict)}</b></p>'
-            f"<p>{summary}</p><table>{rows}</table></div>"
+            f"<p>{summary}</p>{culprit}<table>{rows}</table></div>"
         )
 
     def _summary(self) -> list[tuple[str, str]]:

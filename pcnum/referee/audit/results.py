@@ -7,25 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from pcnum.arithmetic.precision import dtype_name, unit_roundoff
+from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
-from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.referee.audit import tolerance
+from pcnum.referee.audit.candidate import Calls
 from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE, audit_inputs
 from pcnum.reference.truth import true_log_likelihood
 
-_BATCH = 1024  # of the audit's own inputs in one call
 _FIRST, _EACH_WAY = 16, 2  # the reference judges the user's first inputs, and the worst in each way to be wrong
 
 
-class CandidateError(ValueError):
-    """The candidate raised an exception, or returned something else than log-likelihoods."""
-
-
-class Results:
-    """For all `inputs`: the candidate's `values` in each dtype, and pcnum's own float64 `screen`, each [inputs, heads].
+class Results(Calls):
+    """Here the `screen` is pcnum's own result in float64.
 
     The reference gives the `truth` for the `rows` among them, which are also kept as `judged`.
     """
@@ -39,49 +34,15 @@ class Results:
         seed: int,
         tensors: bool,
     ) -> None:
-        self.candidate, self.circuit, self.tensors = candidate, circuit, tensors
-        self.inputs, self.masked = audit_inputs(circuit, evidence, seed), evidence.observed is not None
-        self.crash: str | None = None
-        given = self.inputs.rows_of(GIVEN)
-        self.values = {dtype: self.call(given, dtype) for dtype in dtypes}
-        own = np.arange(len(given), len(self.inputs))
-        blocks = np.split(own, range(_BATCH, len(own), _BATCH))
-        try:
-            self.values = {
-                dtype: np.concatenate([first, *(self.call(block, dtype) for block in blocks)])
-                for dtype, first in self.values.items()
-            }
-        except CandidateError as error:
-            self.crash, self.inputs = f"On inputs that the audit made, {error}.", self.inputs.take(given)
+        self.circuit, inputs = circuit, audit_inputs(circuit, evidence, seed)
+        super().__init__(
+            candidate, inputs, dtypes, circuit.heads, masked=evidence.observed is not None, tensors=tensors
+        )
         screen = log_likelihood(circuit, self.inputs.x, dtype=torch.float64, observed=self.inputs.observed)
         self.screen = screen.view(len(self.inputs), -1).cpu().numpy()
         self.rows = self._doubtful()
         self.judged = self.inputs.take(self.rows)
         self.truth = true_log_likelihood(circuit, self.judged.x, self.judged.observed)
-
-    def call(self, rows: np.ndarray, dtype: torch.dtype) -> np.ndarray:
-        """The candidate's results, as float64 [rows, heads]."""
-        result = self.raw_call(rows, dtype)
-        try:
-            values = as_numpy(result, "the candidate's result").astype(np.float64)
-        except ValueError as error:
-            raise CandidateError(str(error)) from error
-        shape = [len(rows), self.circuit.heads]
-        if [side for side in values.shape if side != 1] != [side for side in shape if side != 1]:
-            raise CandidateError(
-                f"the candidate returned the shape {list(values.shape)} {_where(rows, dtype)}, not {shape}"
-            )
-        return values.reshape(shape)
-
-    def raw_call(self, rows: np.ndarray, dtype: torch.dtype) -> Any:
-        """Whatever the candidate returns. It gets copies, of the kind that the user gave."""
-        arrays = (self.inputs.x[rows], self.inputs.observed[rows])
-        x, observed = map(torch.from_numpy, arrays) if self.tensors else arrays
-        try:
-            return self.candidate(x, dtype, observed) if self.masked else self.candidate(x, dtype)
-        except Exception as error:
-            arguments = "x, dtype, observed" if self.masked else "x, dtype"
-            raise CandidateError(f"candidate({arguments}) raised {error!r} {_where(rows, dtype)}") from error
 
     def may_be_linear(self, dtype: torch.dtype) -> bool:
         """False once the candidate has returned less than any probability that the dtype holds."""
@@ -128,7 +89,3 @@ class Results:
             for sign in (1, -1):
                 scores += [among * sign * relative, np.where(among & (sign * large > 1), sign * large, 0)]
         return scores
-
-
-def _where(rows: np.ndarray, dtype: torch.dtype) -> str:
-    return f"on {len(rows):,} inputs in {dtype_name(dtype)}"

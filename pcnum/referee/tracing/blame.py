@@ -20,14 +20,14 @@ class Effect(NamedTuple):
     share: float = 0.0
 
 
-def _change(values: Tensor, truth: Tensor, scale: str, skip_nan: bool) -> Effect:
+def _change(values: Tensor, truth: Tensor, scale: str | float, skip_nan: bool) -> Effect:
     same = (values == truth) | (values.isnan() & (truth.isnan() | skip_nan))
     if scale == "ratio":
         gaps, sizes = (values / truth).log().abs(), 1 + truth.log().abs()
     else:
         gaps, sizes = (values - truth).abs(), 1 + truth.abs()
-    if scale == "largest":
-        gaps, sizes = gaps / (truth.nan_to_num(0, 0, 0).abs().max().item() or 1), torch.ones_like(truth)
+    if not isinstance(scale, str):
+        gaps, sizes = gaps / scale, torch.ones_like(truth)
     gaps = gaps.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
     return Effect(gaps.max().item(), (gaps / sizes.nan_to_num(1, 1)).max().item())
 
@@ -46,21 +46,24 @@ class Blame:
         self.tracer, self.error = tracer, Effect()
         self.effects: dict[World, Effect] = {}
         self.spoiled: Line | None = None
-        for number, result in enumerate(results + gradients):
-            if result.numel():
-                self._measure(result, is_gradient=number >= len(results))
+        sizes = [gradient.detach().nan_to_num(0, 0, 0).abs().max().item() for gradient in gradients if gradient.numel()]
+        for result in results:
+            self._measure(result)
+        for gradient in gradients:
+            self._measure(gradient, largest=max(sizes, default=0) or 1.0)
         self.unit = max((torch.finfo(result.dtype).eps / 2 for result in results), default=0.0)
         in_float32 = sum(torch.float32 in record.dtypes for record in tracer.records.values())
         if in_float32 >= 3:  # it is float32 code, whatever it returns
             self.unit = max(self.unit, 2.0**-24)
 
-    def _measure(self, result: Tensor, is_gradient: bool) -> None:
+    def _measure(self, result: Tensor, largest: float = 0) -> None:
+        """A gradient's error is taken relative to the `largest` entry of all gradients."""
         shadow = self.tracer.shadows.of(result)
-        if shadow is None:
+        if shadow is None or not result.numel():
             return
         real, truth = result.detach().double(), shadow.read(result, SHADOW)
         truth = real if truth is None else truth
-        scale = "largest" if is_gradient else _scale(truth, shadow.is_log)
+        scale = largest or _scale(truth, shadow.is_log)
         self.error = Effect(*map(max, self.error, _change(real, truth, scale, False)))
         if not (truth < math.inf).all() and not (real < math.inf).all():  # float64 does not cure it
             self.spoiled = self.spoiled or shadow.spoiled
@@ -69,6 +72,10 @@ class Blame:
                 # Where the result is NaN without a guard, the guard is needed.
                 change = _change(shadow.read(result, world), truth, scale, world in self.tracer.guards)  # type: ignore[arg-type]
                 self.effects[world] = Effect(*map(max, self.effects.get(world, Effect()), change))
+
+    @property
+    def is_far_off(self) -> bool:
+        return self.error.share > _WITHOUT * self.unit
 
     def effect(self, line: Line) -> float:
         """In nats, or NaN if the line was not followed."""

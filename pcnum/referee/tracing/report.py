@@ -1,10 +1,10 @@
 """A trace's result, for a terminal and for a notebook."""
 
 import math
-import os
 import textwrap
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -71,7 +71,7 @@ class Culprit:
         return CURES[self.symptom][1]
 
     def __str__(self) -> str:
-        place = f"{os.path.basename(self.file)}, line {self.line}" + (f", in {self.module}" if self.module else "")
+        place = f"{Path(self.file).name}, line {self.line}" + (f", in {self.module}" if self.module else "")
         size = f"It moves the result by {self.effect:.3g} nats." if self.effect < math.inf else "A result is lost."
         phase = " of its backward pass" if self.backward else ""
         said = f"At the operation `{self.operation}`{phase}, {CURES[self.symptom][0]}. {size} {self.cure}"
@@ -127,8 +127,12 @@ class Trace:
     def _ranking(self) -> pd.DataFrame:
         top = self.lines[self.lines["effect"].notna()].head(_SHOWN)
         marks = [" (backward)" if backward else "" for backward in top["backward"]]
-        places = [f"{os.path.basename(f)}:{n}{mark}" for f, n, mark in zip(top["file"], top["line"], marks, strict=True)]
-        shown = {"nats": [f"{effect:.2g}" for effect in top["effect"]], "line": places, "symptoms": list(top["symptoms"])}
+        places = [f"{Path(f).name}:{n}{mark}" for f, n, mark in zip(top["file"], top["line"], marks, strict=True)]
+        shown = {
+            "nats": [f"{effect:.2g}" for effect in top["effect"]],
+            "line": places,
+            "symptoms": list(top["symptoms"]),
+        }
         return pd.DataFrame(shown | {"source": [textwrap.shorten(text, 70) for text in top["source"]]})
 
     def _notes(self) -> list[str]:

@@ -17,20 +17,22 @@ World = Line | str
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return tensor.double() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 @dataclass
 class Shadow:
     """A world that is missing from `buffers` is like `SHADOW`, and if that is missing too, like the real run.
 
-    `spoiled` is the line that made the first NaN or +inf, if the tensor may hold one.
+    `spoiled` is the line that made the first NaN or +inf, if the tensor may hold one. `is_blank` is true from
+    `torch.empty` until an operation of torch writes to it.
     """
 
     dtype: torch.dtype
     size: int
     buffers: dict[World, Tensor] = field(default_factory=dict)
     is_log: bool = False
+    is_blank: bool = False
     spoiled: Line | None = None
 
     def read(self, tensor: Tensor, world: World) -> Tensor | None:

@@ -2,12 +2,13 @@
 
 import os
 import sys
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 
-_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_NOT_THE_USERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
 class Line(NamedTuple):
@@ -19,7 +20,7 @@ class Line(NamedTuple):
     backward: bool = False
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}" + (" (backward)" if self.backward else "")
+        return f"{Path(self.file).name}:{self.line}" + (" (backward)" if self.backward else "")
 
 
 class Sources:

@@ -82,8 +82,6 @@ class Limit(NamedTuple):
 
 def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor) -> Limit | None:
     """From the real values alone, so that `clamp`, `maximum`, `where` and `+ 1e-8` need no rule each."""
-    if name != "add" and name not in LIMITING:
-        return None
     places = {"where": (1, 2)}.get(name, (0, 1) if name in ("add", "maximum", "minimum", "fmax", "fmin") else (0,))
     for place, other in zip(places, places[::-1], strict=True):
         given, level = arguments[place], _constant(arguments[other]) if other != place else 0.0

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from pcnum.referee.tracing.blame import Blame
 from pcnum.referee.tracing.report import Culprit, Trace
 from pcnum.referee.tracing.sources import Line, Sources
-from pcnum.referee.tracing.tracer import Tracer, is_plain
+from pcnum.referee.tracing.tracer import BLANK, Tracer, is_plain
 
 _COLUMNS = (
     "file line function backward module operation call dtype values is_log local_error error underflowed overflowed "
@@ -68,12 +68,16 @@ def trace(
     )
     table = pd.DataFrame(tracer.rows, columns=_COLUMNS)
     table["effect"] = [blame.effect(Line(*(row[name] for name in Line._fields))) for row in tracer.rows]
+    culprit, error = _culprit(blame), blame.error.nats if results else math.nan
     unseen = [f"{reason}, at {line}" for reason, line in tracer.unseen.items()]
+    if any((shadow := tracer.shadows.of(tensor)) and shadow.is_blank for tensor in results):
+        unseen.append(BLANK)
     if len(table) and (table["dtype"] == "float64").all():
         unseen.append("the rounding of this code, which is all in float64; its guards, underflow and NaNs are seen")
-    error = blame.error.nats if results else math.nan
+    if culprit is None and blame.is_far_off:
+        unseen.append(f"the cause of an error of {error:.2g} nats, which no single line explains")
     lines = lines.sort_values("effect", ascending=False, kind="stable", ignore_index=True)
-    return Trace(result, error, _culprit(blame), lines, table, unseen)
+    return Trace(result, error, culprit, lines, table, unseen)
 
 
 def _source(line: Line) -> str:
@@ -87,8 +91,11 @@ def _culprit(blame: Blame) -> Culprit | None:
     line, symptom, effect = found
     record = blame.tracer.records[line]
     own = (row for row in blame.tracer.rows if (row["file"], row["line"]) == line[:2])
-    operation = record.signs.get(symptom) or max(own, key=lambda row: row["local_error"])["operation"]
-    return Culprit(line.file, line.line, _source(line), record.module, operation, symptom, effect, line.backward)
+    operation, module = record.signs.get(symptom) or (
+        max(own, key=lambda row: row["local_error"])["operation"],
+        record.module,
+    )
+    return Culprit(line.file, line.line, _source(line), module, operation, symptom, effect, line.backward)
 
 
 def _floats_in(result: Any) -> list[Tensor]:

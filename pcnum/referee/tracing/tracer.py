@@ -18,17 +18,22 @@ from pcnum.referee.tracing.sources import Line, Sources
 
 aten = torch.ops.aten
 MOST_SUSPECTS = 32
+BLANK = "what a compiled or custom kernel wrote into an empty tensor"
 _SMALL, _MOST_EVALUATIONS = 2**15, 10_000  # past either, only lines with a symptom keep their worlds
 _CANCELS = 8  # bits
+_FROM_ARRAYS = (aten.lift_fresh.default, aten.view.dtype)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass
 class Record:
-    """What a line did. `signs` are its symptoms. `first` and `last` are the steps at which it had one."""
+    """What a line did. `signs` has the operator and module that first showed each symptom.
+
+    `first` and `last` are the steps at which it had one.
+    """
 
     module: str
-    signs: dict[str, str] = field(default_factory=dict)
+    signs: dict[str, tuple[str, str]] = field(default_factory=dict)
     dtypes: set[torch.dtype] = field(default_factory=set)
     first: int = 0
     last: int = 0
@@ -55,19 +60,21 @@ class Tracer(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:  # without autograd, nothing has taken it apart
                 return operator._op_dk(_COMPOSITE, *args, **options)
-        if operator is aten.detach.default and is_plain(args[0]) and args[0].untyped_storage().resizable():
+        if operator is aten.detach.default and is_plain(args[0]) and not _is_shared(args[0]):
             self.detached = args[0], self.sources.here()[0]
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
             if operator is aten.view.dtype and self.shadows.of(args[0]):
                 self.unseen.setdefault("the bits of a number are read as another dtype", self.sources.here()[0])
+            elif operator in _FROM_ARRAYS and _is_shared(args[0]) and (args[1:] or args[0].is_floating_point()):
+                self.unseen.setdefault("how NumPy, or a kernel on arrays, made some values", self.sources.here()[0])
             elif torch.is_grad_enabled():
                 self.sources.here()
             return operator(*args, **options)
         return Step(self, operator, args, options).run()
 
     def notice_numpy(self) -> None:
-        """`numpy()` detaches a tensor and then fixes its storage's size. NumPy may write there, so its worlds end."""
-        if self.detached and not self.detached[0].untyped_storage().resizable():
+        """`numpy()` detaches a tensor before it shares it."""
+        if self.detached and _is_shared(self.detached[0]):
             self.last_export = self.detached[0]
             self.unseen.setdefault("a tensor goes to NumPy, or to a kernel that works on arrays", self.detached[1])
         self.detached = None
@@ -76,6 +83,11 @@ class Tracer(TorchDispatchMode):
 def is_plain(tensor: Tensor) -> bool:
     is_ours = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
     return is_ours and not (tensor.is_complex() or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    """With NumPy, which fixes a storage's size. NumPy may write there at any time, so such a tensor has no worlds."""
+    return not tensor.untyped_storage().resizable()
 
 
 class Step:
@@ -96,10 +108,14 @@ class Step:
         if not all(map(is_plain, self.inputs + self.outputs)):
             self._give_up("an operation has sparse, complex or subclassed tensors")
             return result
-        for tensor in self.inputs:
-            if not tensor.untyped_storage().resizable():
-                tracer.shadows.forget(tensor)
         self.shadows = {id(tensor): found for tensor in self.inputs if (found := tracer.shadows.of(tensor))}
+        for tensor in self.inputs:
+            if id(tensor) in self.shadows and _is_shared(tensor):
+                tracer.shadows.forget(tensor)
+                del self.shadows[id(tensor)]
+        for tensor in self.written:
+            if id(tensor) in self.shadows:
+                self.shadows[id(tensor)].is_blank = False
         self.has_worlds = any(shadow.buffers for shadow in self.shadows.values())
         if self.name == "_local_scalar_dense" and self.inputs[0].is_floating_point():
             tracer.last_export = self.inputs[0]
@@ -107,7 +123,8 @@ class Step:
         elif self.operator.namespace != "aten":
             self._give_up(f"{self.operator} is a custom kernel" if self.outputs else "")
         elif self.name.endswith("_like") or self.name.startswith(("new_", "empty")) or self.name == "_unsafe_view":
-            pass
+            if "empty" in self.name and result.is_floating_point():
+                tracer.shadows.write(result, {}).is_blank = True
         elif torch.Tag.nondeterministic_seeded in self.operator.tags:
             self._give_up(f"{self.name} may draw random numbers, so it runs only once" if self.has_worlds else "")
         elif self.inputs and self.outputs and all(output.numel() for output in self.outputs):
@@ -135,18 +152,18 @@ class Step:
 
         return read
 
+    def _widened(self, given: Any, read: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(given, Tensor):
+            is_written = id(given) in self.before or "batch_norm" in self.name  # whose schema does not say so
+            return widen(read(given)).clone() if is_written else widen(read(given))
+        if isinstance(given, torch.dtype):
+            return torch.float64 if given.is_floating_point else given
+        return [self._widened(item, read) for item in given] if isinstance(given, list | tuple) else given
+
     def _evaluate(self, read: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """The outputs in float64, from the inputs that `read` gives. Nothing is written to those."""
-
-        def take(tensor: Tensor) -> Tensor:
-            is_written = id(tensor) in self.before or "batch_norm" in self.name  # whose schema does not say so
-            return widen(read(tensor)).clone() if is_written else widen(read(tensor))
-
-        def wider(given: Any) -> Any:
-            return torch.float64 if isinstance(given, torch.dtype) and given.is_floating_point else given
-
-        arguments = tuple(wider(map_tensors(take, given)) for given in self.arguments)
-        options = {key: wider(map_tensors(take, given)) for key, given in self.options.items()}
+        arguments = tuple([self._widened(given, read) for given in self.arguments])
+        options = {key: self._widened(given, read) for key, given in self.options.items()}
         result = self.operator(*arguments, **options)
         outputs = written_by(self.operator, arguments, options) if self.written else tensors_in(result)
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
@@ -158,13 +175,13 @@ class Step:
 
     def _follow(self) -> None:
         tracer, real = self.tracer, self.outputs[0]
+        if any(shadow.is_blank for shadow in self.shadows.values()):
+            tracer.unseen.setdefault(BLANK, self.line)
         floats = [tensor for tensor in self.inputs if tensor.is_floating_point()]
         self.narrows = self.name in ("_to_copy", "copy") and real.is_floating_point() and bool(floats)
         self.narrows = self.narrows and torch.finfo(real.dtype).eps > torch.finfo(floats[-1].dtype).eps
         moves = only_moves(self.operator, self.arguments) or self.name == "_to_copy"
-        self.limit = None
-        if real.is_floating_point() and (self.name == "add" or self.name in symptoms.LIMITING):
-            self.limit = symptoms.find_limit(self.name, map_tensors(self._real, self.arguments), real)
+        self.limit = self._limit(self._real, real)
         computes = real.is_floating_point() and bool(not moves or self.narrows or self.limit)
         logs = any(shadow.is_log for shadow in self.shadows.values()) and self.name not in symptoms.EXPONENTIALS
         self.is_log = real.is_floating_point() and (logs or self.name in symptoms.LOGARITHMS)
@@ -176,6 +193,10 @@ class Step:
         worlds: dict[World, list[Tensor]] = {}
         if self.has_worlds or (computes and not is_exact):
             worlds = {world: self._evaluate(self._in_world(world)) for world in self._worlds()}
+        if UNGUARDED in worlds and not self.limit:  # an earlier guard may have done this one's work
+            hidden = self._limit(self._in_world(UNGUARDED), worlds[UNGUARDED][0])
+            if hidden:
+                self._lift(hidden, worlds, [UNGUARDED, self.line] if self.line in tracer.guards else [UNGUARDED])
         if computes:
             self._examine(worlds, is_exact)
         for place, output in enumerate(self.outputs):
@@ -183,9 +204,22 @@ class Step:
             if not output.is_floating_point():  # decisions are mostly the same everywhere
                 own = {w: value for w, value in own.items() if w == SHADOW or not value.equal(own[SHADOW])}
                 own = {} if len(own) == 1 and own[SHADOW].equal(output) else own
-            if own or self.is_log or self.spoiled or self.written:
+            if own or self.shadows or computes or self.written:
                 shadow = tracer.shadows.write(output, own)
                 shadow.is_log, shadow.spoiled = self.is_log, self.spoiled
+
+    def _limit(self, read: Callable[[Tensor], Tensor], result: Tensor) -> symptoms.Limit | None:
+        """Of two computed tensors, neither is a level, even if its values are all the same."""
+        if not result.is_floating_point() or (self.name != "add" and self.name not in symptoms.LIMITING):
+            return None
+        if sum(id(given) in self.shadows and given.is_floating_point() and given.ndim > 0 for given in self.inputs) > 1:
+            return None
+        return symptoms.find_limit(self.name, map_tensors(read, self.arguments), result)
+
+    def _lift(self, limit: symptoms.Limit, worlds: dict[World, list[Tensor]], lifted: list[World]) -> None:
+        for world in lifted:
+            given = widen(self._in_world(world)(self.arguments[limit.place]))
+            worlds[world] = [limit.lift(given, worlds.get(world, worlds[SHADOW])[0].clone())]
 
     def _worlds(self) -> list[World]:
         tracer = self.tracer
@@ -222,10 +256,7 @@ class Step:
             return
         if self.limit and "guard" in signs and line in tracer.suspects:
             tracer.guards.add(line)
-            for world in (line, UNGUARDED):
-                given = widen(self._in_world(world)(self.arguments[self.limit.place]))
-                limited = worlds.get(world, worlds[SHADOW])
-                worlds[world] = [self.limit.lift(given, limited[0]), *limited[1:]]
+            self._lift(self.limit, worlds, [line, UNGUARDED])
         elif tracer.follows_all or (signs and line in tracer.suspects):
             start = worlds.get(line) or [output.clone() for output in worlds[SHADOW]]
             if "cancellation" in signs:  # its fault is to take operands that have been rounded
@@ -246,16 +277,17 @@ class Step:
         self.spoiled = next(filter(None, earlier), self.line)
         if self.spoiled is self.line:
             sign = "given" if given and math.isnan(self.high) else "NaN" if math.isnan(self.high) else "infinity"
-            self.tracer.records.setdefault(self.line, Record(self.module)).signs.setdefault(sign, self.name)
+            record = self.tracer.records.setdefault(self.line, Record(self.module))
+            record.signs.setdefault(sign, (self.name, self.module))
         return 0 if given else int(self.outputs[0].isnan().count_nonzero())
 
     def _cancelled(self, shadow: Tensor) -> float:
         if self.name in symptoms.ADDING:
             first = self.arguments[0]
             return symptoms.cancelled_bits(self._real(first) if isinstance(first, Tensor) else first, shadow)
-        if self.name in symptoms.SUMMING and any(tensor.numel() and tensor.amin() < 0 for tensor in self.inputs):
-            if len(self.inputs) > 1 or self.inputs[0].amax() > 0:
-                return symptoms.cancelled_bits(self._evaluate(lambda tensor: self._real(tensor).abs())[0], shadow)
+        is_signed = self.name in symptoms.SUMMING and any(given.numel() and given.amin() < 0 for given in self.inputs)
+        if is_signed and (len(self.inputs) > 1 or self.inputs[0].amax() > 0):
+            return symptoms.cancelled_bits(self._evaluate(lambda tensor: self._real(tensor).abs())[0], shadow)
         return 0.0
 
     def _note(self, row: dict[str, Any]) -> list[str]:
@@ -270,7 +302,7 @@ class Step:
         signs = [sign for sign, is_there in found.items() if is_there]
         record = tracer.records.setdefault(self.line, Record(self.module))
         record.dtypes.add(dtype)
-        record.signs = {sign: self.name for sign in signs} | record.signs
+        record.signs = dict.fromkeys(signs, (self.name, self.module)) | record.signs
         if signs:
             record.first, record.last = record.first or len(tracer.rows), len(tracer.rows)
             record.lifted = max(record.lifted, self.limit.most if self.limit and found["guard"] else 0)
