@@ -71,7 +71,7 @@ class Emulated(Tensor):
         tensor.numbers, tensor.limits = numbers, limits
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Emulated({self.numbers})"
 
     @classmethod
@@ -185,7 +185,7 @@ class Emulation(Rounding):
         name, given = operator_name(operator), options.get("dtype")
         tensors = [tensor for tensor in tensors_in((arguments, options)) if tensor.is_floating_point()]
         ours = [tensor for tensor in tensors if isinstance(tensor, Emulated)]
-        dtype = given or (_result_dtype(tensors) if tensors else None)
+        dtype: Any = given or (_result_dtype(tensors) if tensors else None)
         if not ours and not (given == CARRIER or (self.is_wide and name in ("exp", "exp2"))):
             return operator(*arguments, **options)
         if operator is aten.view.dtype:

@@ -103,10 +103,15 @@ class PlainEvaluator:
 
     def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype) -> None:
         self.circuit, self.scheme, self.dtype = circuit, scheme, dtype
-        self.block = block_size(circuit, scheme)
-        if dtype == torch.float16:
-            self.block = min(self.block, _FLOAT16_BLOCK)
-        self.sizes = [table.logits.numel() for table in circuit.tables]
+
+    @cached_property
+    def block(self) -> int:
+        rows = block_size(self.circuit, self.scheme)
+        return min(rows, _FLOAT16_BLOCK) if self.dtype == torch.float16 else rows
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [table.logits.numel() for table in self.circuit.tables]
 
     @cached_property
     def stored(self) -> list[Any]:

@@ -67,7 +67,7 @@ class Precision:
         vars(self).update(layers=tuple(sorted(layers.items())))
 
     def __repr__(self) -> str:
-        defaults = {
+        defaults: dict[str, Any] = {
             "weights": self.values,
             "accumulator": None,
             "layers": {},
@@ -102,7 +102,8 @@ class Precision:
     def fits(self, dtype: torch.dtype) -> bool:
         """Whether a tensor of this dtype can hold the values, or logarithms near enough to round to themselves."""
         ours, holder = self.values, _AS_FORMATS[as_dtype(dtype)]
-        digits = {Fixed: ours.span[1] - 1, Logarithmic: 2}.get(type(ours), 0) - math.log2(ours.spacing)
+        extra: dict[type, int] = {Fixed: ours.span[1] - 1, Logarithmic: 2}
+        digits = extra.get(type(ours), 0) - math.log2(ours.spacing)
         return digits <= holder.fraction and holder.span[0] <= ours.span[0] and ours.span[1] <= holder.span[1]
 
 
@@ -225,7 +226,7 @@ def _parse(text: str) -> Any:
 
     def value(node: Any) -> Any:
         if isinstance(node, ast.Call):
-            options = {keyword.arg: value(keyword.value) for keyword in node.keywords}
+            options = {str(keyword.arg): value(keyword.value) for keyword in node.keywords}
             return makers[node.func.id.lower()](*map(value, node.args), **options)  # type: ignore[attr-defined]
         if isinstance(node, ast.Dict):
             return dict(zip(map(value, node.keys), map(value, node.values), strict=True))

@@ -46,7 +46,7 @@ def wild(table: pd.DataFrame, title: str = "The largest error of log p, and the 
             look: dict[str, Any] = style(scheme) | POINT | {"markersize": 5}
             lost = rows["lost"] > 0
             panel.plot(rows["max_finite_error"].where(rows["max_finite_error"] > 0), heights, **look)
-            panel.plot(np.full(lost.sum(), 0.85), heights[lost], transform=across, **dict(look, marker="x"))
+            panel.plot(np.full(lost.sum(), 0.85), heights[lost], transform=across, **dict(look, marker="x"))  # type: ignore[arg-type]
             for height, share in zip(heights[lost], rows["lost"][lost], strict=True):
                 panel.text(0.88, height, f"{share:.1%}".replace(".0%", "%"), transform=across, va="center", size=7)
         panel.set(title=literal(dtype), xscale="log", xlabel="nats", ylim=(len(circuits) - 0.5, -0.5))

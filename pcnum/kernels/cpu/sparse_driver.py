@@ -23,7 +23,7 @@ class _Program:
     If a `table` of every leaf's value in every category is small, the kernel looks the inputs up in it.
     """
 
-    def __init__(self, circuit: Circuit, parameters: Tensor) -> None:
+    def __init__(self, circuit: Circuit, parameters: np.ndarray) -> None:
         circuit.check_parameters()
         self.parameters, leaves, self.table = parameters, circuit.leaves, None
         nodes, terms = _nodes(circuit)
@@ -53,8 +53,8 @@ def _nodes(circuit: Circuit) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(layer, MixtureLayer):
             pairs, kept = np.stack([rows, 0 * rows], 2), table > 0
         else:
-            rows = np.sort(np.pad(rows, ((0, 0), (0, rows.shape[1] % 2))))[:, ::-1]  # with the padding last
-            pairs = rows.reshape(len(rows), -1, 2)
+            even = np.sort(np.pad(rows, ((0, 0), (0, rows.shape[1] % 2))))[:, ::-1]  # with the padding last
+            pairs = even.reshape(len(rows), -1, 2)
             table, kept = np.pad(table, ((0, 0), (0, pairs.shape[1] - 1)), constant_values=1), pairs[..., 0] > 0
         kinds.append(np.full(len(rows), SUM if isinstance(layer, MixtureLayer) else PRODUCT))
         counts.append(kept.sum(1))
@@ -89,8 +89,9 @@ _PROGRAMS: WeakKeyDictionary[Circuit, _Program] = WeakKeyDictionary()
 def sparse_log_likelihood(circuit: Circuit, evidence: Evidence) -> Tensor:
     """Float64 [batch, 1]. Each of the circuit's layers must hold either sums or products."""
     parts = [part for table in circuit.tables for part in (table.logits, table.correction) if part is not None]
-    parameters, program = torch.cat([part.reshape(-1) for part in parts]), _PROGRAMS.get(circuit)
-    if program is None or not torch.equal(program.parameters, parameters):
+    # In NumPy, since torch's own threads would go on spinning, on the cores that the kernel is about to need.
+    parameters, program = np.concatenate([part.detach().numpy().ravel() for part in parts]), _PROGRAMS.get(circuit)
+    if program is None or not np.array_equal(program.parameters, parameters):
         program = _PROGRAMS[circuit] = _Program(circuit, parameters)
     threads = torch.get_num_threads()
     require_memory(8 * program.length * threads, "evaluating this circuit")
@@ -114,5 +115,7 @@ def sparse_log_likelihood(circuit: Circuit, evidence: Evidence) -> Tensor:
         together(partial(work, table, np.array_split(tiles, busy), np.array_split(roots, busy)), range(busy))
         mantissas, exponents = torch.from_numpy(roots).view(-1, 2, TILE).transpose(0, 1).flatten(1)[:, :count]
         fractions, powers = torch.frexp(mantissas)
-        log_p[rows, 0] = (2 * fractions).log() + (exponents + (powers - 1)) * math.log(2)
+        exponents = exponents + powers
+        inside = exponents.clamp(-1000, 1000)  # the part that float64 holds goes into the logarithm, to round only once
+        log_p[rows, 0] = (fractions * inside.exp2()).log() + (exponents - inside) * math.log(2)
     return log_p

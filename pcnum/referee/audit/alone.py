@@ -87,7 +87,8 @@ def _read(x: Any, observed: Any, categories: Any) -> tuple[np.ndarray, np.ndarra
     if wrong.any():
         row, variable = np.argwhere(wrong)[0]
         raise ValueError(
-            f"x[{row}] has {flat[row, variable]:g} for variable {variable}, whose categories are 0 to {sizes[variable] - 1}"
+            f"x[{row}] has {flat[row, variable]:g} for variable {variable}, "
+            f"whose categories are 0 to {sizes[variable] - 1}"
         )
     return given, None if observed is None and mask.all() else mask, sizes
 

@@ -41,7 +41,7 @@ def audit(
 
     Args:
         candidate: A function `(x, dtype)` that returns log-likelihoods in nats, as [batch] or [batch, heads]. It gets
-            NumPy arrays if `x` is one, and otherwise CPU tensors. Or a module that takes `x`, and is copied to each dtype.
+            NumPy arrays if `x` is one, and otherwise CPU tensors. Or a module, which is copied to each dtype.
         circuit: The circuit that the candidate should compute, or None to check only what needs no second copy.
         x: Inputs that the candidate has to cope with: an array, a tensor, a data frame or a file.
         dtypes: The dtypes to ask the candidate for. One of them must be float32 or float64.
@@ -50,7 +50,7 @@ def audit(
         seed: The seed of the inputs that the audit adds.
         parameters: float64 tensors that the candidate reads, in which its gradient is checked too. They are moved a
             little and restored exactly, and their `grad` is not touched.
-        categories: Without a circuit, how many values each variable takes: one number, or one for each, with 0 for reals.
+        categories: Without a circuit, how many values each variable takes, or 0 if it is real. One may serve all.
     Returns:
         A `Report`, whose `outcome` is "passed", "failed" or "inconclusive".
     Example:
@@ -116,7 +116,7 @@ def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:
 
 
 def _worst(cases: list[Case]) -> tuple[Worst, int]:
-    """The worst input of the gravest kind and its row, in the widest dtype that has one. After a pass, in the narrowest."""
+    """The worst input of the gravest kind, and its row. It is in the widest dtype that has one, or the narrowest."""
     choices = [(case, case.graded(Grade.WRONG)) for case in cases]
     choices += [(case, case.failed) for case in cases]
     choices += [(case, case.doubtful) for case in cases]

@@ -143,7 +143,7 @@ class Trace:
 
     def __repr__(self) -> str:
         ranking = self._ranking()
-        rows = [list(ranking), *ranking.to_numpy().tolist()]
+        rows: list[list[str]] = [list(map(str, ranking)), *ranking.to_numpy().tolist()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows) if len(ranking) else ""
         notes = "\n".join(textwrap.fill(note, 110) for note in self._notes())

@@ -33,8 +33,8 @@ class Sources:
 
     def here(self) -> tuple[Line, str]:
         node = torch._C._current_autograd_node()
-        if node is not None and node._sequence_nr() in self.by_node:  # type: ignore[attr-defined]
-            line, module = self.by_node[node._sequence_nr()]  # type: ignore[attr-defined]
+        if node is not None and node._sequence_nr() in self.by_node:
+            line, module = self.by_node[node._sequence_nr()]
             return line._replace(backward=True), module
         found = self._from_stack()
         if torch.is_grad_enabled() or node is None:  # autograd has made this operation's node just now, if it has one

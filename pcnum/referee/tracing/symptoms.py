@@ -64,13 +64,13 @@ def out_of_range(real: Tensor, exact: Tensor, dtype: torch.dtype, low: float, hi
 
 
 class Limit(NamedTuple):
-    """A clamp or an epsilon changed `count` values of the argument at `place`, by `most` at most.
+    """A clamp or an epsilon `changed` so many values of the argument at `place`, by `most` at most.
 
     It is a guard if it `raises` or `lowers` them to a level that protects the arithmetic and is no part of a model.
     """
 
     place: int
-    count: int
+    changed: int
     most: float
     raises: bool
     lowers: bool

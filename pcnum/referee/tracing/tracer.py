@@ -237,7 +237,7 @@ class Step:
         row |= {"call": tracer.calls[line, self.name], "dtype": dtype_name(real.dtype), "values": real.numel()}
         row |= {"is_log": self.is_log, "local_error": 0.0, "error": 0.0, "underflowed": 0, "overflowed": 0}
         row |= {"became_nan": self._new_nans(), "cancelled_bits": 0.0, "narrowed": self.narrows}
-        row["clamped"] = self.limit.count if self.limit else 0
+        row["clamped"] = self.limit.changed if self.limit else 0
         wide = exact = real.double()
         if worlds:
             shadow = worlds[SHADOW][0]
