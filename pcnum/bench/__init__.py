@@ -10,6 +10,7 @@ from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
 from pcnum.bench.report import render
 from pcnum.bench.sparse import sparse_speed
+from pcnum.bench.tracing import trace_cost
 
 __all__ = [
     "Disagreement",
@@ -24,4 +25,5 @@ __all__ = [
     "scaling",
     "sparse_speed",
     "startup",
+    "trace_cost",
 ]

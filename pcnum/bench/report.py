@@ -35,6 +35,7 @@ HEADINGS = {  # the columns that `render` shows, in their order
     "vs_best_cirkit": "vs its best",
     "vs_plain": "vs plain",
     "over_power_of_two": "/ PowerOfTwo",
+    "over_call": "/ plain call",
     "over_floor": "/ floor",
     "compile_s": "compile s",
     "first_call_s": "1st call s",

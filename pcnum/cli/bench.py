@@ -20,13 +20,14 @@ class Suite(StrEnum):
     dropout = "dropout"
     depth = "depth"
     sparse = "sparse"
+    trace = "trace"
 
 
 def bench(
     suite: Annotated[Suite, Argument(help="What to measure.")] = Suite.compare,
     out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
     components: Annotated[int | None, Option(help="One size, in place of the usual ones.")] = None,
-    repeats: Annotated[int, Option(help="Timed turns for each, in compare, scaling, dropout and sparse.")] = 5,
+    repeats: Annotated[int, Option(help="Timed turns for each, in compare, scaling, dropout, sparse and trace.")] = 5,
     noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
     cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
     compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
@@ -68,6 +69,10 @@ def bench(
         if device != "cpu":
             raise ValueError("sparse times a CPU kernel, so leave out --device")
         table = bench.sparse_speed(circuit or (), repeats=repeats, compile_klay=compile_klay, progress=not quiet)
+    elif suite is Suite.trace:
+        if device != "cpu":
+            raise ValueError("trace is timed on the CPU, so leave out --device")
+        table = bench.trace_cost(size, repeats=repeats)
     elif suite is Suite.depth:
         table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
     elif suite is Suite.startup:

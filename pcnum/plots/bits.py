@@ -41,7 +41,7 @@ def front(table: pd.DataFrame, *, title: str = "The error against the stored bit
     """
     require(table, "scheme", "family", "bits", "error", "chosen", "measure", "tolerance")
     families = [name for name in _FAMILIES if name in set(table["family"])]
-    figure, axes = panels(table, title, len(families), (2.9, 3), share="y")
+    figure, axes = panels(table.drop(columns="inputs", errors="ignore"), title, len(families), (2.9, 3), share="y")
     for panel, family in zip(axes, families, strict=True):
         rows = table[table["family"] == family]
         for scheme, own in rows.groupby("scheme", sort=False):
@@ -59,7 +59,8 @@ def fronts(
     require(table, "circuit", "family", "bits", "error", "chosen", "measure", "tolerance")
     circuits = table.groupby("circuit", sort=False)
     columns = min(4, len(circuits))
-    figure, axes = panels(table, title, columns, (2.9, 2.4), rows=math.ceil(len(circuits) / columns), share="y")
+    origin = table.drop(columns="inputs", errors="ignore")  # which differ from point to point
+    figure, axes = panels(origin, title, columns, (2.9, 2.4), rows=math.ceil(len(circuits) / columns), share="y")
     looks = {name: {"color": colour, "marker": marker, "markersize": 3} for name, (colour, marker) in _FAMILIES.items()}
     for panel, (circuit, rows) in zip(axes, circuits, strict=False):
         for family, own in rows.groupby("family", sort=False):

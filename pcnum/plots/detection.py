@@ -114,7 +114,7 @@ def rotation(table: pd.DataFrame, title: str = "Entropy, accuracy and deviation 
         upper.set(ylabel="median entropy, in nats", xticks=range(0, 91, 15))
         lower.set(ylabel="median deviation", xlabel="rotation in degrees", xticks=range(0, 91, 15))
         for panel in (upper, lower):
-            panel.set_ylim(bottom=-0.03 * panel.get_ylim()[1])
+            panel.set_ylim(-0.03 * panel.dataLim.y1, 1.05 * panel.dataLim.y1 or None)
     entries = {curve: _look(curve) for curve in CURVES if curve in set(table["curve"])}
     if "deviation_in_their_code" in table:
         entries["TDI, as in their code"] = in_their_code

@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 
-from pcnum.datasets import DATASETS, download, load_dataset, load_test_images
+from pcnum.datasets import DATASETS, circuits, download, load_dataset, load_test_images
 from pcnum.datasets.catalog import CATALOG, IDX_FILES
 from pcnum.datasets.outliers import NPZ
 
@@ -468,3 +468,21 @@ def test_real_files(name, first_labels, monkeypatch):
     data = load_dataset(name, download=False)
     assert (data.source, len(data.train.x), len(data.test.x)) == ("full", 60_000, 10_000)
     assert data.train.y[:4].tolist() == first_labels
+
+
+# Published circuits
+
+
+def test_a_circuit_is_fetched_once_with_its_map_and_checked(server, monkeypatch, cache):
+    monkeypatch.setattr(circuits, "HOST", f"http://127.0.0.1:{server.server_port}")
+    for name in ("alarm.net.ac", "alarm.net.lmap", "dna.psdd"):
+        server.pages[f"/{name}"] = name.encode()
+        published = circuits.FILES[name]._replace(source=name, md5=hashlib.md5(name.encode()).hexdigest())
+        monkeypatch.setitem(circuits.FILES, name, published)
+    file = circuits.fetch_circuit("alarm.net.ac")
+    assert file == cache / "circuits/ace/alarm.net.ac" and file.with_suffix(".lmap").read_text() == "alarm.net.lmap"
+    assert circuits.fetch_circuit("alarm.net.ac") == file and len(server.requests) == 2
+    server.pages["/dna.psdd"] = HTML
+    with pytest.raises((FileNotFoundError, ValueError), match="dna.psdd"):
+        circuits.fetch_circuit("dna.psdd")
+    assert not list(cache.rglob("dna*"))
