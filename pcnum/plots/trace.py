@@ -1,7 +1,6 @@
 """The error along a traced computation."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,6 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from pcnum.plots.style import PAPER, legend, literal, panels, require
 from pcnum.referee.tracing.report import Trace
+from pcnum.referee.tracing.sources import short_name
 
 _ACCUMULATED = {"color": "#0072B2", "linewidth": 1.2}
 _LOCAL = {"color": "#E69F00", "marker": ".", "markersize": 4, "linestyle": ""}
@@ -36,7 +36,7 @@ def along(found: Trace) -> Figure:
         own = (table["file"] == culprit.file) & (table["line"] == culprit.line)
         own &= (table["operation"] == culprit.operation) & (table["backward"] == culprit.backward)
         panel.vlines(steps[own], 0, 1, transform=top, zorder=0, **_CULPRIT)  # type: ignore[arg-type]
-        name = f"{Path(culprit.file).name}:{culprit.line}, {culprit.operation}: {culprit.effect:.3g} nats"
+        name = f"{short_name(culprit.file)}:{culprit.line}, {culprit.operation}: {culprit.effect:.3g} nats"
         entries[literal(name)] = _CULPRIT
     if finite.notna().any(axis=None):
         panel.set_yscale("log")

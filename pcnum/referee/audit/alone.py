@@ -213,7 +213,7 @@ class Checks:
             f"Of {len(pairs)} marginals, the farthest from its sum is {self.inputs.name(row)}, "
             f"with {value:.10g} for {total:.10g}."
         )
-        cause = "Where `observed` is False, a leaf must be exactly 1, and its probabilities must sum to that."
+        cause = "An epsilon, a clamp or unnormalised weights change the mass, or a leaf that is not observed is not 1."
         return self._sum("marginals", float(_gap(value, total)), total, evidence, cause)
 
     def _sum(self, check: str, gap: float, total: float, evidence: str, cause: str) -> Finding:

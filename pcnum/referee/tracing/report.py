@@ -4,10 +4,11 @@ import math
 import textwrap
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from pcnum.referee.tracing.sources import short_name
 
 CURES = {
     "guard": (
@@ -71,7 +72,7 @@ class Culprit:
         return CURES[self.symptom][1]
 
     def __str__(self) -> str:
-        place = f"{Path(self.file).name}, line {self.line}" + (f", in {self.module}" if self.module else "")
+        place = f"{short_name(self.file)}, line {self.line}" + (f", in {self.module}" if self.module else "")
         size = f"It moves the result by {self.effect:.3g} nats." if self.effect < math.inf else "A result is lost."
         phase = " of its backward pass" if self.backward else ""
         said = f"At the operation `{self.operation}`{phase}, {CURES[self.symptom][0]}. {size} {self.cure}"
@@ -127,7 +128,7 @@ class Trace:
     def _ranking(self) -> pd.DataFrame:
         top = self.lines[self.lines["effect"].notna()].head(_SHOWN)
         marks = [" (backward)" if backward else "" for backward in top["backward"]]
-        places = [f"{Path(f).name}:{n}{mark}" for f, n, mark in zip(top["file"], top["line"], marks, strict=True)]
+        places = [f"{short_name(f)}:{n}{mark}" for f, n, mark in zip(top["file"], top["line"], marks, strict=True)]
         shown = {
             "nats": [f"{effect:.2g}" for effect in top["effect"]],
             "line": places,

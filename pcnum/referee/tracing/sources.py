@@ -11,6 +11,11 @@ import torch
 _NOT_THE_USERS = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
 
 
+def short_name(file: str) -> str:
+    """Jupyter gives each cell a file with a meaningless name."""
+    return "a cell" if Path(file).parent.name.startswith("ipykernel_") else Path(file).name
+
+
 class Line(NamedTuple):
     """An operation of the `backward` pass has the line of the forward one that it differentiates."""
 
@@ -20,7 +25,7 @@ class Line(NamedTuple):
     backward: bool = False
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}" + (" (backward)" if self.backward else "")
+        return f"{short_name(self.file)}:{self.line}" + (" (backward)" if self.backward else "")
 
 
 class Sources:
