@@ -44,7 +44,8 @@ def test_a_public_name_has_its_arguments_its_result_and_an_example(name):
         return
     signature = inspect.signature(thing)
     for parameter in signature.parameters.values():
-        assert parameter.kind != parameter.VAR_KEYWORD and re.search(rf"\b{parameter.name}\b", text), parameter
+        is_hidden = parameter.kind == parameter.VAR_KEYWORD and name != "trace"  # which passes them to the user's code
+        assert not is_hidden and re.search(rf"\b{parameter.name}\b", text), parameter
     assert isinstance(thing, type) or signature.return_annotation is None or "Returns:" in text
 
 

@@ -303,7 +303,7 @@ class Posit(Format):
         rounding, seed: "nearest" on the pattern of bits, "zero", or "stochastic" from the seed.
     Example:
         >>> pcnum.Posit(bits=8, exponent=0).round([1.01, 20.5, 1e-9]).tolist()
-        [1.0, 16.0, 0.015625]
+        [1.0, 24.0, 0.015625]
     """
 
     bits: int

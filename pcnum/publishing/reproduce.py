@@ -35,6 +35,8 @@ pcnum.log_likelihood(pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).float(), x,
 circuit = pcnum.rat_spn(2, classes=2, depth=1, repetitions=1, leaves=2)
 pcnum.fit_classifier(circuit, x, [0, 1], epochs=1, validation=0, progress=False, path="fast")
 pcnum.monte_carlo_posterior(circuit, x, dtype=circuit.leaves.logits.dtype, path="fast")
+graph = pcnum.Graph()
+graph.circuit(graph.product([graph.indicator(0, 0), graph.indicator(1, 1)]))(x)
 """
 
 

@@ -204,8 +204,7 @@ def test_fit_trains_a_gaussian_density():
     history = pcnum.fit(circuit, x, epochs=8, progress=False)
     independent = stats.norm.entropy(scale=x.std(0)).mean() / math.log(2)
     assert history["train_bpd"].iloc[-1] < independent
-    with pytest.raises(ValueError, match="categorical leaves"):
-        pcnum.fit(circuit, x, em=pcnum.EM())
+    assert pcnum.fit(circuit, x, em=pcnum.EM(), epochs=3, progress=False)["train_bpd"].iloc[-1] < independent
 
 
 @pytest.mark.cuda

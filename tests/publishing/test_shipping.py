@@ -135,7 +135,7 @@ def test_the_kernels_are_all_compiled_before_the_notebooks_start(monkeypatch):
     files, watched = list(ROOT.glob("pcnum/kernels/cpu/[!_]*.py")), {}
     names = {name for file in files for name in re.findall(r"@entry_point\s+def (\w+)", file.read_text())}
     for module in [importlib.import_module(f"pcnum.kernels.cpu.{file.stem}") for file in files]:
-        for name in names & set(vars(module)):
+        for name in [name for name in names if hasattr(vars(module).get(name), "py_func")]:
             monkeypatch.setattr(module, name, watched.setdefault(name, Mock(wraps=getattr(module, name))))
     exec(runner._USE_EVERY_KERNEL, {})
     assert names and {name for name, kernel in watched.items() if kernel.called} == names

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -19,7 +18,7 @@ from pcnum.referee.audit.candidate import Calls, CandidateError
 from pcnum.referee.audit.causes import LEAK, RANDOM, WEIGHTS_CURE, floor_cause, known_level
 from pcnum.referee.audit.gradient import check_gradient
 from pcnum.referee.audit.inputs import GIVEN, MASKED, MAX_STATES, STATE, inputs_alone
-from pcnum.referee.audit.report import Finding, Report, Worst
+from pcnum.referee.audit.report import Finding, Report, Worst, with_culprit
 from pcnum.referee.audit.tolerance import SMALL
 from pcnum.referee.tracing.report import CURES
 
@@ -51,7 +50,7 @@ def audit_alone(
             "Without a circuit, code that rightly computes another distribution passes."
         )
         report = Report(found, checks.worst(), checks.errors(), scope, has_circuit=False)
-    return report if report.passed else replace(report, culprit=checks.culprit)
+    return report if report.passed else with_culprit(report, checks.culprit)
 
 
 def _read(x: Any, observed: Any, categories: Any) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
@@ -173,7 +172,9 @@ class Checks:
         if not beyond.any():
             return Finding("precision", True, evidence)
         is_certain = (beyond & (self.gaps > SMALL))[self.inputs.rows_of(GIVEN)].any()
-        cause = f"In {dtype_name(self.narrow)} it loses more than rounding usually does: underflow, or cancellation."
+        cause = (
+            f"In {dtype_name(self.narrow)} it loses more than rounding usually does: it is out of range, or cancels."
+        )
         return Finding("precision", False, evidence, cause, inconclusive=not is_certain)
 
     def traced(self) -> Finding:
@@ -182,7 +183,7 @@ class Checks:
             return Finding("trace", None, "Only a candidate that returns tensors is traced.")
         if culprit is None or (culprit.symptom in ("cancellation", "rounding") and culprit.effect < SMALL):
             return Finding("trace", True, f"On {len(self.some)} inputs, no line spoils the result.")
-        evidence = f"In line {culprit.line}, {CURES[culprit.symptom][0]}."
+        evidence = f"Line {culprit.line} stands out from ordinary rounding."
         # A floor on a variance belongs to the model, and the audit's own inputs may be out of a sound scheme's range.
         return Finding("trace", False, evidence, culprit.cure, general=True, inconclusive=culprit.symptom != "narrow")
 

@@ -1,7 +1,6 @@
 """`audit`: hold anyone's implementation against the reference."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from pcnum.referee.audit.candidate import as_function
 from pcnum.referee.audit.grades import Case, Grade
 from pcnum.referee.audit.gradient import check_gradient, check_parameters
 from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE
-from pcnum.referee.audit.report import Report, Worst
+from pcnum.referee.audit.report import Report, Worst, with_culprit
 from pcnum.referee.audit.results import Results
 from pcnum.referee.probe import listed
 
@@ -92,8 +91,8 @@ def audit(
         return report
     rows = np.unique([row, *results.inputs.rows_of(GIVEN)[:_TRACED]])
     if [finding.check for finding in report.findings] == ["gradient"]:
-        return replace(report, culprit=results.culprit(rows, torch.float64, backward=True))
-    return replace(report, culprit=results.culprit(rows, as_dtype(worst.dtype)))
+        return with_culprit(report, results.culprit(rows, torch.float64, backward=True))
+    return with_culprit(report, results.culprit(rows, as_dtype(worst.dtype)))
 
 
 def _scope(cases: list[Case], unjudged: dict[str, int]) -> str:

@@ -1,7 +1,7 @@
 """An audit's result, for a terminal and for a notebook."""
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -171,3 +171,10 @@ class Report:
 
     def _text(self, check: Finding) -> str:
         return f"{check.evidence} {'' if check.cause == self.cause else check.cause}".strip()
+
+
+def with_culprit(report: Report, culprit: Culprit | None) -> Report:
+    """Underflow only loses probability, so it never explains a result that is too high."""
+    if culprit and culprit.symptom == "underflow" and report.worst.value > report.worst.truth:
+        culprit = replace(culprit, symptom="subnormal")
+    return replace(report, culprit=culprit)

@@ -19,6 +19,10 @@ CURES = {
         "values underflow that the result needs",
         "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does.",
     ),
+    "subnormal": (
+        "values fall below the normal range and lose their digits",
+        "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does.",
+    ),
     "overflow": ("values overflow", "Subtract the maximum before an exponential, or take a dtype with more range."),
     "infinity": ("the first +inf arises", "Subtract the maximum before an exponential, and do not divide by 0."),
     "narrow": (
@@ -49,6 +53,7 @@ class Culprit:
         module: The innermost torch module that ran it, if any.
         operation: The operator of torch that shows the symptom.
         symptom: "guard", "underflow", "overflow", "narrow", "cancellation", "NaN", "infinity", "given" or "rounding".
+            An audit says "subnormal" in place of "underflow" where the result is too high.
         effect: How far it moves the result, in nats.
         backward: True if the fault is in this line's backward pass.
     Example:
