@@ -71,7 +71,7 @@ class Emulated(Tensor):
         tensor.numbers, tensor.limits = numbers, limits
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Emulated({self.numbers})"
 
     @classmethod

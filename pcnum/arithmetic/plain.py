@@ -25,7 +25,9 @@ class Evaluator(Protocol):
     """
 
     path: str
-    block: int
+
+    @property
+    def block(self) -> int: ...
 
     def root(self, codes: Tensor) -> Tensor:
         """Log-likelihoods, float64 [batch, heads]."""
