@@ -197,7 +197,7 @@ class Emulation(Rounding):
             moved = operator(*numbers, **{key: value for key, value in others.items() if key != "dtype"})
             return target if target is not None else map_tensors(lambda t: Emulated(t, dtype, ours[0].limits), moved)
         if name == "_to_copy" and dtype.is_floating_point:
-            results = numbers[0].to(others.get("device") or numbers[0].device, copy=True)
+            results = numbers[0].to(others["device"], copy=True) if others.get("device") else numbers[0].clone()
             name = "abs" if ours and ours[0].dtype == dtype else name
         elif target is None or name == "copy":
             results = numbers[1] if name == "copy" else self.compute(operator, numbers, others)

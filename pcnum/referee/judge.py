@@ -90,8 +90,8 @@ class Judge:
             return math.inf
         if self.measure == "classes":  # a row whose heads are all lost has no class
             return float(((found.argmax(1) != self.answers[rows]) | ~found.amax(1).isfinite()).double().mean())
-        truth = self.log_p[rows]
-        errors = torch.where(found == truth, 0, found - truth).abs().nan_to_num(math.inf, math.inf).cpu().numpy()
+        found, truth = found.cpu(), self.log_p[rows].cpu()
+        errors = torch.where(found == truth, 0, found - truth).abs().nan_to_num(math.inf, math.inf).numpy()
         return float(errors.max() if self.measure == "largest" else np.median(errors.max(1)))
 
     def needs(self, scheme: Scheme, rows: np.ndarray) -> Needs:

@@ -263,6 +263,17 @@ def audited(circuit):
     return pcnum.audit(candidate_for(circuit), circuit, torch.tensor(CODES, device=circuit.device)).passed
 
 
+def coin(folder):
+    (folder / "coin.psdd").write_text("T 0 0 1 -1.0")
+    return pcnum.read_circuit(folder / "coin.psdd")
+
+
+def rounded(logits):
+    with pcnum.rounding(pcnum.E5M2):
+        return logits.detach().exp().sum(1)
+
+
+ONE_FAMILY = {"schemes": [pcnum.Linear()], "families": [pcnum.Float]}
 # Each call gets a function `to` that puts a circuit on its device, and a folder. Its name lists what it covers.
 CALLS = {
     "table_tree rat_spn": lambda to, _: [to(table()), to(rat())],
@@ -305,13 +316,19 @@ CALLS = {
     "dropout_samples": lambda to, _: pcnum.dropout_samples(to(rat()), REALS, passes=3).exp(),
     "monte_carlo_posterior": lambda to, _: pcnum.monte_carlo_posterior(to(rat()), REALS, passes=3),
     "probe_moments": lambda to, _: len(pcnum.probe_moments(to(rat()), REALS[:1], dtypes=[torch.float64])),
+    "read_circuit": lambda to, folder: to(coin(folder))([[0], [1]]),
+    "most_probable": lambda to, _: pcnum.most_probable(to(table()), CODES, SEEN),
+    "log_likelihood in a format": lambda to, _: to(table())(CODES, pcnum.NoFlo(), pcnum.Float(5, 6)),
+    "fewest_bits": lambda to, _: pcnum.fewest_bits(to(table()), CODES[:4], 0.1, **ONE_FAMILY).bits,
+    "rounding": lambda to, _: rounded(to(table()).leaves.logits),
+    "trace": lambda to, _: pcnum.trace(to(table()), CODES, pcnum.NoFlo(), path="plain").table["values"],
     "describe": lambda *_: torch.cuda.get_device_name() in pcnum.describe("cuda"),
 }
 
 
 def test_the_calls_cover_every_public_function():
     functions = {name for name in pcnum.__all__ if inspect.isfunction(getattr(pcnum, name))}
-    left_out = {"from_cirkit", "load_photos"}  # they need another library, and a download
+    left_out = {"from_cirkit", "from_spflow", "load_photos", "fetch_circuit"}  # they need other libraries, or downloads
     assert functions - set(" ".join(CALLS).split()) == left_out
 
 

@@ -51,9 +51,11 @@ class Sources:
         line, modules = None, []
         while frame is not None and frame is not self.top:
             code = frame.f_code
-            if line is None and not code.co_filename.startswith(_NOT_THE_USERS):
+            if code.co_name in ("__torch_function__", "__torch_dispatch__"):  # a wrapper, which only passes a call on
+                line = None
+            elif line is None and not code.co_filename.startswith(_NOT_THE_USERS):
                 line = Line(code.co_filename, frame.f_lineno, code.co_name)
-            if code.co_name != "__torch_dispatch__" and code.co_argcount and code.co_varnames[0] == "self":
+            if code.co_argcount and code.co_varnames[0] == "self":
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, torch.nn.Module):
                     modules.append(owner)
