@@ -16,6 +16,7 @@ from pcnum.referee.audit.inputs import GIVEN, MAX_STATES, STATE
 from pcnum.referee.audit.report import Finding
 from pcnum.referee.audit.results import Results
 from pcnum.referee.audit.tolerance import LARGE
+from pcnum.referee.tracing.report import OWN_SHIFTS
 
 _ALONE = 4  # so many of the first and of the last inputs are also run alone
 _FAR = 20  # nats
@@ -148,7 +149,7 @@ def _range(cases: list[Case]) -> Finding:
 
 def _range_cure(case: Case) -> str:
     if case.dtype == torch.float64:
-        return "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does."
+        return OWN_SHIFTS
     return "Use float64 and audit with dtypes=[torch.float64], or give each output of a sum its own shift."
 
 

@@ -10,19 +10,14 @@ import pandas as pd
 
 from pcnum.referee.tracing.sources import short_name
 
+OWN_SHIFTS = "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does."
 CURES = {
     "guard": (
         "a clamp or an epsilon changes the result",
         "Remove it, and let the probability 0 be -inf. Guard only a shift or a scale, where it is -inf or 0.",
     ),
-    "underflow": (
-        "values underflow that the result needs",
-        "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does.",
-    ),
-    "subnormal": (
-        "values fall below the normal range and lose their digits",
-        "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does.",
-    ),
+    "underflow": ("values underflow that the result needs", OWN_SHIFTS),
+    "subnormal": ("values fall below the normal range and lose their digits", OWN_SHIFTS),
     "overflow": ("values overflow", "Subtract the maximum before an exponential, or take a dtype with more range."),
     "infinity": ("the first +inf arises", "Subtract the maximum before an exponential, and do not divide by 0."),
     "narrow": (

@@ -53,14 +53,18 @@ def keep_positive(name: str, arguments: tuple[Any, ...], result: Tensor) -> Tens
     return result.masked_fill(positive & (result == 0), _LEAST)
 
 
-def out_of_range(real: Tensor, exact: Tensor, dtype: torch.dtype, low: float, high: float) -> tuple[int, int]:
-    """How many values underflowed, and how many overflowed. `low` and `high` are the extremes of `real`."""
-    tiny, underflowed, overflowed = torch.finfo(dtype).tiny, 0, 0
-    if not (low >= tiny or high <= -tiny):
-        underflowed = int(((real.abs() < tiny) & (exact.abs() < tiny) & (real != exact)).count_nonzero())
-    if not (-math.inf < low and high < math.inf):
-        overflowed = int((real.isinf() & exact.isfinite()).count_nonzero())
-    return underflowed, overflowed
+def underflows(real: Tensor, exact: Tensor, dtype: torch.dtype, low: float, high: float) -> int:
+    """How many values underflowed. `low` and `high` are the extremes of `real`, which often spare the count."""
+    tiny = torch.finfo(dtype).tiny
+    if low >= tiny or high <= -tiny:
+        return 0
+    return int(((real.abs() < tiny) & (exact.abs() < tiny) & (real != exact)).count_nonzero())
+
+
+def overflows(real: Tensor, exact: Tensor, low: float, high: float) -> int:
+    if -math.inf < low and high < math.inf:
+        return 0
+    return int((real.isinf() & exact.isfinite()).count_nonzero())
 
 
 class Limit(NamedTuple):

@@ -244,10 +244,9 @@ class Step:
             if not is_exact:
                 exact = self._evaluate(self._real)[0] if self.has_worlds else shadow
                 row["local_error"] = symptoms.error_of(wide, exact, self.is_log)
-                low = self.low if not self.is_log else math.inf  # a logarithm near 0 has lost nothing
-                row["underflowed"], row["overflowed"] = symptoms.out_of_range(wide, exact, real.dtype, low, self.high)
-                if self.is_log and not -math.inf < self.low:
-                    row["overflowed"] = int((wide.isinf() & exact.isfinite()).count_nonzero())
+                if not self.is_log:  # a logarithm near 0 has lost nothing
+                    row["underflowed"] = symptoms.underflows(wide, exact, real.dtype, self.low, self.high)
+                row["overflowed"] = symptoms.overflows(wide, exact, self.low, self.high)
                 row["cancelled_bits"] = self._cancelled(shadow)
             row["error"] = row["local_error"] if exact is shadow else symptoms.error_of(wide, shadow, self.is_log)
         tracer.rows.append(row)
