@@ -1,4 +1,7 @@
-"""Devices: which one a call means, and its name for a table of measurements."""
+"""Devices: which one a call means, its threads, and its name for a table of measurements."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,6 +27,19 @@ def resolve_device(device: str | torch.device | None, default: torch.device) -> 
     if (target.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
     return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Give torch this many threads for a while. After an operation they spin, on cores that a kernel may need."""
+    before = torch.get_num_threads()
+    if count != before:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)
 
 
 def describe(device: str | torch.device = "cpu") -> str:

@@ -18,6 +18,7 @@ from pcnum.arithmetic.schemes import NoFlo, Scheme
 from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
+from pcnum.circuit.hardware import torch_threads
 from pcnum.circuit.limits import block_rows, positive_number
 from pcnum.io.files import StrPath
 from pcnum.kernels.masks import StepMasks
@@ -159,8 +160,11 @@ class CrossEntropy:
     def start_epoch(self) -> None:
         pass
 
-    @torch.no_grad()
     def step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
+        with torch.no_grad(), torch_threads(torch.get_num_threads() if self.kernel is None else 1):
+            return self._step(rows, rng)
+
+    def _step(self, rows: np.ndarray, rng: np.random.Generator) -> float:
         plan, adam = self.plan, self.adam
         codes, masks = self.noise.draw(plan.circuit, plan.evidence.codes(rows), rng)
         loss, gradients = self.gradients(codes, self.classes[rows], masks)
@@ -197,7 +201,8 @@ class CrossEntropy:
         loss, found, in_doubt = self.kernel.gradients(codes, classes, masks)
         gradients = {n: found[n] for n, table in enumerate(self.plan.circuit.tables) if table.logits.requires_grad}
         if len(in_doubt):
-            more, others = self._plain_gradients(codes, classes, masks, in_doubt)
+            with torch_threads(self.kernel.threads):
+                more, others = self._plain_gradients(codes, classes, masks, in_doubt)
             loss += more
             for number, gradient in others.items():
                 gradients[number] += gradient

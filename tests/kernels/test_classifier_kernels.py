@@ -19,6 +19,7 @@ each = pytest.mark.parametrize
 NOISES = {
     "none": (0, "node", 0, True, 0),
     "nodes": (0.3, "node", 0.2, True, 0),
+    "nearly all nodes": (0.97, "node", 0, True, 0),
     "edges": (0.7, "edge", 0.2, True, 0),
     "published": (0.3, "node", 0, False, 0.3),
     "everything": (0.7, "node", 0.2, False, 0.4),
@@ -95,6 +96,16 @@ def test_the_kernel_leaves_what_underflows_to_the_scheme(noise):
     np.testing.assert_allclose(fast, plain, rtol=2e-5)
 
 
+@each("noise", ["none", "nodes", "published"])
+def test_products_without_weight_are_left_out_at_no_cost(noise):
+    circuit = pcnum.rat_spn(19, 3, depth=3, repetitions=2, sums=5, leaves=6, init="tdi")
+    with torch.no_grad():
+        for layer in circuit.layers:
+            layer.logits[:, -7:] = -math.inf
+    *found, drawn = step(circuit, np.random.default_rng(7).normal(size=(21, 19)), Noise(*NOISES[noise]), "fast")
+    assert_close(found, written_out(circuit, *drawn), 2e-5)
+
+
 @each("scheme", [pcnum.LogSumExp(), pcnum.PowerOfTwo(), pcnum.EdgeLogSumExp(), pcnum.Linear()], ids=lambda s: s.name)
 def test_any_scheme_takes_a_mask_for_each_input(scheme):
     circuit = pcnum.rat_spn(8, 3, depth=2, repetitions=2, sums=2, leaves=2).double()
@@ -115,6 +126,7 @@ def test_both_paths_train_alike_and_leave_frozen_tables_alone(options):
             torch.set_num_threads(count)
             circuit.layers[0].logits.requires_grad_(False)
             history = pcnum.fit_classifier(circuit, x, y, path=path, **options)
+            assert torch.get_num_threads() == count
             assert set(history["path"]) == {"plain" if path == "plain" else "fast"}
     finally:
         torch.set_num_threads(threads)

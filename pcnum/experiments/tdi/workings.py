@@ -1,8 +1,6 @@
 """How it works: sampled masks beside the moments, the bounds, rounding, and accuracy against cost."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,6 +13,7 @@ import pcnum
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.bench.dropout import dropout_speed
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.hardware import torch_threads
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PASSES, PLAIN, TDI, Classifier
@@ -122,7 +121,7 @@ class Passes(Pair):
         keys = [(PLAIN, 1), (TDI, 1), *((method, n) for method, counts in PASS_COUNTS.items() for n in counts)]
         turns = [(OURS, 1, 0), *((*key, seed) for seed in SEEDS for key in keys)]  # ours is slow, and has no seed
         rows, device = [], run.circuit.device
-        with _one_thread():
+        with torch_threads(1):  # an idle thread spins, and that would count as CPU time
             for method in (PLAIN, TDI, OURS, *PASS_COUNTS):
                 estimate(x[:1], method, 1, 0)  # which compiles its kernel
             for method, passes, seed in turns:
@@ -176,17 +175,6 @@ def cheapest_matches(table: pd.DataFrame) -> pd.DataFrame:
                 (run, n, ms / usual.ms_an_image) for n, ms in zip(found["passes"], found["ms_an_image"], strict=True)
             ]
     return pd.DataFrame(matches, columns=["run", "passes", "share_of_time"])
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """An idle thread spins, and that would count as CPU time."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 @dataclass(frozen=True)

@@ -81,12 +81,22 @@ def _wide(array: Any) -> Pointer:
 
 
 @inlined
-def _distance(x: Lanes, mean: float, keys: Any, node: int, lane: int) -> Lanes:
-    """x - μ, or NaN where x is missing or the factor is dropped."""
+def _gather(x: Any, scope: Any, inputs: Pointer, seen: Pointer) -> None:
+    """A region's inputs [width, batch], and 1 for each that is there. Both are 0 for a missing one."""
+    batch = x.shape[1]
+    for place in range(len(scope)):
+        for lane in range(0, batch, LANES):
+            value = load(_wide(x), scope[place] * batch + lane)
+            store(inputs, place * batch + lane, where(value < math.inf, value, 0.0))
+            store(seen, place * batch + lane, where(value < math.inf, double(1.0), 0.0))
+
+
+@inlined
+def _unless_dropped(seen: Lanes, keys: Any, node: int, lane: int) -> Lanes:
     if len(keys[0]):
         stays = _stays(load(integers(keys[1].ctypes.data), lane), integers(keys[0].ctypes.data)[node], keys[2])
-        return where(stays, x - mean, math.nan)
-    return x - mean
+        return where(stays, seen, 0.0)
+    return seen
 
 
 @inlined
@@ -99,17 +109,18 @@ def _terms(terms: Any, region: int) -> tuple[Pointer, Pointer, Pointer]:
 def _leaf_forward(region: int, x: Any, scope: Any, terms: Any, keys: Any, own: Any, room: Any) -> None:
     batch, (_, width, components), logs = x.shape[1], terms[0].shape, _wide(room)
     values, scale, (means, precisions, constants) = _at(own[0][region]), _wide(own[1][region]), _terms(terms, region)
-    variables, first = integers(scope.ctypes.data), region * width * components
+    inputs, seen, first = logs + components * batch, logs + (components + width) * batch, region * width * components
+    _gather(x, scope, inputs, seen)
     for lane in range(0, batch, LANES):
         for component in range(components):
-            total = double(0.0)
+            squares, peak = double(0.0), double(0.0)
             for place in range(width):  # padding has terms of 0
-                term, inputs = place * components + component, load(_wide(x), variables[place] * batch + lane)
-                distance = _distance(inputs, means[term], keys, first + term, lane)
-                total = where(
-                    distance < math.inf, total - fma(distance * precisions[term], distance, -constants[term]), total
-                )
-            store(logs, component * batch + lane, total)
+                term = place * components + component
+                counts = _unless_dropped(load(seen, place * batch + lane), keys, first + term, lane)
+                distance = (load(inputs, place * batch + lane) - means[term]) * counts
+                squares = fma(distance * precisions[term], distance, squares)
+                peak = fma(counts, constants[term], peak)
+            store(logs, component * batch + lane, peak - squares)
     for lane in range(0, batch, LANES):
         shift = load(logs, lane)
         for component in range(1, components):
@@ -126,29 +137,64 @@ def _leaf_backward(region: int, x: Any, scope: Any, terms: Any, keys: Any, own: 
     """Add to the slopes [2 × width, components] in the means, and in the logarithms of the variances."""
     batch, (_, width, components), flows = x.shape[1], terms[0].shape, _wide(room)
     values, (means, precisions, _) = _at(own[0][region]), _terms(terms, region)
-    for component in range(components):
-        for lane in range(0, batch, LANES):
-            store(flows, lane, double(load(values, (MANTISSAS + components + component) * batch + lane)))
-        for place in range(width):
-            term, row = place * components + component, _wide(x) + scope[place] * batch
-            mean, precision, first, second = means[term], precisions[term], double(0.0), double(0.0)
-            if precision == 0:  # padding
+    inputs, seen, first = flows + components * batch, flows + (components + width) * batch, region * width * components
+    _gather(x, scope, inputs, seen)
+    for place in range(0, components * batch, LANES):
+        store(flows, place, double(load(values, (MANTISSAS + components) * batch + place)))
+    for place in range(width):
+        for component in range(components):
+            term, pull, excess = place * components + component, double(0.0), double(0.0)
+            if precisions[term] == 0:  # padding
                 continue
+            mean, variance = means[term], 0.5 / precisions[term]
             for lane in range(0, batch, LANES):
-                distance = _distance(load(row, lane), mean, keys, region * width * components + term, lane)
-                counts, flow = distance < math.inf, load(flows, lane)
-                first = where(counts, fma(flow, distance, first), first)
-                second = where(counts, fma(flow, fma(distance * precision, distance, -0.5), second), second)
-            slopes[place, component] += 2 * precision * _sum_of_lanes(first)
-            slopes[width + place, component] += _sum_of_lanes(second)
+                counts = _unless_dropped(load(seen, place * batch + lane), keys, first + term, lane)
+                flow = load(flows, component * batch + lane) * counts
+                distance = load(inputs, place * batch + lane) - mean
+                pull, excess = fma(flow, distance, pull), fma(flow, fma(distance, distance, -variance), excess)
+            slopes[place, component] += 2 * precisions[term] * _sum_of_lanes(pull)
+            slopes[width + place, component] += precisions[term] * _sum_of_lanes(excess)
 
 
 @kernel
-def _softmax(logits: Any, weights: Any, room: Any) -> None:
-    """From [inputs, outputs] to [outputs, inputs], whose rows are padded with zeros to whole vectors."""
+def _dropped_last(kept: Any, region: int, width: int, order: Any) -> None:
+    """Order each partition's products so that those which the whole batch drops come last, in its mask too.
+
+    A row of `order` is a product's number, and the components of its two children.
+    """
+    shared, size = kept.shape[1] == 1, width * width
+    for first in range(0, len(order), size):
+        low, high = first, first + size - 1
+        for i in range(width):
+            for j in range(width):
+                product = first + i * width + j
+                stays = not shared or kept[region, 0, product] != 0
+                place = low if stays else high
+                order[place, 0], order[place, 1], order[place, 2] = product, i, j
+                low, high = low + stays, high - (not stays)
+        if shared:
+            for place in range(first, first + size):
+                kept[region, 0, place] = place < low
+
+
+@inlined
+def _reach(masked: Pointer, outputs: int, padded: int, size: int) -> int:
+    """How many of a partition's products to make: no output has a weight on the rest."""
+    for place in range(size - 1, 0, -1):
+        for output in range(outputs):
+            if masked[output * padded + place] != 0:
+                return place + 1
+    return 1
+
+
+@kernel
+def _softmax(logits: Any, order: Any, weights: Any, room: Any) -> None:
+    """From [inputs, outputs] to [outputs, ordered inputs], whose rows are padded with zeros to whole vectors."""
     (inputs, outputs), padded = logits.shape, weights.shape[1]
-    for place in range(0, logits.size, LANES):  # since a transpose reads past the end
-        store(_at(room[0]), place, load_within(_at(logits), place, logits.size))
+    for place in range(inputs):  # what a vector holds past a row's end is written over by the next row
+        for output in range(0, outputs, LANES):
+            vector = load_within(_at(logits), order[place, 0] * outputs + output, logits.size)
+            store(_at(room[0]), place * outputs + output, vector)
     transpose(_at(room[0]), outputs, _at(room[3]), padded, inputs, outputs)
     for output in range(outputs):
         row, largest, total = _at(room[3]) + output * padded, single(-math.inf), single(0.0)
@@ -202,42 +248,45 @@ def _common_scale(scales: Any, pairs: Any, common: Pointer) -> None:
 
 @kernel
 def _products(
-    below: Any, pair: Any, common: Pointer, keys: Any, first_node: int, out: Pointer, emptied: Pointer
+    below: Any, pair: Any, order: Any, common: Pointer, keys: Any, first_node: int, out: Pointer, emptied: Pointer
 ) -> None:
-    """One partition's products [width², batch]. `emptied` becomes 0 for an input that keeps one of them."""
+    """Some of one partition's products [len(order), batch]. `emptied` becomes 0 for an input that keeps one."""
     values, scales = below
     width, batch = (values.shape[1] - MANTISSAS) // 2, values.shape[2]
-    left, right = _at(values[pair[0], MANTISSAS]), _at(values[pair[1], MANTISSAS])
+    scaled, keyed = out + len(order) * batch, len(keys[0]) > 0  # the left child's values, at the common scale
     for lane in range(0, batch, LANES):
-        store(out + width * width * batch, lane, _factor(scales, pair, common, lane))
-    nodes = integers(keys[0].ctypes.data) + first_node
-    own, keyed = out + (width * width + 1) * batch, len(keys[0]) > 0
-    for i in range(width):
+        factor = _factor(scales, pair, common, lane)
+        for i in range(width):
+            store(scaled, i * batch + lane, load(_at(values[pair[0], MANTISSAS + i]), lane) * factor)
+    for place in range(len(order)):
+        i, j = order[place, 1], order[place, 2]
+        left, right = scaled + i * batch, _at(values[pair[1], MANTISSAS + j])
+        node = keys[0][first_node + order[place, 0]] if keyed else np.int32(0)
         for lane in range(0, batch, LANES):
-            store(own, lane, load(left, i * batch + lane) * load(out + width * width * batch, lane))
-        for j in range(width):
-            target, node = out + (i * width + j) * batch, nodes[i * width + j] if keyed else np.int32(0)
-            for lane in range(0, batch, LANES):
-                product = load(own, lane) * load(right, j * batch + lane)
-                if keyed:
-                    stays = _stays(load(integers(keys[1].ctypes.data), lane), node, keys[2])
-                    product = where(stays, product, 0.0)
-                    store(emptied, lane, where(stays, 0.0, load(emptied, lane)))
-                store(target, lane, product)
+            product = load(left, lane) * load(right, lane)
+            if keyed:
+                stays = _stays(load(integers(keys[1].ctypes.data), lane), node, keys[2])
+                product = where(stays, product, 0.0)
+                store(emptied, lane, where(stays, 0.0, load(emptied, lane)))
+            store(out, place * batch + lane, product)
 
 
 @kernel
-def _forward(region: int, below: Any, own: Any, pairs: Any, weights: Any, kept: Any, keys: Any, room: Any) -> None:
-    (outputs, padded), batch = weights.shape, own[0].shape[2]
-    size = ((below[0].shape[1] - MANTISSAS) // 2) ** 2
-    inputs, values, scale = len(pairs) * size, _at(own[0][region]), _wide(own[1][region])
+def _forward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any) -> None:
+    pairs, order, logits, weights = layer[0][region], layer[1][region], layer[2][region], layer[3][region]
+    (outputs, padded), batch, inputs = weights.shape, own[0].shape[2], len(order)
+    size, values, scale = inputs // len(pairs), _at(own[0][region]), _wide(own[1][region])
+    _dropped_last(kept, region, (below[0].shape[1] - MANTISSAS) // 2, order)
+    _softmax(logits, order, weights, room)
     masked, products, sums = _masked(weights, kept, region, inputs, room[0]), _at(room[1]), values + MANTISSAS * batch
     _common_scale(below[1], pairs, scale)
     for lane in range(0, batch, LANES):
         store(values, LOST * batch + lane, single(1.0 if len(keys[0]) else 0.0))  # until a product is kept
     for partition in range(len(pairs)):
-        _products(below, pairs[partition], scale, keys, region * inputs + partition * size, products, values)
-        matrix, shape = (masked + partition * size, padded, 1), (outputs, size, batch)
+        first = partition * size
+        made = _reach(masked + first, outputs, padded, size)
+        _products(below, pairs[partition], order[first : first + made], scale, keys, region * inputs, products, values)
+        matrix, shape = (masked + first, padded, 1), (outputs, made, batch)
         multiply(matrix, (products, batch), (sums, batch), shape, partition > 0, (products, 0))
     for lane in range(0, batch, LANES):
         lost = load(values, LOST * batch + lane)
@@ -258,32 +307,27 @@ def _forward(region: int, below: Any, own: Any, pairs: Any, weights: Any, kept: 
 
 
 @kernel
-def _to_children(values: Any, pair: Any, products: Pointer, slopes: Pointer) -> None:
+def _to_children(values: Any, pair: Any, order: Any, products: Pointer, slopes: Pointer) -> None:
     """Each child's flows, from the products and the slopes in them."""
     width, batch = (values.shape[1] - MANTISSAS) // 2, values.shape[2]
     left, right = _at(values[pair[0], MANTISSAS + width]), _at(values[pair[1], MANTISSAS + width])
-    for lane in range(0, batch, LANES):
-        for j in range(width):
-            store(right, j * batch + lane, single(0.0))
-    for i in range(width):
+    for place in range(0, width * batch, LANES):
+        store(left, place, single(0.0))
+        store(right, place, single(0.0))
+    for place in range(len(order)):
+        i, j = order[place, 1], order[place, 2]
         for lane in range(0, batch, LANES):
-            store(left, i * batch + lane, single(0.0))
-        for j in range(width):
-            row = (i * width + j) * batch
-            for lane in range(0, batch, LANES):
-                flow = load(products, row + lane) * load(slopes, row + lane)
-                store(left, i * batch + lane, load(left, i * batch + lane) + flow)
-                store(right, j * batch + lane, load(right, j * batch + lane) + flow)
+            flow = load(products, place * batch + lane) * load(slopes, place * batch + lane)
+            store(left, i * batch + lane, load(left, i * batch + lane) + flow)
+            store(right, j * batch + lane, load(right, j * batch + lane) + flow)
 
 
 @kernel
-def _backward(
-    region: int, below: Any, own: Any, pairs: Any, weights: Any, kept: Any, keys: Any, room: Any, gradient: Any
-) -> None:
+def _backward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any) -> None:
     """Hand the flows down, and add to the gradient in the logits. The products are made again."""
-    (outputs, padded), batch = weights.shape, own[0].shape[2]
-    size = ((below[0].shape[1] - MANTISSAS) // 2) ** 2
-    inputs, values, scale = len(pairs) * size, _at(own[0][region]), _wide(own[1][region])
+    pairs, order, weights, gradient = layer[0][region], layer[1][region], layer[3][region], layer[4][region]
+    (outputs, padded), batch, inputs = weights.shape, own[0].shape[2], len(order)
+    size, values, scale = inputs // len(pairs), _at(own[0][region]), _wide(own[1][region])
     masked, products, work = _masked(weights, kept, region, inputs, room[0]), _at(room[1]), _at(room[2])
     slopes, counts, wide = values + (MANTISSAS + outputs) * batch, _at(room[3]), padded + LANES
     for output in range(outputs):  # from flows to the slopes in the sums themselves
@@ -292,20 +336,22 @@ def _backward(
             slope = flow / mantissa * load(values, INVERSE * batch + lane)
             store(slopes, output * batch + lane, where(mantissa > 0.0, slope, 0.0))
     _common_scale(below[1], pairs, scale)
-    columns = (size + LANES - 1) // LANES * LANES
     for partition in range(len(pairs)):
         first = partition * size
-        _products(below, pairs[partition], scale, keys, region * inputs + first, products, work)
-        multiply((masked + first, 1, padded), (slopes, batch), (work, batch), (size, outputs, batch), False, (work, 0))
-        _to_children(below[0], pairs[partition], products, work)
-        transpose(products, batch, work, columns, size, batch)
+        made = _reach(masked + first, outputs, padded, size)
+        chosen, columns = order[first : first + made], (made + LANES - 1) // LANES * LANES
+        _products(below, pairs[partition], chosen, scale, keys, region * inputs, products, work)
+        multiply((masked + first, 1, padded), (slopes, batch), (work, batch), (made, outputs, batch), False, (work, 0))
+        _to_children(below[0], pairs[partition], chosen, products, work)
+        transpose(products, batch, work, columns, made, batch)
         multiply(
             (slopes, batch, 1), (work, columns), (counts + first, wide), (outputs, batch, columns), False, (work, 0)
         )
     for output in range(outputs):
         row, total = counts + output * wide, single(0.0)
         for place in range(0, padded, LANES):
-            store(row, place, load_within(row, place, inputs) * load(masked, output * padded + place))
+            weight = load(masked, output * padded + place)  # where it is 0, the row may hold anything
+            store(row, place, where(weight > 0.0, load(row, place) * weight, 0.0))
             total = total + load(row, place)
         flow = _sum_of_lanes(total)
         for place in range(0, padded, LANES):
@@ -313,9 +359,9 @@ def _backward(
     stride = (outputs + LANES - 1) // LANES * LANES
     transpose(counts, wide, _at(room[0]), stride, outputs, inputs)
     for place in range(inputs):
-        row, target = _at(room[0]) + place * stride, _at(gradient) + place * outputs
-        for output in range(0, outputs, LANES):
-            store_within(target, output, outputs, load_within(target, output, outputs) + load(row, output))
+        row, target = _at(room[0]) + place * stride, _at(gradient) + order[place, 0] * outputs
+        for output in range(outputs):
+            target[output] += row[output]
 
 
 def _compile(sources: int) -> Any:
@@ -335,14 +381,13 @@ def _compile(sources: int) -> Any:
     def run_layer(
         start: int, stop: int, backward: bool, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any
     ) -> int:
-        pairs, logits, weights, gradient = layer
+        """`layer` holds the pairs, order, logits, weights and gradient of each region."""
         callers_mode = swap_underflow(FLUSHING)
         for region in range(start, stop):
             if backward:
-                _backward(region, below, own, pairs[region], weights[region], kept, keys, room, gradient[region])
+                _backward(region, below, own, layer, kept, keys, room)
             else:
-                _softmax(logits[region], weights[region], room)
-                _forward(region, below, own, pairs[region], weights[region], kept, keys, room)
+                _forward(region, below, own, layer, kept, keys, room)
         swap_underflow(callers_mode)
         return sources
 

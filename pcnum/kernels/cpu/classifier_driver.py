@@ -32,9 +32,11 @@ class ClassifierKernel:
         if batch % 128 == 0:  # rows that lie a power of two apart would evict each other from the cache
             self.batch = batch = batch + LANES
         shapes = [table.logits.shape for table in circuit.tables]
-        products = max(_whole_vectors(inputs) + LANES for _, inputs, _ in shapes[1:])
         widest = _whole_vectors(max(outputs for _, _, outputs in shapes))
-        size = sum(regions * (2 * outputs + 4) for regions, _, outputs in shapes) + 2 * self.threads * products
+        products = max(_whole_vectors(inputs) + widest for _, inputs, _ in shapes[1:])
+        leaf_rows = sum(shapes[0][1:])  # one for each component, and two for each variable
+        size = sum(regions * (2 * outputs + 4) for regions, _, outputs in shapes)
+        size += 2 * self.threads * (products + leaf_rows)
         require_memory(4 * size * batch, "a training step on the fast path")
         self.x = _zeros(circuit.variables, batch, dtype=torch.float64)
         self.layers = [
@@ -42,13 +44,14 @@ class ClassifierKernel:
             for regions, _, outputs in shapes
         ]
         self.weights = [_zeros(regions, outputs, _whole_vectors(inputs)) for regions, inputs, outputs in shapes[1:]]
+        self.orders = [_zeros(regions, inputs, 3, dtype=torch.int32) for regions, inputs, _ in shapes[1:]]
         self.sources = [layer.sources[0][0] for layer in circuit.layers]
         self.pairs = [
             layer.child_regions.reshape(len(layer.child_regions), -1, 2) - circuit.starts[source]
             for layer, source in zip(circuit.layers, self.sources, strict=True)
         ]
         self.sum_gradients = [torch.zeros_like(layer.logits) for layer in circuit.layers]
-        self.logs = [_zeros(widest * batch, dtype=torch.float64) for _ in range(self.threads)]
+        self.logs = [_zeros(leaf_rows * batch, dtype=torch.float64) for _ in range(self.threads)]
         self.rooms = [tuple(_zeros(products * rows) for rows in (widest, batch, batch, widest)) for _ in self.logs]
 
     def gradients(self, codes: Tensor, classes: Tensor, masks: StepMasks) -> tuple[float, list[Tensor], Tensor]:
@@ -103,6 +106,7 @@ class ClassifierKernel:
         for index, layer in enumerate(self.circuit.layers):
             tables = (
                 self.pairs[index],
+                self.orders[index],
                 layer.logits.detach().numpy(),
                 self.weights[index],
                 self.sum_gradients[index].numpy(),
