@@ -209,6 +209,34 @@ def test_their_recipe_decides_if_it_is_theirs_and_has_learned_and_else_ours_does
     assert claim(tmp_path, "doubles the area under").verdict == expected
 
 
+@pytest.mark.parametrize(
+    ("peak", "threshold", "expected"), [(80, 0.6, "reproduced"), (40, 0.6, "partly"), (40, 0.01, "not reproduced")]
+)
+def test_both_the_height_and_the_place_of_the_peak_count(peak, threshold, expected, tmp_path):
+    table = pd.DataFrame(invented("ours", 12, 30) + invented("ours", 12, 30, seed=1))
+    table["best_difference"] = np.where(table["method"] == "TDI", peak, 50)
+    table["best_threshold"] = np.where(table["method"] == "TDI", threshold, 0.05)
+    pcnum.write_results(table, tmp_path / "detection.csv")
+    assert claim(tmp_path, "at a higher threshold").verdict == expected
+
+
+@pytest.mark.parametrize(
+    ("plain", "tdi", "expected"), [(0.97, 0.965, "reproduced"), (0.93, 0.93, "partly"), (0.97, 0.93, "not reproduced")]
+)
+def test_accuracy_that_the_training_loses_is_not_held_against_tdis_pass(plain, tdi, expected, tmp_path):
+    rest = {"p": 0.2, "entropy": 0.1, "deviation": 0.1, "deviation_in_their_code": 0.1}
+    rows = [
+        Classifier("mnist", sums=20, train_p=train_p, seed=seed).settings
+        | {"method": method, "accuracy": accuracy, "degrees": degrees}
+        | rest
+        for train_p, method, accuracy in ((0.0, "plain", 0.97), (0.2, "plain", plain), (0.2, "TDI", tdi))
+        for seed in (0, 1)
+        for degrees in (0, 45, 90)
+    ]
+    pcnum.write_results(pd.DataFrame(rows), tmp_path / "rotation.csv")
+    assert claim(tmp_path, "retains the accuracy").verdict == expected
+
+
 def test_without_results_no_claim_has_a_verdict_and_each_has_its_place(tmp_path):
     found = report(tmp_path)
     assert all(claim.place and claim.verdict == "not run" for claim in found.claims)

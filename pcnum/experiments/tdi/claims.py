@@ -7,6 +7,7 @@ import pandas as pd
 
 from pcnum.experiments.claim import (
     INCONCLUSIVE,
+    NOT_REPRODUCED,
     PARTLY,
     REPRODUCED,
     Cells,
@@ -55,7 +56,7 @@ over our recipe's seeds.
 
 These readings are ours, and to miss one of them is “partly”. “Overconfident” is an area below 50. “Competitive” is
 nine tenths of Monte Carlo's area. A “much larger” entropy is half as large again. Their accuracy is reached at 96%.
-Accuracy is “retained” within one point."""
+Accuracy is “retained” within one point, and partly so if only the training with dropout has cost more."""
 
 Curves = dict[str, pd.DataFrame]
 """The rows of one way of training, by their name in `CURVES`."""
@@ -184,7 +185,12 @@ def _outliers(read: ReadTable) -> Iterator[Claim | Cells]:
         spread = _seeds_range(table, "best_difference", "outliers")
         thresholds = f"{span(tdi['best_threshold'], '.2g')} against {span(plain['best_threshold'], '.2g')}"
         text = f"the peak moves by {span(gain, '+.1f')} points, and lies at {thresholds}"
-        return text, overall(effect_verdict(gain[name], spread[name], enough=_FIGURE_3_GAIN) for name in gain.index)
+        higher = [effect_verdict(gain[name], spread[name], enough=_FIGURE_3_GAIN) for name in gain.index]
+        shift, spread = (
+            tdi["best_threshold"] - plain["best_threshold"],
+            _seeds_range(table, "best_threshold", "outliers"),
+        )
+        return text, overall([*higher, *(effect_verdict(shift[name], spread[name]) for name in shift.index)])
 
     def competitive(curves: Curves) -> tuple[str, str]:
         share = curves[TDI]["area_out"] / curves[MONTE_CARLO]["area_out"]
@@ -202,7 +208,7 @@ def _outliers(read: ReadTable) -> Iterator[Claim | Cells]:
     paper = f"on SVHN, {span(theirs[TDI] / theirs[PLAIN], '.1f')} times"
     claim = Claim(words, paper, OUTLIERS, place="§4.1, Table 1", main=True, figure="tdi-figure-1")
     yield _judged(claim, table, [NO_DROPOUT, TDI], doubled)
-    words = "TDI balances inliers against outliers better (tried on MNIST)"
+    words = "TDI separates outliers from inliers with fewer errors, at a higher threshold (tried on MNIST)"
     paper = f"on SVHN against LSUN, {_FIGURE_3_GAIN:+.1f} points, at 0.6 against 0.05"
     claim = Claim(words, paper, OUTLIERS, place="§4.1, Figure 3", main=True, figure="tdi-figure-3")
     yield _judged(claim, table, [NO_DROPOUT, TDI], balanced)
@@ -229,10 +235,13 @@ def _rotation(read: ReadTable) -> Iterator[Claim | Cells]:
         return text, effect_verdict(tdi - plain, spread, enough=plain / 2)
 
     def retained(curves: Curves) -> tuple[str, str]:
-        plain, tdi = (curves[name]["accuracy"].mean() for name in (NO_DROPOUT, TDI))
-        spread = _seeds_range(table, "accuracy", "degrees").mean()
-        verdict = REPRODUCED if tdi - plain >= -0.01 else effect_verdict(tdi - plain, spread)
-        return f"{tdi:.1%} over all angles, against {plain:.1%}", verdict
+        twin, same, tdi = (curves[name]["accuracy"].mean() for name in (NO_DROPOUT, PLAIN, TDI))
+        text = f"{tdi:.1%} over all angles, against {twin:.1%}, or {same:.1%} for the same circuit's plain pass"
+        if tdi - twin >= -0.01:
+            return text, REPRODUCED
+        verdict = effect_verdict(tdi - twin, _seeds_range(table, "accuracy", "degrees").mean())
+        lost_in_training = verdict == NOT_REPRODUCED and tdi - same >= -0.01
+        return text, PARTLY if lost_in_training else verdict
 
     def rises(curves: Curves) -> tuple[str, str]:
         printed, coded = (curves[TDI][column] for column in ("deviation", "deviation_in_their_code"))
@@ -245,7 +254,7 @@ def _rotation(read: ReadTable) -> Iterator[Claim | Cells]:
     )
     yield _judged(claim, table, [NO_DROPOUT, TDI], larger)
     claim = Claim("TDI retains the accuracy under rotation", "curves", SHIFT, place="§4.2, Figure 4")
-    yield _judged(claim, table, [NO_DROPOUT, TDI], retained)
+    yield _judged(claim, table, [NO_DROPOUT, PLAIN, TDI], retained)
     claim = Claim(
         "The posterior's deviation grows with the rotation", "up to about 0.06", SHIFT, place="§4.2, Figure 4"
     )

@@ -27,7 +27,7 @@ _THEIRS: dict[str, Any] = {"sums": 20, "recipe": "tdi", "max_epochs": 200}
 THEIR_SIZE = (
     *(Classifier("mnist", sums=20, seed=seed) for seed in range(3)),
     Classifier("mnist", sums=20, train_p=0.0),
-    Classifier("mnist", sums=20, recipe="tdi-script", max_epochs=20),
+    *(Classifier("mnist", sums=20, recipe="tdi-script", max_epochs=20, train_p=p) for p in (0.2, 0.0)),
     Classifier("mnist", **_THEIRS),
     Classifier("mnist", **_THEIRS, train_p=0.0),
 )
