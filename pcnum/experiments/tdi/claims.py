@@ -169,6 +169,11 @@ def _seeds_range(table: pd.DataFrame, column: str, by: str) -> pd.Series:
 def _outliers(read: ReadTable) -> Iterator[Claim | Cells]:
     table, theirs = select(read("detection"), f"{AT_THEIR_SIZE} and standardised == 'own'"), SLIDES.transpose()
 
+    def rises(column: str, curves: Curves, enough: float = 0.0) -> list[str]:
+        """For each set of outliers, the verdict on TDI's `column` being larger than the plain circuit's."""
+        gain, spread = curves[TDI][column] - curves[NO_DROPOUT][column], _seeds_range(table, column, "outliers")
+        return [effect_verdict(gain[name], spread[name], enough=enough) for name in gain.index]
+
     def overconfident(curves: Curves) -> tuple[str, str]:
         area = curves[NO_DROPOUT]["area_out"]
         return f"an area of {span(area, '.1f')}", overall(REPRODUCED if value < 50 else PARTLY for value in area)
@@ -182,15 +187,10 @@ def _outliers(read: ReadTable) -> Iterator[Claim | Cells]:
     def balanced(curves: Curves) -> tuple[str, str]:
         plain, tdi = curves[NO_DROPOUT], curves[TDI]
         gain = tdi["best_difference"] - plain["best_difference"]
-        spread = _seeds_range(table, "best_difference", "outliers")
         thresholds = f"{span(tdi['best_threshold'], '.2g')} against {span(plain['best_threshold'], '.2g')}"
         text = f"the peak moves by {span(gain, '+.1f')} points, and lies at {thresholds}"
-        higher = [effect_verdict(gain[name], spread[name], enough=_FIGURE_3_GAIN) for name in gain.index]
-        shift, spread = (
-            tdi["best_threshold"] - plain["best_threshold"],
-            _seeds_range(table, "best_threshold", "outliers"),
-        )
-        return text, overall([*higher, *(effect_verdict(shift[name], spread[name]) for name in shift.index)])
+        verdicts = rises("best_difference", curves, enough=_FIGURE_3_GAIN) + rises("best_threshold", curves)
+        return text, overall(verdicts)
 
     def competitive(curves: Curves) -> tuple[str, str]:
         share = curves[TDI]["area_out"] / curves[MONTE_CARLO]["area_out"]
