@@ -1,5 +1,6 @@
 """The commands that reproduce the two papers."""
 
+import os
 import shlex
 import sys
 import textwrap
@@ -39,6 +40,7 @@ def reproduce(
     """Run the notebooks, redraw the figures, and write index.html. It needs no network."""
     from pcnum.publishing.reproduce import reproduce
 
+    os.environ["PCNUM_COMPILE_QUIETLY"] = "1"  # for the notebooks, whose outputs should not depend on a cache
     for line in reproduce(folder, only or ()):
         print(line, flush=True)
 

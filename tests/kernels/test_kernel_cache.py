@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numba
 import pytest
+import torch
 from numba.core import caching
 
 from pcnum.kernels.cpu.caching import entry_point
+from pcnum.kernels.notice import say_compiling
 
 
 @pytest.fixture
@@ -17,8 +19,10 @@ def start(tmp_path, monkeypatch):
     """What a new process would do: compile or load `x + constant`, from a source file that holds the constant."""
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr("sys.dont_write_bytecode", True)
+    monkeypatch.delenv("PCNUM_COMPILE_QUIETLY", raising=False)
 
     def start(constant=0x1234567):
+        say_compiling.cache_clear()
         source, text = tmp_path / "tiny.py", f"def add(x):\n    return x + {constant}\n"
         if not source.exists() or source.read_text() != text:
             source.write_text(text)
@@ -61,12 +65,38 @@ def test_a_damaged_file_is_compiled_again_and_replaced(start, tmp_path, suffix, 
     assert [start(), start()] == ["compiled", "loaded"]
 
 
-def test_no_folder_can_be_written(start, tmp_path, monkeypatch):
+def test_a_process_says_once_that_it_compiles_unless_the_cache_serves(start, capsys, monkeypatch):
+    assert start() == "compiled"
+    assert entry_point(sys.modules["tiny"].add)(0.5) == 0.5 + 0x1234567  # a second compilation
+    assert capsys.readouterr() == ("", "pcnum: compiling the CPU kernels, which can take a minute.\n")
+    assert start() == "loaded" and capsys.readouterr() == ("", "")
+    monkeypatch.setenv("PCNUM_COMPILE_QUIETLY", "1")
+    assert start(5) == "compiled" and capsys.readouterr() == ("", "")
+
+
+def test_the_gpu_kernels_say_so_too(tmp_path, capsys, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from gpu_compile import compiling
+
+    from pcnum.kernels.gpu import update
+
+    monkeypatch.delenv("PCNUM_COMPILE_QUIETLY", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    for expected in ("pcnum: compiling the GPU kernels, which can take a minute.\n", ""):
+        say_compiling.cache_clear()
+        monkeypatch.setattr(update, "softmax_kernel", triton.jit(update.softmax_kernel.fn))  # as in a new process
+        with compiling() as compiled:
+            update.normalise(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), None)
+        assert compiled and capsys.readouterr() == ("", expected)
+
+
+def test_no_folder_can_be_written(start, tmp_path, monkeypatch, capsys):
     (tmp_path / "__pycache__").touch()  # a file in the folder's place stops even root
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "__pycache__"))
     monkeypatch.setenv("HOME", str(tmp_path / "__pycache__"))
     with pytest.warns(RuntimeWarning, match="NUMBA_CACHE_DIR"):
         assert start() == "compiled"
+    assert "compiling the CPU kernels" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", [".nbi", ".nbc"])

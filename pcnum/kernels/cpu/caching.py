@@ -9,6 +9,8 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
+from pcnum.kernels.notice import say_compiling
+
 
 def entry_point(function: Callable[..., Any]) -> Any:
     """Compile `function` when it is first called, and keep the machine code for later processes if that is possible."""
@@ -17,6 +19,7 @@ def entry_point(function: Callable[..., Any]) -> Any:
         compiled._cache = _Cache(function)
     except (RuntimeError, OSError) as error:  # Numba found no folder that it may write to
         _warn(error)
+        say_compiling("CPU")
     return compiled
 
 
@@ -30,9 +33,12 @@ class _Cache(FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
-            return super().load_overload(sig, target_context)
+            code = super().load_overload(sig, target_context)
         except Exception:  # unpickling damaged bytes can raise anything
-            return None
+            code = None
+        if code is None:
+            say_compiling("CPU")
+        return code
 
     def save_overload(self, sig: Any, data: Any) -> None:
         try:

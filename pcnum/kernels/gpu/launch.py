@@ -9,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import ASTSource
+
+from pcnum.kernels.notice import say_compiling
 
 ROWS = 32  # the inputs that one program takes through a layer
 DEPTH = 16  # the terms that one `tl.dot` adds, and the fewest that it accepts
@@ -16,6 +19,18 @@ _STRIP_VALUES = 2048  # in a tile of whole rows: 16 registers a thread
 
 # Triton's defaults fuse a * b + c into one rounding, and let libdevice flush subnormals to zero.
 IEEE = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+def _after_compiling(*, src: Any, cache_hit: bool, **more: Any) -> None:
+    """Triton has one listener for the whole process, so this passes over others' kernels and calls the one before."""
+    if not cache_hit and isinstance(src, ASTSource) and src.fn.__module__.startswith("pcnum."):
+        say_compiling("GPU")
+    if _earlier_listener:
+        _earlier_listener(src=src, cache_hit=cache_hit, **more)
+
+
+_earlier_listener = triton.knobs.compilation.listener
+triton.knobs.compilation.listener = _after_compiling
 
 
 def launch(kernel: Any, programs: int, *arguments: Tensor | int, **constants: int) -> None:
