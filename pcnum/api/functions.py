@@ -26,7 +26,7 @@ fewest_bits = taking_tables(narrowest.fewest_bits)
 audit = taking_tables(auditing.audit)
 
 posterior = taking_tables(posteriors.posterior)
-dropout_posterior = taking_tables(posteriors.dropout_posterior)
+dropout_posterior = taking_tables(monte_carlo.dropout_posterior)
 dropout_moments = taking_tables(one_pass.dropout_moments)
 dropout_samples = taking_tables(monte_carlo.dropout_samples)
 monte_carlo_posterior = taking_tables(monte_carlo.monte_carlo_posterior)

@@ -27,7 +27,6 @@ _QUICK: dict[str, Callable[..., Any]] = {
 CONTESTANTS: dict[str, Callable[..., Any]] = {
     **_QUICK,
     **{name: partial(pcnum.dropout_moments, covariance=name, **_SETTINGS) for name in ("exact", "upper", "lower")},
-    "ours": partial(pcnum.dropout_posterior, **_SETTINGS),
 }
 _FEWER = 16  # the others take a few inputs at a time anyway, so a sixteenth of the images gives their time an image
 

@@ -38,7 +38,7 @@ def entropies(table: pd.DataFrame, title: str = "The posterior's entropy on inli
 
 def thresholds(table: pd.DataFrame, title: str = "Inliers and outliers flagged at each threshold") -> Figure:
     require(table, "side", "method", "entropy_from", "count")
-    table = with_pair(table)
+    table = with_pair(table[table["method"].isin(METHODS)])
     figure, axes = panels(table, title, table["pair"].nunique(), (3.2, 3))
     for panel, (pair, runs) in zip(axes, table.groupby("pair", sort=False), strict=True):
         for (side, method), rows in runs.groupby(["side", "method"], sort=False):

@@ -18,7 +18,6 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
 from pcnum.uncertainty import fast_variances
 from pcnum.uncertainty.extended_moments import ExtendedArithmetic, log_ratios
-from pcnum.uncertainty.log_moments import LogMoments
 from pcnum.uncertainty.mantissas import rows_per_block
 from pcnum.uncertainty.rounding import Rounding
 from pcnum.uncertainty.treatments import CovarianceArithmetic, Moments, Treatment
@@ -35,7 +34,7 @@ class HeadMoments:
     """
 
     def __init__(
-        self, circuit: Circuit, evidence: Evidence, arithmetic: Treatment | LogMoments, relative_leaf_variance: Any
+        self, circuit: Circuit, evidence: Evidence, arithmetic: Treatment, relative_leaf_variance: Any
     ) -> None:
         self.circuit, self.evidence, self.arithmetic, self.rounding = circuit, evidence, arithmetic, Rounding(circuit)
         self.prior, count = LeafPrior(circuit, relative_leaf_variance), len(evidence)

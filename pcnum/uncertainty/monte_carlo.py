@@ -130,6 +130,53 @@ def monte_carlo_posterior(
     return Posterior(mean / mean.sum(1, keepdim=True), squares / defined, passes - defined[:, 0].long())
 
 
+def dropout_posterior(
+    circuit: Circuit,
+    x: Any,
+    p: float = 0.2,
+    masks: str = "edge",
+    *,
+    passes: int = 60,  # whole rounds at most rates, and as near to the limit as 100 ordinary passes in docs/tdi.md
+    priors: Any = None,
+    root: bool = True,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+) -> Posterior:
+    """The posterior under dropout, by the estimator that we recommend: stratified passes of Monte Carlo dropout.
+
+    Args:
+        circuit, x, p, masks: As in `dropout_moments`.
+        passes: How many passes to average. The noise falls with the square root of their number.
+        priors, root, seed, dtype, observed, device, path: As in `monte_carlo_posterior`.
+
+    Returns:
+        A `Posterior`, whose mean is always a distribution.
+
+    Example:
+        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [[[0.9, 0.1], [0.1, 0.9]]])])
+        >>> pcnum.dropout_posterior(circuit, [[0]], p=0.2).mean.round(decimals=1).tolist()
+        [[0.7, 0.3]]
+    """
+    return monte_carlo_posterior(
+        circuit,
+        x,
+        p,
+        masks,
+        passes,
+        priors=priors,
+        root=root,
+        seed=seed,
+        stratified=True,
+        dtype=dtype,
+        observed=observed,
+        device=device,
+        path=path,
+    )
+
+
 class _MonteCarlo:
     """One call's passes. What the first sampler leaves in doubt is done again, more safely, under the same masks.
 

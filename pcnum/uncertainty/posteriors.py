@@ -18,15 +18,10 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.circuit.notices import warn
-from pcnum.uncertainty.head_moments import HeadMoments
-from pcnum.uncertainty.log_moments import DAMPING, LogMoments, covariances, variances_of_differences
 from pcnum.uncertainty.logarithms import log_others
-from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.one_pass import DropoutMoments
-from pcnum.uncertainty.rounding import working_dtype
 
 _POINTS = 128
-_RESOLVED = 1e11  # the largest variance beside which float64 still resolves one of size 1 to the tolerance
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,105 +165,6 @@ def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Poste
     if not covariance.isfinite().all():
         raise ValueError("no log-normal has a relative covariance of -1 or NaN; take covariance='exact'")
     return _average(_joint(moments.log_mean, moments.log_ratios, priors) - covariance.diagonal(0, 1, 2) / 2, covariance)
-
-
-def dropout_posterior(
-    circuit: Circuit,
-    x: Any,
-    p: float = 0.2,
-    masks: str = "edge",
-    *,
-    priors: Any = None,
-    root: bool = True,
-    damping: float = DAMPING,
-    dtype: torch.dtype = torch.float32,
-    observed: Any = None,
-    device: str | torch.device | None = None,
-) -> Posterior:
-    """An estimate of Monte Carlo dropout's posterior in one pass, which takes the log heads to be normal.
-
-    Args:
-        circuit, x, p, masks: As in `dropout_moments`. The circuit's regions must form a tree.
-        priors: A weight for each class, by default equal.
-        root: With False, the last layer drops nothing.
-        damping: A factor on the variance that the masks add. See `pcnum.uncertainty.log_moments`.
-        dtype, observed, device: As in `dropout_moments`.
-
-    Returns:
-        A `Posterior`, whose mean is always a distribution.
-
-    Example:
-        >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [[[0.9, 0.1], [0.1, 0.9]]])])
-        >>> pcnum.dropout_posterior(circuit, [[0]], p=0.2).mean.round(decimals=1).tolist()
-        [[0.6, 0.4]]
-    """
-    heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
-    differences = variances_of_differences(heads.spread)
-    found = _average(_joint(heads.log_mean, heads.log_ratios, priors), -differences / 2)  # once centred, the covariance
-    _warn_of_rows(
-        _unresolved(found.mean, differences),
-        "the log heads' variances span more than float64 resolves, so the split between some classes is unreliable; "
-        "take monte_carlo_posterior",
-    )
-    return found
-
-
-def log_moments(
-    circuit: Circuit,
-    x: Any,
-    p: float = 0.2,
-    masks: str = "edge",
-    *,
-    root: bool = True,
-    damping: float = DAMPING,
-    dtype: torch.dtype = torch.float32,
-    observed: Any = None,
-    device: str | torch.device | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The mean and covariance of the log heads under dropout, as `dropout_posterior` estimates them.
-
-    Args:
-        circuit, x, p, masks, root, damping, dtype, observed, device: As in `dropout_posterior`.
-
-    Returns:
-        The mean [batch, heads] and the covariance [batch, heads, heads], in float64.
-
-    Example:
-        >>> circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5], [0.5, 0.5]]], [([[0]], [[[0.5, 0.5]]])])
-        >>> mean, covariance = pcnum.uncertainty.posteriors.log_moments(circuit, [[0]], p=0.2)
-        >>> round(mean.item(), 3), round(covariance.item(), 3)
-        (-1.005, 0.147)
-    """
-    heads = _log_heads(circuit, x, LogMoments(Dropout(p, masks, root), damping), dtype, observed, device)
-    return heads.log_mean, covariances(heads.spread)
-
-
-@torch.no_grad()
-def _log_heads(
-    circuit: Circuit,
-    x: Any,
-    arithmetic: LogMoments,
-    dtype: torch.dtype,
-    observed: Any,
-    device: str | torch.device | None,
-) -> HeadMoments:
-    evidence, dtype, circuit = Evidence(circuit, x, observed), working_dtype(dtype), circuit.on(device)
-    circuit.check_parameters()
-    heads = HeadMoments(circuit, evidence, arithmetic, 0)
-    heads.compute(dtype)
-    overflowed = (~heads.spread.isfinite()).nonzero()
-    if len(overflowed):
-        raise ValueError(
-            f"the variance of a log head overflows float64 at x[{int(overflowed[0, 0])}]; take monte_carlo_posterior"
-        )
-    return heads
-
-
-def _unresolved(mean: Tensor, differences: Tensor) -> Tensor:
-    """[batch]: True where two likely classes move together, beside a third whose noise is far larger."""
-    largest, likely = differences.amax((1, 2), keepdim=True), mean > 0
-    close = (differences * _RESOLVED < largest) & likely[:, :, None] & likely[:, None]
-    return (close.triu(1) & (largest > _RESOLVED)).any((1, 2))
 
 
 def _warn_of_rows(affected: Tensor, message: str) -> None:

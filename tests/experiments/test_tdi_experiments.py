@@ -9,7 +9,7 @@ from scipy import stats
 
 import pcnum
 from pcnum.datasets.catalog import SAMPLE
-from pcnum.experiments.sweep import Place, read_table, sweep
+from pcnum.experiments.sweep import RECORDED, Place, read_table, sweep
 from pcnum.experiments.tdi.claims import report
 from pcnum.experiments.tdi.copies import Copies
 from pcnum.experiments.tdi.outliers import Outliers
@@ -20,6 +20,7 @@ from pcnum.experiments.tdi.shift import SHIFTS, shifted
 from pcnum.experiments.tdi.tables import NO_DROPOUT, by_training, detection_scores
 from pcnum.experiments.tdi.thresholds import detection, flagged
 from pcnum.plots import detection as plots
+from pcnum.publishing import gallery
 from pcnum.uncertainty import scores
 
 
@@ -171,6 +172,15 @@ def test_copying_shared_nodes_gives_the_variance_without_covariances_and_not_the
     assert variance["shared", "ignored"] == pytest.approx(variance["copied", "exact"], rel=1e-12)
     assert variance["shared", "exact"] > 1.1 * variance["shared", "ignored"]
     assert claim(tmp_path, "copying").verdict == "reproduced"
+
+
+def test_a_stored_table_keeps_the_rows_of_a_method_that_is_not_offered_and_still_draws(tmp_path):
+    for name, figure in (("outliers", "tdi-distance"), ("entropies", "tdi-thresholds"), ("shift", "tdi-rotation")):
+        table = read_table(RECORDED, name)
+        table = pd.concat([table, table.query("method == 'TDI'").assign(method="ours")], ignore_index=True)
+        pcnum.write_results(table, tmp_path / f"{name}.csv")
+        pd.testing.assert_frame_equal(pcnum.read_results(tmp_path / f"{name}.csv"), table)
+        assert gallery.draw(figure, tmp_path).axes[0].lines
 
 
 def claim(results, words):

@@ -14,7 +14,7 @@ from pcnum.reference.moments import mpmath_moments
 from pcnum.reference.wiring import factors, partitions
 from pcnum.uncertainty.posteriors import _normal_points
 
-BITS = 700  # a log-density reaches 1e62 and its variance 1e124, and their decimals count
+BITS = 700  # a log-density reaches 1e62, and its decimals count
 HEADS = 3
 SHAPES = ("tree", "rat", "triples", "wide", "chain", "shared")
 LEAVES = ("gaussian", "tied", "distant", "categorical", "mixed")
@@ -156,40 +156,6 @@ class Truth:
             for (inputs, matrix, _), mask in zip(self._regions(regions), rows, strict=True):
                 regions.append((matrix * mask) @ np.array([math.prod(pick) for pick in inputs]))
             yield [self.context.ln(head) for head in regions[-1]]
-
-    def log_moments(self, damping):
-        """The mean and covariance of the log heads, as `pcnum.uncertainty.log_moments` defines them.
-
-        A variance can be squared in every layer. The result is None once one has no decimals left even in `BITS`.
-        """
-        context = self.context
-        log, log1p = np.frompyfunc(context.ln, 1, 1), np.frompyfunc(context.log1p, 1, 1)
-        regions = [[(number, k) for k in range(len(means))] for number, means in enumerate(self.leaves)]
-        found = [(log(means), np.zeros((len(means), len(means)), object)) for means in self.leaves]
-        for inputs, matrix, p in self._regions(regions):
-            values = np.array([context.exp(sum(found[region][0][k] for region, k in pick)) for pick in inputs])
-            noise = np.array(
-                [
-                    [sum(found[r][1][i, j] for (r, i), (s, j) in zip(a, b, strict=True) if r == s) for b in inputs]
-                    for a in inputs
-                ],
-                object,
-            )
-            terms = matrix * values
-            totals = np.array([total or context.one for total in terms.sum(1)])[:, None]
-            shares = terms / totals
-            others = np.array([[np.delete(row, i).sum() for i in range(len(row))] for row in shares])
-            dropped = log(np.where((others != 0) & (shares != 0), others, 1))
-            effects = log1p(shares * p / (1 - p)) - dropped
-            covariance, own = shares @ noise @ shares.T, effects @ effects.T
-            mean = log(terms.sum(1)) + (shares @ noise.diagonal() - covariance.diagonal()) / 2
-            mean += context.ln(1 - p) + (1 - p) * effects.sum(1) + dropped.sum(1)
-            covariance += damping * p * (1 - p) * (own if self.masks == "node" else np.diag(own.diagonal()))
-            if np.abs(covariance).max() > 1e150:
-                return None
-            regions.append([(len(found), k) for k in range(len(mean))])
-            found.append((mean, covariance))
-        return found[-1]
 
     def _regions(self, regions):
         """For each region in turn: what each product takes from `regions`, the weights, and the rate of dropout."""

@@ -6,12 +6,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from circuits import each, random_circuit, random_rat
+from circuits import assert_within, each, random_circuit, random_rat
 
 import pcnum
 from pcnum.uncertainty import fast_variances, mantissas
 from pcnum.uncertainty.masks import Dropout
-from pcnum.uncertainty.posteriors import log_moments
 
 each_mask = each("masks", ["edge", "node"])
 U32 = 2.0**-24
@@ -64,6 +63,15 @@ def enumerated(*arguments, **options):
     covariance = (heads - mean).T * chance @ (heads - mean)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.log(mean), np.nan_to_num(covariance / np.outer(mean, mean))
+
+
+def enumerated_posterior(*arguments, priors=1, **options):
+    """Its mean and variance over the masks that leave some head, and the chance of those that leave none."""
+    heads, chance = every_mask(*arguments, **options)
+    alive = heads.sum(1) > 0
+    joint, weights = heads[alive] * priors, chance[alive] / chance[alive].sum()
+    shares = joint / joint.sum(1, keepdims=True)
+    return weights @ shares, weights @ (shares - weights @ shares) ** 2, chance[~alive].sum()
 
 
 def pairs(seed, zeros=0.0):
@@ -283,16 +291,43 @@ def test_masks_depend_on_the_seed_and_not_on_the_blocks(masks, monkeypatch):
 @each("stratified", [False, True])
 def test_the_monte_carlo_posterior_is_the_enumerated_one_without_the_passes_that_drop_everything(masks, stratified):
     circuit, x, priors, passes = pairs(0), np.array([0, 1, 2, 0]), np.array([0.3, 0.7]), 50_000
-    heads, chance = every_mask(circuit, x, 0.4, masks)
-    alive = heads.sum(1) > 0
-    shares, weights = heads[alive] * priors / (heads[alive] @ priors)[:, None], chance[alive] / chance[alive].sum()
+    mean, variance, undefined = enumerated_posterior(circuit, x, 0.4, masks, priors=priors)
     found, noise = (
         pcnum.monte_carlo_posterior(circuit, x[None], 0.4, masks, passes, priors=priors, stratified=stratified),
         3 / math.sqrt(passes),
     )
-    np.testing.assert_allclose(found.mean[0], weights @ shares, atol=noise)
-    np.testing.assert_allclose(found.variance[0], weights @ (shares - weights @ shares) ** 2, atol=noise)
-    assert int(found.undefined) / passes == pytest.approx(chance[~alive].sum(), abs=noise)
+    np.testing.assert_allclose(found.mean[0], mean, atol=noise)
+    np.testing.assert_allclose(found.variance[0], variance, atol=noise)
+    assert int(found.undefined) / passes == pytest.approx(undefined, abs=noise)
+
+
+@pytest.mark.parametrize(
+    ("chances", "weights", "expected"),
+    [
+        ([0.1, 0.5, 0.001], [[0.499, 0.5, 0.001], [0.001, 0.998, 0.001]], 0.439),
+        ([0.001, 0.001, 0.01], [[0.001, 0.001, 0.998], [0.01, 0.49, 0.5]], 0.572),
+    ],
+)
+def test_the_recommended_posterior_names_the_class_of_all_64_masks(chances, weights, expected):
+    """A drop of one heavy edge decides these posteriors, so their log heads are far from normal."""
+    circuit = pcnum.Circuit.from_arrays([[[chance, 1 - chance] for chance in chances]], [([[0]], [weights])])
+    mean, variance, _ = enumerated_posterior(circuit, [0], 0.2, "edge")
+    assert mean[0] == pytest.approx(expected, abs=5e-4)
+    assert pcnum.dropout_posterior(circuit, [[0]]).mean.argmax() == mean.argmax()
+    draws = np.array([float(pcnum.dropout_posterior(circuit, [[0]], seed=seed).mean[0, 0]) for seed in range(100)])
+    assert np.abs(draws - mean[0]).max() < 3 * math.sqrt(variance[0] / 60)
+    assert abs(draws.mean() - mean[0]) < 3 * draws.std() / math.sqrt(len(draws))
+    assert draws.std() < math.sqrt(variance[0] / 60) / 1.5  # which 60 independent passes would have
+
+
+@each_mask
+def test_the_recommended_posterior_is_the_enumerated_one_within_its_standard_errors(masks):
+    rng, passes = np.random.default_rng(0), 4000
+    for circuit, x, root in itertools.islice(small_cases(masks), 6, 13):
+        options = {"root": root, "observed": np.arange(len(x)) != 1, "priors": rng.uniform(1, 3, circuit.heads)}
+        mean, variance, undefined = enumerated_posterior(circuit, x, 0.2, masks, **options)
+        found = pcnum.dropout_posterior(circuit, x[None], 0.2, masks, passes=passes, **options)
+        assert_within(found.mean[0], mean, 4 * np.sqrt(variance / (passes * (1 - undefined))) + 1e-6)
 
 
 def test_the_taylor_posterior_is_the_slides_formula_and_leaves_the_simplex():
@@ -323,37 +358,12 @@ def test_the_lognormal_posterior_matches_quadrature():
 
 @each_mask
 @each("root", [True, False])
-def test_our_posterior_is_nearer_to_monte_carlo_than_the_plain_one(masks, root):
+def test_the_recommended_posterior_is_nearer_to_a_long_run_than_the_plain_one(masks, root):
     circuit = random_rat(0, variables=32, depth=3, repetitions=2, sums=5, leaves=5, heads=4, spread=3)
     x = 0.3 * np.random.default_rng(0).normal(size=(20, 32))
-    truth = pcnum.monte_carlo_posterior(circuit, x, 0.2, masks, 4000, root=root).mean
+    truth = pcnum.monte_carlo_posterior(circuit, x, 0.2, masks, 4000, root=root, seed=1).mean
     ours, plain = pcnum.dropout_posterior(circuit, x, 0.2, masks, root=root).mean, pcnum.posterior(circuit, x).mean
     assert (ours - truth).abs().sum() < (plain - truth).abs().sum()
-
-
-@each_mask
-def test_the_moments_of_the_logarithm_are_right_to_first_order_in_p(masks):
-    circuit, x, p = random_rat(1, variables=3, depth=1, repetitions=2, leaves=2, heads=2), np.array([0.5, 1, -1]), 1e-6
-    heads, chance = every_mask(circuit, x, p, masks)
-    logs, chance = np.log(heads[heads.all(1)] / heads[-1]), chance[heads.all(1)]
-    mean, covariance = log_moments(circuit, x[None], p, masks, damping=1, dtype=torch.float64)
-    np.testing.assert_allclose(mean[0].numpy() - np.log(heads[-1]), chance @ logs, rtol=1e3 * p)
-    np.testing.assert_allclose(covariance[0], np.cov(logs.T, aweights=chance, ddof=0), rtol=1e3 * p, atol=p**2)
-
-
-@each("p", [1e-9, 0.5, 0.999])
-def test_our_posterior_is_a_distribution_on_hard_circuits(p):
-    wide = random_rat(0, variables=16, depth=3, repetitions=2, sums=2, leaves=3, heads=3, spread=40)
-    sparse = random_circuit(1, variables=7, components=3, categories=2, heads=3, zeros=0.4)
-    states = np.array(list(itertools.product((0, 1), repeat=7)))
-    possible = states[(pcnum.log_likelihood(sparse, states).amax(1) > -math.inf).numpy()]
-    for circuit, x in (
-        (wide, np.random.default_rng(0).normal(size=(9, 16)) * np.geomspace(1, 1e4, 9)[:, None]),
-        (sparse, possible),
-    ):
-        found = pcnum.dropout_posterior(circuit, x, p, "node")
-        assert len(x) and not found.outside.any() and (found.variance >= 0).all()
-        np.testing.assert_allclose(found.mean.sum(1), 1, atol=1e-12)
 
 
 @each("covariance", ["exact", "upper", "ignored"])
@@ -404,6 +414,7 @@ def test_other_refusals():
         "priors must be": lambda: pcnum.posterior(circuit, x, priors=[1, -1]),
         "one output": lambda: pcnum.posterior(random_circuit(0, variables=4, components=2, categories=2), x),
         "in all 2 passes": lambda: pcnum.monte_carlo_posterior(circuit, x, 0.99, passes=2),
+        "in all 60 passes": lambda: pcnum.dropout_posterior(circuit, x, 0.99),
         "the limit is": lambda: pcnum.probe_moments(pcnum.rat_spn(784), np.zeros((1, 784)), covariance="exact"),
     }
     for message, call in calls.items():

@@ -8,11 +8,10 @@ import pytest
 import torch
 from circuits import assert_within, each, random_rat
 from dropout_truths import LEAVES, SHAPES, Truth, floats, hard_case, normal_average, relative_logs
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pcnum
-from pcnum.uncertainty.log_moments import DAMPING
 
 DTYPES = (torch.float32, torch.float64)
 cases = st.builds(
@@ -118,23 +117,6 @@ def test_the_plain_posterior_is_right(case, priors):
             assert_within(found.mean[0], softmax(logs), 1e-4)
 
 
-@settings(max_examples=25)
-@given(cases, dropouts, some_priors)
-def test_our_posterior_is_what_its_formulas_define(case, dropout, priors):
-    (circuit, x, observed), (p, masks, root) = case, dropout
-    assume(circuit.is_tree)
-    truth = Truth(*case, *dropout)
-    moments = truth.log_moments(DAMPING)
-    assume(moments is not None)
-    mean, covariance = moments
-    assume(relative_logs(mean, priors) is not None)
-    centres = [log + math.log(prior) if prior else -math.inf for log, prior in zip(mean, priors, strict=True)]
-    expected = normal_average(centres, covariance.tolist(), truth.context)
-    for dtype in DTYPES:
-        options = {"priors": priors, "root": root, "dtype": dtype, "observed": observed}
-        assert_right_or_warned(pcnum.dropout_posterior, expected, circuit, x, p, masks, **options)
-
-
 def posteriors(circuit, x, dtype, **options):
     """Every kind, as [kinds, batch, classes]."""
     given = {"dtype": dtype, **options}
@@ -142,9 +124,8 @@ def posteriors(circuit, x, dtype, **options):
     found = [
         pcnum.posterior(circuit, x, **given),
         pcnum.monte_carlo_posterior(circuit, x, 0.2, "node", 10, **given),
-        pcnum.monte_carlo_posterior(circuit, x, 0.2, "node", 10, stratified=True, **given),
         pcnum.monte_carlo_posterior(circuit, x, 0.2, "edge", 10, shared=False, **given),
-        pcnum.dropout_posterior(circuit, x, 0.2, "node", **given),
+        pcnum.dropout_posterior(circuit, x, 0.2, "node", passes=10, **given),
         *map(pcnum.taylor_posterior, moments),
         *map(pcnum.lognormal_posterior, moments),
     ]
@@ -211,7 +192,7 @@ def test_a_long_chain_has_its_closed_form():
     heads = pcnum.dropout_samples(circuit, x, p, passes=8, dtype=torch.float32)[:, 0].numpy()
     assert 0 < np.isfinite(heads).sum() < heads.size
     assert_right(heads, np.where(np.isfinite(heads), logs, -math.inf))
-    assert_within(pcnum.dropout_posterior(circuit, x, p).mean[0], [0.75, 0.25], 1e-4)
+    assert_within(pcnum.dropout_posterior(circuit, x, 0, passes=1).mean[0], [0.75, 0.25], 1e-4)
 
 
 def test_the_taylor_posterior_warns_where_its_terms_cancel_and_float64_cures_it():
@@ -233,16 +214,6 @@ def test_the_lower_bound_warns_where_two_huge_variances_cancel():
     with warnings.catch_warnings(action="error"):
         found = pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower")
     assert_right(found.log1p_relative_covariance, [[[math.log(9 * 1e20 / 2)]]])
-
-
-def test_our_posterior_warns_where_float64_cannot_resolve_it():
-    circuit, x, observed = hard_case(32, "tree", "gaussian", 1, 0.4, 1e30)
-    with pytest.warns(RuntimeWarning, match="span more than float64 resolves") as caught:
-        pcnum.dropout_posterior(circuit, x, 0.2, "node", observed=observed)
-    assert caught[0].filename == __file__
-    circuit, x, observed = hard_case(2163, "chain", "distant", 30, 0.4, 1e30)
-    with pytest.raises(ValueError, match=r"overflows float64 at x\[0\]"):
-        pcnum.dropout_posterior(circuit, x, 0.2, root=False, observed=observed)
 
 
 @pytest.mark.parametrize(

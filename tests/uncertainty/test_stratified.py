@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from circuits import assert_within, each, random_rat
-from test_dropout import every_mask
+from test_dropout import enumerated_posterior, every_mask
 
 import pcnum
 from pcnum.kernels.cpu.dropout import RepetitionKernel
@@ -48,10 +48,7 @@ def test_every_turn_of_a_round_has_the_enumerated_distribution(p):
 def test_the_kernel_reaches_the_enumerated_posterior():
     circuit = random_rat(1, variables=4, depth=2, repetitions=2, sums=2, leaves=2, heads=3)
     x, priors, passes = np.random.default_rng(0).normal(size=4), np.array([1, 2, 5]), 5000
-    heads, chance = every_mask(circuit, x, 0.2, "node", root=False)
-    alive = heads.sum(1) > 0
-    shares, weights = heads[alive] * priors / (heads[alive] @ priors)[:, None], chance[alive] / chance[alive].sum()
-    mean, variance = weights @ shares, weights @ (shares - weights @ shares) ** 2
+    mean, variance, _ = enumerated_posterior(circuit, x, 0.2, "node", root=False, priors=priors)
     found = both_paths(circuit, x[None], 0.2, passes, priors=priors, root=False)
     assert_within(found.mean[0], mean, 3 * np.sqrt(variance / passes))
     np.testing.assert_allclose(found.variance[0], variance, rtol=0.15)

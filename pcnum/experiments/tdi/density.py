@@ -12,15 +12,13 @@ import pcnum
 from pcnum.circuit.circuit import Circuit
 from pcnum.experiments.sweep import Place, train_once
 from pcnum.experiments.tdi.outliers import Pair
-from pcnum.experiments.tdi.run import MASKS, MONTE_CARLO, OURS, PASSES, PLAIN, TDI, TDI_EXACT
+from pcnum.experiments.tdi.run import MASKS, MONTE_CARLO, PASSES, PLAIN, TDI, TDI_EXACT
 from pcnum.uncertainty import scores
-from pcnum.uncertainty.posteriors import log_moments
 
 SCORES = {
     PLAIN: "-log p",
     TDI: "log(1 + Var / mean²)",
     TDI_EXACT: "log(1 + Var / mean²)",
-    OURS: "Var log p",
     MONTE_CARLO: "Var log p",
 }
 
@@ -73,7 +71,6 @@ class DensityScores(Pair):
             PLAIN: -pcnum.log_likelihood(circuit, x),
             TDI: ignored.log1p_relative_covariance,
             TDI_EXACT: exact.log1p_relative_covariance,
-            OURS: log_moments(circuit, x, self.p, MASKS, root=False)[1],
             MONTE_CARLO: (passes - passes.nanmean(0)).square().nanmean(0),
         }
         return {method: values.flatten().cpu() for method, values in found.items()}

@@ -10,26 +10,21 @@ from torch import Tensor
 
 import pcnum
 from pcnum.experiments.sweep import Place
-from pcnum.experiments.tdi.recipes import VALIDATION
 from pcnum.experiments.tdi.run import (
     LOGNORMAL,
     LONG_RUN,
-    MASKS,
     METHODS,
     MONTE_CARLO,
-    OURS,
     PLAIN,
     TDI,
     TDI_EXACT,
     Classifier,
     Images,
 )
-from pcnum.training.plan import split_rows
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import Posterior
 
 BINS = 25  # of an entropy's histogram
-DAMPINGS = (0.55, 0.7, 0.85, 1.0)
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ class Outliers(Pair):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         run = self.train(place)
-        methods = (PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS, MONTE_CARLO, LONG_RUN)
+        methods = (PLAIN, TDI, TDI_EXACT, LOGNORMAL, MONTE_CARLO, LONG_RUN)
         sets = self.test_sets()
         unknown = run.standardise_outliers(sets.outliers.x, self.outliers, self.standardised)
         known = run.standardise(sets.inliers.x, own=self.standardised == "own")
@@ -112,26 +107,6 @@ class Outliers(Pair):
         if (self.seed, self.standardised, self.p) == (0, "training", self.train_p):
             tables["entropies"] = _histograms({"inliers": inside, "outliers": outside})
         return {name: table.assign(source=sets.source) for name, table in tables.items()}
-
-
-@dataclass(frozen=True)
-class Choice(Pair):
-    """The candidates for our posterior, on validation images and on outliers from the other set's training images."""
-
-    table: ClassVar[str] = "choice"
-
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run = self.train(place)
-        training = self.inlier_images("train")
-        validation = training.take(split_rows(len(training.x), VALIDATION, self.seed)[1][: self.images])
-        found = []
-        for images in (validation, self.outlier_images(self.outliers, "train", self.images)):
-            x = run.standardise(images.x)
-            found.append(run.posteriors(x, self.p, (PLAIN, TDI, TDI_EXACT, LOGNORMAL, LONG_RUN), self.long_run))
-            for damping in DAMPINGS:
-                name = f"moments of logarithms, damping {damping:g}"
-                found[-1][name] = pcnum.dropout_posterior(run.circuit, x, self.p, MASKS, root=False, damping=damping)
-        return {self.table: compare(found[0], found[1], validation.y).assign(source=validation.source)}
 
 
 def compare(inside: dict[str, Posterior], outside: dict[str, Posterior], labels: Tensor) -> pd.DataFrame:

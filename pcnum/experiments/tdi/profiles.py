@@ -12,7 +12,7 @@ from pcnum.datasets.catalog import SAMPLE, SVHN_EXTRA_IMAGES, TRAINING_IMAGES
 from pcnum.experiments.sweep import Job
 from pcnum.experiments.tdi.copies import Copies
 from pcnum.experiments.tdi.density import DensityScores
-from pcnum.experiments.tdi.outliers import Accuracy, Choice, Outliers, TrainingCurve
+from pcnum.experiments.tdi.outliers import Accuracy, Outliers, TrainingCurve
 from pcnum.experiments.tdi.recipes import prepare
 from pcnum.experiments.tdi.rotation import Rotation
 from pcnum.experiments.tdi.run import HELD_OUT, STANDARDISED, Classifier
@@ -70,7 +70,6 @@ def _quick(device: str) -> list[Job]:
         Speed(4, device, memory=False),
         *(Outliers(**pair, p=p) for p in (0.2, 0.05, 0.5)),
         Outliers(**pair, standardised="own"),
-        Choice(**pair),
         *papers_figures(Classifier(**model), [HELD_OUT], images=200, step=15)[1:],
         *(Shift(**model, shift=name, images=100, every=3 if name == ROTATION else 1) for name in SHIFTS),
         replace(DensityScores(**pair), sums=8, train_p=0.0, recipe="paper", max_epochs=2, images=50, long_run=0),
@@ -89,7 +88,6 @@ def _full(device: str) -> list[Job]:
     densities = [("mnist", "fashion-mnist"), ("fashion-mnist", "mnist")]
     return [
         *(Accuracy(**job.model) for job in (*pairs, *others)),
-        Choice("mnist", outliers="fashion-mnist", images=1000),
         *pairs,
         *others,
         *(replace(job, standardised="own") for job in pairs),

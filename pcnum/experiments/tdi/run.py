@@ -24,10 +24,9 @@ from pcnum.uncertainty.posteriors import Posterior
 HELD_OUT = "held-out classes"  # as outliers: the data set's own images of the classes that were not trained on
 MASKS = "node"
 PASSES = 100  # of Monte Carlo dropout
-PLAIN, TDI, TDI_EXACT, LOGNORMAL, OURS = "plain", "TDI", "TDI, exact covariance", "log-normal", "ours"
+PLAIN, TDI, TDI_EXACT, LOGNORMAL = "plain", "TDI", "TDI, exact covariance", "log-normal"
 MONTE_CARLO, LONG_RUN = "Monte Carlo", "Monte Carlo, long run"
-METHODS = (PLAIN, TDI, OURS, MONTE_CARLO)
-PAPERS_METHODS = (PLAIN, TDI, MONTE_CARLO)
+METHODS = (PLAIN, TDI, MONTE_CARLO)
 STANDARDISED = ("training", "own")
 _LSUN_IN_THEIR_CODE = [[0.5071, 0.4699, 0.4325], [0.0355, 0.0356, 0.0382]]  # means and deviations, as shares of white
 
@@ -202,7 +201,6 @@ class Trained:
             TDI: tdi,
             TDI_EXACT: lambda: pcnum.taylor_posterior(exact_moments()),
             LOGNORMAL: lambda: pcnum.lognormal_posterior(exact_moments()),
-            OURS: lambda: pcnum.dropout_posterior(circuit, x, p, MASKS, root=False, dtype=torch.float32),
             MONTE_CARLO: lambda: monte_carlo(PASSES, seed=1),
             LONG_RUN: lambda: monte_carlo(long_run, seed=0),
         }

@@ -6,7 +6,7 @@ from pcnum.circuit.limits import one_of
 from pcnum.datasets.catalog import CATALOG, SAMPLE
 from pcnum.datasets.photos import PHOTOS
 from pcnum.experiments.claim import NOT_RUN, select, span
-from pcnum.experiments.tdi.run import METHODS, MONTE_CARLO, OURS, PLAIN, STANDARDISED, TDI
+from pcnum.experiments.tdi.run import METHODS, MONTE_CARLO, PLAIN, STANDARDISED, TDI
 
 SLIDES = pd.DataFrame(
     {"cifar100": [29.3, 64.6, 68.5], "cinic10": [29.9, 66.1, 70.0], "lsun": [30.3, 81.8, 84.9]},
@@ -164,7 +164,7 @@ def pair_scores(table: pd.DataFrame) -> pd.DataFrame:
         >>> from pcnum.experiments.tdi.tables import pair_scores
         >>> from pcnum.publishing.notebook import Results
         >>> pair_scores(Results()["outliers"])["Method"].unique().tolist()
-        ['plain', 'TDI', 'ours', 'Monte Carlo']
+        ['plain', 'TDI', 'Monte Carlo']
     """
     chosen, rows = at_training_rate(table), []
     if chosen.empty:
@@ -191,8 +191,8 @@ def _mean_and_deviation(values: pd.Series) -> str:
 
 
 def svhn_areas(table: pd.DataFrame) -> pd.DataFrame:
-    """Ours for each cell of `SLIDES` and for our posterior, measured the authors' way. NaN where it has not run."""
-    areas = pd.DataFrame(index=[*SLIDES.index, OURS], columns=SLIDES.columns, dtype=float)
+    """Ours for each cell of `SLIDES`, measured the authors' way. NaN where it has not run."""
+    areas = pd.DataFrame(index=SLIDES.index, columns=SLIDES.columns, dtype=float)
     if len(table):
         runs = table.query("dataset == 'svhn' and recipe == 'tdi' and standardised == 'own'")
         runs = runs[(runs["method"] == PLAIN) == (runs["train_p"] == 0)]
@@ -214,6 +214,6 @@ def slides_table(table: pd.DataFrame) -> pd.DataFrame:
     """
     ours, columns = svhn_areas(table), {}
     for name in SLIDES.columns:
-        columns[f"{TITLES[name]}, the slides'"] = SLIDES[name].map("{:.1f}".format).reindex(ours.index, fill_value="–")
+        columns[f"{TITLES[name]}, the slides'"] = SLIDES[name].map("{:.1f}".format)
         columns[f"{TITLES[name]}, here"] = ours[name].map("{:.1f}".format).where(ours[name].notna(), NOT_RUN)
     return pd.DataFrame(columns).rename_axis("Method").reset_index()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pcnum.experiments.sweep import Place
 from pcnum.experiments.tdi.rotation import median_deviation
-from pcnum.experiments.tdi.run import PAPERS_METHODS, PLAIN, TDI, Classifier
+from pcnum.experiments.tdi.run import METHODS, PLAIN, TDI, Classifier
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.posteriors import Posterior
 
@@ -110,7 +110,7 @@ class Thresholds(Classifier):
         self.outlier_images(self.outliers, "test", 1)
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run, methods = self.train(place), PAPERS_METHODS if self.sampled else (PLAIN, TDI)
+        run, methods = self.train(place), METHODS if self.sampled else (PLAIN, TDI)
         unknown = self.outlier_images(self.outliers, "test", self.images)
         outside = run.posteriors(run.standardise_outliers(unknown.x, self.outliers, self.standardised), self.p, methods)
         known = self.inlier_images("test").first(self.images)

@@ -16,7 +16,7 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import torch_threads
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
-from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, OURS, PASSES, PLAIN, TDI, Classifier
+from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, PASSES, PLAIN, TDI, Classifier
 from pcnum.experiments.tdi.tables import training_names
 from pcnum.referee.timing import timed
 from pcnum.uncertainty import scores
@@ -119,10 +119,10 @@ class Passes(Pair):
             return pcnum.monte_carlo_posterior(run.circuit, x, self.p, MASKS, passes, seed=seed, **options)
 
         keys = [(PLAIN, 1), (TDI, 1), *((method, n) for method, counts in PASS_COUNTS.items() for n in counts)]
-        turns = [(OURS, 1, 0), *((*key, seed) for seed in SEEDS for key in keys)]  # ours is slow, and has no seed
+        turns = [(*key, seed) for seed in SEEDS for key in keys]
         rows, device = [], run.circuit.device
         with torch_threads(1):  # an idle thread spins, and that would count as CPU time
-            for method in (PLAIN, TDI, OURS, *PASS_COUNTS):
+            for method in (PLAIN, TDI, *PASS_COUNTS):
                 estimate(x[:1], method, 1, 0)  # which compiles its kernel
             for method, passes, seed in turns:
                 began = time.process_time()
