@@ -1,5 +1,6 @@
 """The `pcnum` command: options in, library calls, text out."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -34,6 +35,8 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 def main() -> None:
     """Run the command line. A mistake ends it with one message, and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a file would get a code page that lacks signs like ≤
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -9,7 +9,9 @@ import pandas as pd
 from typer import Argument, Option
 
 import pcnum
-from pcnum.cli.options import Device, Quiet, check_outputs
+from pcnum.cli.options import Device, Quiet
+from pcnum.cli.outputs import Overwrite, check_outputs
+from pcnum.io.results import is_results
 
 
 class Suite(StrEnum):
@@ -35,12 +37,14 @@ def bench(
     quiet: Quiet = False,
     circuit: Annotated[list[Path] | None, Option(help="A file for sparse, in place of the published PSDDs.")] = None,
     compile_klay: Annotated[bool, Option(help="Also try KLay under torch.compile, which takes minutes.")] = False,
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Time the fast path against the plain one, libcirkit and the machine's limits. Run it on an idle machine."""
     from pcnum import bench
 
     out = out or Path(f"bench-{suite}.csv")
-    check_outputs(table=out)
+    check_outputs((out, is_results), overwrite=overwrite, inputs=circuit or ())
     size = 64 if components is None else components
     if suite is Suite.compare:
         sizes = [64, 256] if components is None else [components]

@@ -11,13 +11,15 @@ from typer import Argument, Exit, Option
 
 import pcnum
 from pcnum.arithmetic.gradients import Query
-from pcnum.arithmetic.precision import Dtype, as_format
+from pcnum.arithmetic.precision import Dtype, as_format, dtype_name
 from pcnum.circuit.chow_liu import CHOW_LIU, MAX_LINKED
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
 from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
-from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, check_outputs, scheme_named
+from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, scheme_named
+from pcnum.cli.outputs import Overwrite, check_outputs, is_figure, never
+from pcnum.io.results import is_results
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.families import FAMILIES
@@ -28,7 +30,9 @@ from pcnum.training.state import is_checkpoint_of
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 PROBED_ROWS = 8
 Saved = Annotated[Path, Argument(help="A saved circuit, or another program's .psdd, .jpc, .ac or .spn file.")]
-SchemeName = Annotated[str, Option(help=f"One of {', '.join(SCHEMES)}.")]
+SchemeName = Annotated[
+    str | None, Option(help=f"A scheme to study, with its failures: one of {', '.join(SCHEMES)}. By default, none.")
+]
 DtypeName = Annotated[str, Option(help=f"One of {DTYPE_NAMES}.")]
 _FAMILIES = {kind.__name__.lower(): kind for kind in FAMILIES}
 _TREES = (
@@ -43,7 +47,7 @@ def train(
     test: Annotated[Path | None, Option(help="A second file, to score the trained circuit on.")] = None,
     tree: Annotated[str | None, Option(help=_TREES)] = None,
     components: Annotated[int, Option(help="The number of components in each region.")] = 64,
-    scheme: SchemeName = "NoFlo",
+    scheme: SchemeName = None,
     dtype: DtypeName = "float32",
     lr: Annotated[float, Option(help="Adam's learning rate.")] = 0.05,
     batch_size: Annotated[int, Option(help="The number of rows in a step. EM likes about 1000.")] = 50,
@@ -53,7 +57,7 @@ def train(
     seed: Annotated[int, Option(help="The seed of the weights, the held-out rows and the batches.")] = 0,
     checkpoint: Annotated[Path | None, Option(help="Saved after every epoch, and resumed from if it exists.")] = None,
     history: Annotated[Path | None, Option(help="A CSV file for the table of epochs.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a circuit that is already at --out.")] = False,
+    overwrite: Overwrite = False,
     header: Header = None,
     separator: Separator = None,
     missing: Missing = None,
@@ -71,15 +75,14 @@ def train(
     sharing: Annotated[bool, Option("--sharing", help="Share EM's counts between the places of an image.")] = False,
     real: Annotated[list[str] | None, Option(help="A column to give Gaussian leaves; repeat it for several.")] = None,
 ) -> None:
-    """Train a circuit on a file or a data set, by default with the NoFlo paper's recipe."""
-    chosen, precision = scheme_named(scheme), as_format(dtype)
+    """Train a circuit on a file or a data set. With --scheme NoFlo, the defaults are that paper's recipe."""
+    chosen, precision = scheme_named(scheme) if scheme else None, as_format(dtype)
     one_of("--start", start, ("random", "data"))
     if sharing and not em:
         raise ValueError("--sharing works on EM's counts, so give --em too")
     band = None if smoothing is None else pcnum.Smoothing(width=positive_number("--smoothing", smoothing))
-    if out.is_file() and not overwrite:
-        raise ValueError(f"{out} exists; give another --out, or --overwrite to replace it")
-    check_outputs(out, checkpoint, table=history, inputs=(data, test))
+    resumed = (checkpoint, Path.is_file)  # `fit` refuses any file but this run's checkpoint
+    check_outputs((out, never), (history, is_results), resumed, overwrite=overwrite, inputs=(data, test))
     rows = Reading(header, separator, array, missing, drop, "error", categories, match_case, real).read(data)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
     is_table = rows.x.ndim == 2 and circuit.variables <= MAX_LINKED
@@ -126,9 +129,7 @@ def score(
     circuit: Saved,
     data: Source,
     out: Annotated[Path | None, Option(help="A CSV file for each row's log p, by its line if DATA is CSV.")] = None,
-    scheme: Annotated[
-        str | None, Option(help=f"A scheme to study: one of {', '.join(SCHEMES)}. Without it, every result is right.")
-    ] = None,
+    scheme: SchemeName = None,
     dtype: DtypeName = "float32",
     header: Header = None,
     separator: Separator = None,
@@ -137,9 +138,12 @@ def score(
     array: Array = None,
     unseen: Unseen = "error",
     device: Device = "cpu",
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
-    loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
+    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
     log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_format(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
@@ -168,6 +172,8 @@ def probe(
     device: Device = "cpu",
     path: PathName = "auto",
     quiet: Quiet = False,
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Measure a circuit's error in every layer. By default, in every dtype and every scheme but ExtendedRange."""
     schemes = [known for name, known in SCHEMES.items() if name != "ExtendedRange"]
@@ -178,9 +184,10 @@ def probe(
         schemes = [scheme_named(name) for name in scheme]
     if dtype:
         dtypes = [as_format(name) for name in dtype]
-    loaded, rows = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
-    if figures:
-        check_outputs(figures / "error-by-layer.png", table=None)
+    titles = ["error by layer", "local error by layer", *(f"error map {dtype_name(each)}" for each in dtypes)]
+    pictures = [(_picture(figures, title), is_figure) for title in dict.fromkeys(titles)] if figures else []
+    check_outputs((out, is_results), *pictures, overwrite=overwrite, inputs=(circuit, data))
+    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
     count = PROBED_ROWS if images is None else whole_number("--images", images, most=len(rows))
     rows = rows[:count]
     found = pcnum.examine(
@@ -204,11 +211,14 @@ def probe(
     if figures:
         from pcnum import plots
 
-        plots.save(plots.error_by_layer(found.layers), figures / "error-by-layer.png")
-        plots.save(plots.error_by_layer(found.layers, local=True), figures / "local-error-by-layer.png")
+        plots.save(plots.error_by_layer(found.layers), _picture(figures, "error by layer"))
+        plots.save(plots.error_by_layer(found.layers, local=True), _picture(figures, "local error by layer"))
         for name in found.variables["dtype"].unique():
-            file = "-".join(re.findall(r"\w+", f"error map {name}"))[:200]
-            plots.save(plots.error_map(found.variables, name), figures / f"{file}.png")
+            plots.save(plots.error_map(found.variables, name), _picture(figures, f"error map {name}"))
+
+
+def _picture(folder: Path, title: str) -> Path:
+    return folder / ("-".join(re.findall(r"\w+", title))[:200] + ".png")
 
 
 def precision(
@@ -224,9 +234,12 @@ def precision(
     array: Array = None,
     unseen: Unseen = "error",
     device: Device = "cpu",
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
-    loaded, inputs = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
+    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
     if rows is not None:
         inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
@@ -255,14 +268,16 @@ def bits(
     array: Array = None,
     unseen: Unseen = "error",
     device: Device = "cpu",
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find the scheme and the format with the fewest bits within a tolerance. The status is 1 if none is."""
     options: dict[str, Any] = {"schemes": list(map(scheme_named, scheme))} if scheme else {}
     options["families"] = [_FAMILIES[one_of("--family", name.lower(), _FAMILIES)] for name in family or _FAMILIES]
     if figure:
         one_of("the suffix of --figure", figure.suffix.lower(), (".png", ".pdf", ".svg"))
-    check_outputs(figure, table=out, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, out, Reading(header, separator, array, missing, drop, unseen))
+    check_outputs((out, is_results), (figure, is_figure), overwrite=overwrite, inputs=(circuit, data))
+    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
     inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.fewest_bits(loaded, inputs, tolerance, measure=measure, device=device, **options)
     if out:
@@ -273,9 +288,8 @@ def bits(
     raise Exit(0 if choice else 1)
 
 
-def _open(circuit: Path, data: str, out: Path | None, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
+def _open(circuit: Path, data: str, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
     loaded = pcnum.read_circuit(circuit)
-    check_outputs(table=out, inputs=(circuit, data))
     return loaded, reading.read(data, loaded)
 
 

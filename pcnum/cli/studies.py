@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import pcnum
 from pcnum.cli.options import Device, Quiet
+from pcnum.cli.outputs import Overwrite, check_outputs, is_claims_page, is_figure
 from pcnum.experiments.recorded import RESULTS, results_in
 from pcnum.io.files import atomic
 from pcnum.publishing.shipping import copy_out
@@ -36,10 +37,14 @@ def reproduce(
     only: Annotated[
         list[str] | None, Option(help="Only notebooks whose name begins so; repeat it for several.")
     ] = None,
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Run the notebooks, redraw the figures, and write index.html. It needs no network."""
     from pcnum.publishing.reproduce import reproduce
 
+    if not only:
+        _check_figures(folder / "figures", overwrite)
     os.environ["PCNUM_COMPILE_QUIETLY"] = "1"  # for the notebooks, whose outputs should not depend on a cache
     for line in reproduce(folder, only or ()):
         print(line, flush=True)
@@ -147,6 +152,8 @@ def _how_to_draw(results: Path) -> str:
 def figures(
     results: Results = None,
     out: Annotated[Path | None, Option(help="The folder: figures, or build/figures for other results.")] = None,
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Redraw every figure from the results, as PNG and PDF."""
     from pcnum.publishing.gallery import redraw
@@ -154,6 +161,7 @@ def figures(
     results = results or results_in(".")
     recorded = results.resolve() == results_in(".").resolve()
     out = out or Path("figures" if recorded else "build/figures")
+    _check_figures(out, overwrite)
     missing = []
     for name, drawn in redraw(results, out):
         if drawn:
@@ -164,19 +172,28 @@ def figures(
         print(textwrap.fill(f"Not run, and so left out: {', '.join(missing)}.", 100, break_on_hyphens=False))
 
 
+def _check_figures(folder: Path, overwrite: bool) -> None:
+    from pcnum.publishing.gallery import FIGURES, STRUCTURES
+
+    files = [folder / f"{name}.{suffix}" for name in (*STRUCTURES, *FIGURES) for suffix in ("png", "pdf")]
+    check_outputs(*((file, is_figure) for file in files), overwrite=overwrite)
+
+
 def claims(
-    results: Results = None, out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None
+    results: Results = None,
+    out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None,
+    *,
+    overwrite: Overwrite = False,
 ) -> None:
     """Set each claim of the two papers beside the results."""
-    from pcnum.publishing.claims_page import TITLE, page
+    from pcnum.publishing.claims_page import page
 
+    check_outputs((out, is_claims_page), overwrite=overwrite)
     results = results or results_in(".")
     if not results.is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     if out is None:
         print(page(results), end="")
         return
-    if out.exists() and not out.read_bytes().startswith(TITLE.encode()):
-        raise ValueError(f"{out} exists and is not a claims page, so one will not replace it")
     with atomic(out) as temporary:
         temporary.write_text(page(results), encoding="utf-8")

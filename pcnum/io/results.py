@@ -1,6 +1,7 @@
 """Result tables as CSV files, with a format version."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -61,6 +62,15 @@ def read_results(path: StrPath) -> pd.DataFrame:
             raise ValueError(f"{path} has format version {version}, and this release reads version {VERSION}")
     text = table.select_dtypes(exclude=["number", "bool"])
     return table.assign(**text.map(_unmark)).rename(columns=_unmark)
+
+
+def is_results(path: Path) -> bool:
+    """Whether `write_results` wrote the file. One to which a user has added a column at the end is theirs."""
+    try:
+        first = pd.read_csv(path, nrows=1)
+    except Exception:  # it is no table at all, and each kind of archive that pandas opens has its own error
+        return False
+    return first.columns[-1] == "format_version" and bool((first["format_version"] == VERSION).all())
 
 
 def _mark(cell: Any) -> Any:

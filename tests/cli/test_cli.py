@@ -1,19 +1,26 @@
 """The `pcnum` command, as a user types it."""
 
+import io
 import math
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import typer
+from matplotlib.figure import Figure
 
 import pcnum
 from pcnum import bench, cli
+from pcnum.cli.outputs import is_figure
 from pcnum.experiments.sweep import RECORDED
 
 SAMPLE = "fashion-mnist-sample"
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -68,14 +75,14 @@ def test_train_offers_em_with_its_start_smoothing_and_sharing(run):
         (f"train {SAMPLE} --out new.st --scheme fast", "unknown scheme 'fast'"),
         (f"train {SAMPLE} --out new.st --components 1000000", "GB of memory"),
         (f"train {SAMPLE} --out new.st --components 2 --scheme Linear", "Linear in float32 underflows to 0 in layer"),
-        (f"train {SAMPLE} --out new.st --history old.st", "old.st exists and is not a .csv"),
+        (f"train {SAMPLE} --out new.st --history old.st", "old.st exists"),
         ("train cifar --out new.st", "cifar"),
         (f"probe missing.st {SAMPLE}", "missing.st"),
         (f"probe old.st {SAMPLE} --out old.st", "given twice"),
         (f"probe old.st {SAMPLE} --images -1", "--images must be"),
         (f"probe old.st {SAMPLE}", "this circuit takes"),
         ("bench --device tpu", "tpu"),
-        (f"claims --results {RECORDED} --out old.st", "not a claims page"),
+        (f"claims --results {RECORDED} --out old.st", "old.st exists"),
     ],
 )
 def test_a_mistake_gets_one_message_and_loses_nothing(run, tmp_path, line, message):
@@ -170,3 +177,81 @@ def test_the_options_for_reading_apply_to_a_data_set_too(run):
     pcnum.Circuit.random(pcnum.image_tree(28, 28), 1).save("c.st")
     zeros = int((pcnum.load_dataset(SAMPLE).test.x == 0).sum())
     assert f"missing cells, {zeros:,} of 784,000" in run(f"score c.st {SAMPLE} --missing 0")[1]
+
+
+def test_train_names_no_scheme_unless_it_is_given_one(run, monkeypatch):
+    np.save("x.npy", [[0, 1], [1, 0]] * 20)
+    schemes, fit = [], pcnum.fit
+    monkeypatch.setattr(pcnum, "fit", lambda *given, **more: schemes.append(given[2]) or fit(*given, **more))
+    for options in ("", "--scheme NoFlo"):
+        assert run(f"train x.npy --test x.npy --out c.st --overwrite --components 2 --epochs 1 {options}")[0] == 0
+    assert schemes == [None, pcnum.NoFlo()]
+
+
+TABLE_WRITERS = [
+    "train größe≤.csv --out new.st --components 2 --epochs 1 --history",
+    "score c.st größe≤.csv --out",
+    "probe c.st größe≤.csv --scheme NoFlo --dtype float32 --out",
+    "precision c.st größe≤.csv --tolerance 0.1 --out",
+    "bits c.st größe≤.csv --tolerance 0.1 --scheme NoFlo --family Posit --out",
+    "bench references --components 1 --out",
+]
+OWN_FILES = [
+    b"age,answer\n31,yes\n",
+    "age;größe\n31;2\n".encode("utf-16"),
+    b"row,log_p,format_version,my note\n0,-1.5,1,odd\n",
+    b"name,format_version\nreport,7\n",
+    b"# Claims\n\nMy notes on `pcnum claims`.\n",
+]
+
+
+@pytest.mark.parametrize("line", [*TABLE_WRITERS, "claims --out", "train größe≤.csv --out"])
+@pytest.mark.parametrize("content", OWN_FILES)
+def test_a_users_file_is_refused_before_anything_is_read(run, tmp_path, line, content):
+    (tmp_path / "survey.csv").write_bytes(content)
+    assert "survey.csv exists, and would be lost" in run(f"{line} survey.csv")[0]
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"survey.csv": content}
+
+
+@pytest.mark.parametrize("line", TABLE_WRITERS)
+def test_our_table_is_replaced_and_a_users_only_on_request(run, tmp_path, monkeypatch, line):
+    """The output goes where Windows would send it, too."""
+    pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).save("c.st")
+    (tmp_path / "größe≤.csv").write_text("a,b\n" + "0,1\n1,0\n" * 10)
+    pcnum.write_results(pd.DataFrame({"old": [1]}), "ours.csv")
+    (tmp_path / "survey.csv").write_bytes(OWN_FILES[0])
+    monkeypatch.setattr(bench, "references", lambda **_: pcnum.read_results(RECORDED / "bench-references.csv"))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert run(f"{line} ours.csv")[0] == 0 and "old" not in pcnum.read_results("ours.csv")
+    assert run(f"{line} survey.csv --overwrite")[0] == 0 and "age" not in pcnum.read_results("survey.csv")
+
+
+def test_claims_replace_their_own_page_and_print_it_on_windows(run, tmp_path, monkeypatch):
+    shutil.copy(ROOT / "docs" / "claims.md", "claims.md")
+    monkeypatch.setattr("pcnum.publishing.claims_page.page", lambda results: "# Claims ≤ 2⁻²⁴\n")
+    monkeypatch.setattr(sys, "stdout", redirected := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert run("claims --out claims.md")[0] == 0 and run("claims")[0] == 0
+    assert redirected.buffer.getvalue() == (tmp_path / "claims.md").read_bytes() == "# Claims ≤ 2⁻²⁴\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("figures --out mine", "mine/density.pdf"),
+        ("reproduce", "figures/density.png"),
+        ("probe c.st a.csv --figures mine", "mine/error-map-float16.png"),
+        ("bits c.st a.csv --tolerance 1 --figure mine/a.png", "mine/a.png"),
+    ],
+)
+def test_a_users_figure_is_kept_and_ours_is_not(run, line, file):
+    Path(file).parent.mkdir()
+    Figure().savefig(file)
+    assert f"{file} exists, and would be lost" in run(line)[0]
+    pcnum.plots.save(Figure(), file)
+    assert is_figure(Path(file)) and is_figure(ROOT / "figures" / f"density{Path(file).suffix}")
+
+
+def test_every_command_with_an_output_can_overwrite():
+    for command in typer.main.get_command(cli.app).commands.values():
+        names = {parameter.name for parameter in command.params}
+        assert "overwrite" in names or not names & {"out", "history"}, command.name
