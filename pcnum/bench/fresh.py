@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import psutil
 import torch
@@ -34,9 +35,11 @@ def call_fresh(
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "result"
+        # Unlike pickle, it takes along a class that the new process cannot import, such as a notebook's.
+        request = cloudpickle.dumps((torch.get_num_threads(), result, device, job, *arguments))
         process = subprocess.run(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            input=pickle.dumps((torch.get_num_threads(), result, device, job, *arguments)),
+            input=request,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})},
             capture_output=True,
         )

@@ -17,10 +17,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.hardware import describe
 from pcnum.experiments.recorded import RESULTS, SHIPPED
 from pcnum.io.files import StrPath
 from pcnum.io.results import read_results, write_results
+from pcnum.referee.timing import conditions
 
 RECORDED = SHIPPED / RESULTS
 Tables = dict[str, pd.DataFrame]
@@ -223,7 +223,7 @@ def train_once(name: str, place: Place, fit: Callable[[Path], tuple[Circuit, pd.
 
 def origin(device: str) -> dict[str, Any]:
     """Where rows come from, unless they say otherwise."""
-    return {"commit": commit(), "hardware": describe(device)}
+    return {"commit": commit(), "hardware": conditions(device)}
 
 
 @cache

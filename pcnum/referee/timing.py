@@ -1,12 +1,15 @@
 """Clocks: one call, and several contestants in turn."""
 
 import gc
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+from pcnum.circuit.hardware import describe
 
 Key = TypeVar("Key")
 LONGEST_PAUSE = 0.25  # seconds. After its last task, an OpenMP thread spins on its core for up to 0.2.
@@ -44,6 +47,16 @@ def race(
         if collecting:
             gc.enable()
     return seconds, results
+
+
+def conditions(device: str | torch.device) -> str:
+    """The hardware, torch's threads, and any settings of the heap, which all move a time and a peak of memory.
+
+    Dask starts its workers with MALLOC_TRIM_THRESHOLD_, so that they hand freed memory back and must fetch it again.
+    """
+    heap = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("MALLOC_")]
+    host = [describe("cpu")] if torch.device(device).type == "cuda" else []
+    return ", ".join([describe(device), *host, *heap])
 
 
 def quartiles(seconds: Sequence[float]) -> dict[str, Any]:

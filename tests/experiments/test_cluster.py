@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -46,6 +47,7 @@ class Alone(Draw):
         return super().perform(place)
 
 
+@mock.patch.dict(os.environ)  # Dask leaves its workers' settings in this process too
 def test_a_killed_worker_loses_and_doubles_nothing(tmp_path):
     doomed = Doomed("fashion-mnist-sample", components=2, max_epochs=3, pixels="2x2", categories=4)
     jobs, serial, spread = [doomed, *map(Alone, range(8))], tmp_path / "serial", tmp_path / "spread"
@@ -61,5 +63,6 @@ def test_a_killed_worker_loses_and_doubles_nothing(tmp_path):
         assert sweep_on_cluster(jobs, *arguments) == []
     assert (spread / "epochs").read_text().split() == ["1", "2", "2", "3"]
     for name in ("density", "curves", "totals", "values"):
-        tables = (read_table(folder, name).drop(columns="seconds", errors="ignore") for folder in (serial, spread))
-        pd.testing.assert_frame_equal(*tables, check_exact=True)
+        here, there = (read_table(folder, name).drop(columns="seconds", errors="ignore") for folder in (serial, spread))
+        assert there.pop("hardware").str.contains(r" 1 thread,.* MALLOC_TRIM_THRESHOLD_=\d").all()
+        pd.testing.assert_frame_equal(here.drop(columns="hardware"), there, check_exact=True)

@@ -135,8 +135,8 @@ def test_equation_24_as_printed_corrected_and_executed():
     printed = operations.cycles(operations.paper_operations())
     assert printed.to_numpy().tolist() == [[8, 108, 0], [8, 18, 48], [8, 12, 54]]
     lse, noflo = (operations.cycles(operations.executed_operations(s)) for s in (pcnum.LogSumExp(), pcnum.NoFlo()))
-    assert lse.to_numpy().tolist() == [[8, 108, 0]]
-    assert noflo.to_numpy().tolist() == [[8, 12 - 5 + 19, 54 - 19]]  # C divisions, for one and C multiplications
+    assert lse.to_numpy().tolist() == [[8, 108, 4]]  # both guard against a region of zeros: compare, and select
+    assert noflo.to_numpy().tolist() == [[8, 12 - 5 + 19, 54 - 19 + 4]]  # C divisions, for one and C multiplications
 
 
 def test_the_cost_model_recovers_known_prices_and_ignores_held_out_rows():

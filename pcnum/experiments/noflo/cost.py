@@ -1,7 +1,7 @@
 """Figure 3, and a model of a training step's time from the machine's bandwidth and arithmetic."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -13,17 +13,19 @@ from scipy import stats
 from scipy.optimize import nnls
 
 from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.schemes import Scheme, check_scheme
 from pcnum.bench.contestants import Ours
 from pcnum.bench.fresh import run_fresh, training_memory
 from pcnum.bench.turns import time_steps
 from pcnum.bench.workload import DATASET, Workload
 from pcnum.circuit.hardware import resolve_device
+from pcnum.circuit.limits import one_of
 from pcnum.datasets import load_dataset
 from pcnum.experiments.noflo.operations import cycles, paper_operations
 from pcnum.experiments.noflo.recipes import BATCH_SIZES
 from pcnum.experiments.noflo.run import BY_NAME
 from pcnum.experiments.sweep import Job, Place
-from pcnum.referee.timing import race
+from pcnum.referee.timing import conditions, race
 
 BATCH = BATCH_SIZES["paper"]
 STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
@@ -32,17 +34,50 @@ _RATES = {"bytes": "GB/s", "flops": "GFLOP/s", "values": "billion values a secon
 _SIGNIFICANCE = 0.01
 
 
-def _workload(components: int, place: Place) -> Workload:
-    return Workload((28, 28), components, resolve_device(place.device, torch.device("cpu")))
+def _workload(components: int, device: str) -> Workload:
+    return Workload((28, 28), components, resolve_device(device, torch.device("cpu")))
+
+
+def measure_training(schemes: Sequence[Scheme], components: int, *, device: str = "cpu") -> pd.DataFrame:
+    """Time each scheme's step on the tuned and the plain path, in turns, and find its peak memory in a fresh process.
+
+    Args:
+        schemes: Ours or your own. On the tuned path, a subclass gets at most the fused optimiser, and no other kernel.
+        components: C, of a circuit for 28×28 images.
+        device: "cpu" or "cuda".
+    Returns:
+        Rows like those of the table `timing`, for `plots.time_and_memory`. `epoch_s` is extrapolated from the median
+        of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a CPU it is the resident set, and
+        `baseline_mb` is what the imports take.
+    """
+    if not schemes:
+        raise ValueError("schemes must hold at least one scheme")
+    work = _workload(components, device)
+    entries = [Ours(work, path, check_scheme(scheme)) for path in ("auto", "plain") for scheme in schemes]
+    work.require_room(len(entries), training=True)
+    steps = pd.DataFrame(time_steps(entries, 1000, BATCH, warmup=1, repeats=3, steps=1 + 64 // components))
+    memory = pd.DataFrame([run_fresh(training_memory, entry, BATCH) for entry in entries])
+    rows = {
+        "components": components,
+        "device": device,
+        "scheme": steps["scheme"],
+        "path": steps["contestant"].replace("auto", "tuned"),
+        "step_ms": steps["value"],
+        "q1_ms": steps["q1"],
+        "q3_ms": steps["q3"],
+        "steps": steps["samples"],
+        "epoch_s": steps["value"] * STEPS_IN_AN_EPOCH / 1e3,
+        "peak_mb": memory["value"],
+        "baseline_mb": memory["baseline_mb"],
+        "source": load_dataset(DATASET).label,
+        "hardware": conditions(device),
+    }
+    return pd.DataFrame(rows)
 
 
 @dataclass(frozen=True)
 class Timing(Job):
-    """Each scheme's step on the plain and the tuned path, in turns, and its peak memory in a fresh process.
-
-    `epoch_s` is extrapolated from the median of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a
-    CPU it is the resident set, and `baseline_mb` is what the imports take.
-    """
+    """`measure_training`, for schemes of ours by their names."""
 
     table: ClassVar[str] = "timing"
 
@@ -51,24 +86,9 @@ class Timing(Job):
     device: str = "cpu"
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        work = _workload(self.components, place)
-        entries = [Ours(work, path, BY_NAME[name]) for path in ("auto", "plain") for name in self.schemes.split()]
-        work.require_room(len(entries), training=True)
-        steps = pd.DataFrame(time_steps(entries, 1000, BATCH, warmup=1, repeats=3, steps=1 + 64 // self.components))
-        memory = pd.DataFrame([run_fresh(training_memory, entry, BATCH) for entry in entries])
-        rows = {
-            "scheme": steps["scheme"],
-            "path": steps["contestant"].replace("auto", "tuned"),
-            "step_ms": steps["value"],
-            "q1_ms": steps["q1"],
-            "q3_ms": steps["q3"],
-            "steps": steps["samples"],
-            "epoch_s": steps["value"] * STEPS_IN_AN_EPOCH / 1e3,
-            "peak_mb": memory["value"],
-            "baseline_mb": memory["baseline_mb"],
-            "source": load_dataset(DATASET).label,
-        }
-        return {self.table: pd.DataFrame(rows)}
+        schemes = [BY_NAME[one_of("a scheme", name, BY_NAME)] for name in self.schemes.split()]
+        rows = measure_training(schemes, self.components, device=place.device)
+        return {self.table: rows.drop(columns=["components", "device"])}  # which the settings give
 
 
 @dataclass(frozen=True)
@@ -88,7 +108,7 @@ class Cost(Job):
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         sizes = [(int(c), batch, "fitted") for c in self.fitted.split() for batch in (BATCH // 2, 2 * BATCH)]
         sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
-        largest = _workload(max(components for components, _, _ in sizes), place)
+        largest = _workload(max(components for components, _, _ in sizes), place.device)
         largest.require_room(3, training=True)
         x = largest.images(12 * 2 * BATCH)
 
@@ -97,7 +117,7 @@ class Cost(Job):
 
         calls = {}
         for components, batch, role in sizes:
-            entry = Ours(_workload(components, place), "auto", BY_NAME["NoFlo"])
+            entry = Ours(_workload(components, place.device), "auto", BY_NAME["NoFlo"])
             entry.build()
             calls[components, batch, role] = partial(step_on_batch, entry.stepper(x), batch)
         with strict(largest.device):

@@ -1,16 +1,31 @@
 """The paper's cost model, Equations 17 to 24: the operations in one region, priced in clock cycles by its Table 1."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.schemes import Scheme, check_scheme
 
 CYCLES = {"add": 3, "sub": 3, "mul": 5, "div": 19, "log": 29, "exp": 68, "compare": 2}
+# Table 1 lacks these, so each takes the price of its nearest kin there. The paper leaves out memory, and so `move`.
+ASSUMED_CYCLES = {
+    "exp2": CYCLES["exp"],
+    "log2": CYCLES["log"],
+    "floor": CYCLES["add"],
+    "frexp": CYCLES["add"],
+    "convert": CYCLES["add"],
+    "select": CYCLES["compare"],
+    "nan_to_num": 6 * CYCLES["compare"],  # a comparison and a selection each for NaN, inf and -inf
+    "move": 0,
+}
 POWERS = ["C²", "C", "1"]
 _MATRIX = [("mul", "C²", 1), ("add", "C²", 1)]
 _NOFLO = [("mul", "C", 1), *_MATRIX, ("compare", "C", 1), ("div", "1", 1), ("mul", "C", 1), ("log", "1", 1)]
@@ -19,7 +34,18 @@ _TERMS = {
     "NoFlo, as printed": [*_NOFLO, ("add", "C", 2)],
     "NoFlo, corrected": [*_NOFLO, ("add", "1", 2)],  # β is one number, not C
 }
-_NAMES = {"amax": "compare", "eq": "zero guard", "masked_fill": "zero guard"}
+_OPERATORS = {  # torch's, by the operation that each does to a value. Any other keeps its own name.
+    "add": "sum",
+    "sub": "rsub neg",
+    "mul": "prod",
+    "div": "reciprocal",
+    "compare": "eq ne lt le gt ge any all amax amin max min argmax argmin maximum minimum clamp_min clamp_max",
+    "select": "masked_fill where",
+    "convert": "_to_copy",
+    "move": "clone copy cat stack gather index index_select _local_scalar_dense scalar_tensor "
+    "fill full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones",
+}
+_NAMES = {operator: name for name, operators in _OPERATORS.items() for operator in operators.split()}
 
 
 def paper_operations() -> pd.DataFrame:
@@ -42,7 +68,8 @@ def executed_operations(scheme: Scheme) -> pd.DataFrame:
     """Count the operations that a scheme really executes for one region.
 
     torch's calls are counted at several C, and a polynomial is fitted. As in the paper, a sum or a maximum of C terms
-    counts as C operations. Table 1 has no price for the `zero guard`, which keeps a region of zeros from giving NaN.
+    counts as C operations. The values are ordinary, so a branch for rare ones is not counted. Values that come from
+    NumPy or a list are counted as `outside torch`, since what made them cannot be seen.
 
     Args:
         scheme: The scheme.
@@ -54,7 +81,7 @@ def executed_operations(scheme: Scheme) -> pd.DataFrame:
         1
     """
     sizes = np.array([2, 3, 5, 8])
-    counts = pd.DataFrame([_count(scheme, size) for size in sizes.tolist()])
+    counts = pd.DataFrame([_count(check_scheme(scheme), size) for size in sizes.tolist()]).fillna(0)
     fitted = np.polyfit(sizes, counts, 2).round().astype(int)
     if not np.array_equal(np.vander(sizes, 3) @ fitted, counts):
         raise ValueError(f"the operations of {scheme.name} are not a quadratic in C: {counts.to_dict('list')}")
@@ -62,20 +89,37 @@ def executed_operations(scheme: Scheme) -> pd.DataFrame:
     return table.assign(model=f"{scheme.name}, executed")[["model", "operation", *POWERS]]
 
 
-def cycles(operations: pd.DataFrame) -> pd.DataFrame:
+def cycles(operations: pd.DataFrame, *, prices: Mapping[str, float] | None = None) -> pd.DataFrame:
     """Price operations in clock cycles by the paper's Table 1, which gives its Equation 24.
 
+    Table 1 is `CYCLES`, and `ASSUMED_CYCLES` has our prices for a few operations that it lacks. An operation that has
+    no price raises a ValueError that asks for one.
+
     Args:
-        operations: What `paper_operations` or `executed_operations` returns. Operations without a price are left out.
+        operations: What `paper_operations` or `executed_operations` returns.
+        prices: The cycles for one value, by the operation's name. They add to those prices, or replace them.
     Returns:
         A row for each model, with the coefficients of C², C and 1.
     Example:
         >>> from pcnum.experiments.noflo.operations import cycles, paper_operations
         >>> cycles(paper_operations()).loc["LogSumExp, as printed"].tolist()
         [8, 108, 0]
+        >>> cycles(paper_operations(), prices={"exp": 20}).loc["LogSumExp, as printed"].tolist()
+        [8, 60, 0]
     """
-    priced = operations[POWERS].mul(operations["operation"].map(CYCLES), axis=0)
-    return priced.groupby(operations["model"], sort=False).sum().astype(int)
+    known: dict[str, float] = {**CYCLES, **ASSUMED_CYCLES}
+    needed = operations["operation"].unique().tolist()
+    for name, price in (prices or {}).items():
+        if name not in known and name not in needed:
+            raise ValueError(f"prices names {name!r}, and the operations are {', '.join(needed)}")
+        if not isinstance(price, Real) or not 0 <= price < math.inf:
+            raise ValueError(f"the price of {name} must be a number of cycles, 0 or more, not {price!r}")
+        known[name] = price
+    if unpriced := [name for name in needed if name not in known]:
+        wanted = ", ".join(f"{name!r}: ..." for name in unpriced)
+        raise ValueError(f"some operations have no price; give their cycles for one value as prices={{{wanted}}}")
+    priced = operations[POWERS].mul([known[name] for name in operations["operation"]], axis=0)
+    return priced.groupby(operations["model"], sort=False).sum()
 
 
 class _Tally(TorchDispatchMode):
@@ -84,18 +128,22 @@ class _Tally(TorchDispatchMode):
         self.counts: Counter[str] = Counter()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__.rstrip("_")
-        if name in ("mm", "bmm"):
+        kwargs = kwargs or {}
+        result, name = function(*args, **kwargs), function.overloadpacket.__name__.rstrip("_")
+        if name in ("mm", "bmm", "mv", "dot"):
             self.counts.update(dict.fromkeys(("mul", "add"), result.numel() * args[0].shape[-1]))
-        elif name == "sum":
-            self.counts["add"] += args[0].numel()
-        elif name == "amax":
-            self.counts[_NAMES[name]] += args[0].numel()
-        elif not (function.is_view or name in ("_unsafe_view", "clone")):
-            self.counts[_NAMES.get(name, name)] += (result[0] if isinstance(result, tuple) else result).numel()
+        elif name == "lift_fresh" and result.ndim:  # without an axis, it is a constant
+            self.counts["outside torch"] += result.numel()
+        elif not (function.is_view or name == "_unsafe_view"):
+            # The largest tensor is the result of an operation that broadcasts, and the input of one that reduces.
+            size = max(part.numel() for part in tree_leaves((args, result)) if isinstance(part, torch.Tensor))
+            self.counts[_NAMES.get(name, name)] += size
+            if kwargs.get("alpha", 1) != 1:  # a + alpha * b
+                self.counts["mul"] += size
         return result
 
 
+@torch.inference_mode(False)  # in that mode, torch does not break a matmul down
 def _count(scheme: Scheme, components: int) -> Counter[str]:
     child = scheme.store(torch.full((1, 1, components), 0.5, device="cpu"), torch.float32)
     weights = scheme.store(torch.full((1, components, components), 0.5, device="cpu"), torch.float32)
