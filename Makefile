@@ -68,8 +68,9 @@ $(VENV)/cirkit-installed: $(VENV)/installed
 	"$(BIN)/pip" install --quiet --editable ".[notebooks,dev,cirkit]"
 	touch "$@"
 
-# In a folder of their own, since this cirkit must not replace the other.
+# In a folder of their own, since this cirkit must not replace the other. SPFlow needs einops even where
+# the extra `cirkit` is skipped.
 $(VENV)/peers-installed: $(VENV)/cirkit-installed
 	"$(BIN)/pip" install --quiet --editable ".[klay]"
-	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 fast_pytorch_kmeans pydot
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 "einops~=0.8.2" fast_pytorch_kmeans pydot
 	touch "$@"

@@ -3,9 +3,11 @@
 import os
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
@@ -86,3 +88,10 @@ def test_an_environment_from_an_older_makefile_keeps_its_torch(make, tmp_path):
 
 def test_the_lab_may_start_as_root(make):
     assert make("lab", "LAB_OPTIONS=--no-browser")[1][-1] == "jupyter lab --allow-root --no-browser notebooks"
+
+
+@pytest.mark.parametrize(("python", "installed"), [("3.11", True), ("3.13", True), ("3.14", False)])
+def test_cirkit_is_skipped_where_its_scipy_has_no_build(python, installed):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    (cirkit,) = map(Requirement, project["optional-dependencies"]["cirkit"])
+    assert cirkit.marker.evaluate({"python_version": python}) == installed
