@@ -58,7 +58,6 @@ def test_a_released_command_takes_its_released_flags(name):
 def test_the_released_schemes_and_dtypes_are_the_same():
     assert [scheme.name for scheme in pcnum.SCHEMES] == ["Linear", "LogSumExp", "EdgeLogSumExp", "NoFlo", "PowerOfTwo"]
     assert list(pcnum.DTYPES) == [torch.float64, torch.float32, torch.bfloat16, torch.float16]
-    assert inspect.signature(pcnum.fit).parameters["scheme"].default == pcnum.NoFlo()
 
 
 @pytest.mark.parametrize("name", INPUTS)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.paths import choose_evaluator, take_shortcut
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import Precision, as_format, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme, refuse_nested_forward_mode
-from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance, attempts, is_far, row_blocks, settle
+from pcnum.arithmetic.trusted import Answer, ExtendedEvaluator, Tolerance, is_far, settle
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 
@@ -38,7 +40,7 @@ class Query:
     path: str = "auto"
     tf32: bool = False
     tolerance: Tolerance = Tolerance()
-    answered: Sequence[np.ndarray] = ()  # once it has run, the rows that each evaluator answered for
+    answers: Sequence[Answer] = ()  # once it has run, the rows that each evaluator answered for
     far: bool = False  # whether the default met a row that is far out
     shortcut: bool = False  # and whether it took a shortcut, which has no gradient
 
@@ -64,32 +66,39 @@ class Query:
 
     def values(self, logits: Sequence[Tensor]) -> Tensor:
         circuit, evidence = with_logits(self.circuit, logits), self.evidence
-        shortcut = take_shortcut(circuit, evidence, self.dtype, self.path) if self.scheme is None else None
-        if shortcut is not None:
-            self.shortcut, self.path = True, "plain"
-        first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         if self.scheme is None:
-            log_p, self.answered = settle(circuit, evidence, first, self.dtype, self.tolerance, shortcut)
-            self.far = bool(is_far(log_p).any())
-            return log_p
+            shortcut = take_shortcut(circuit, evidence, self.dtype, self.path)
+            if shortcut is not None:
+                self.shortcut, self.path = True, "plain"
+            return self._settle(circuit, shortcut)
+        make = partial(choose_evaluator, scheme=self.scheme, dtype=self.dtype, path=self.path)
+        evaluator = make(circuit)
         log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
-        for rows in evidence.slices(first.block):
-            log_p[rows] = first.root(evidence.codes(rows))
-        self.answered = [np.arange(len(evidence))]
+        for rows in evidence.slices(evaluator.block):
+            log_p[rows] = evaluator.root(evidence.codes(rows))
+        self.answers = [Answer(self.dtype, make, range(len(evidence)))]
+        return log_p
+
+    def _settle(self, circuit: Circuit, shortcut: tuple[Tensor, Tensor] | None) -> Tensor:
+        first = partial(choose_evaluator, scheme=PowerOfTwo(), dtype=self.dtype, path=self.path)
+        if self.path == "fast":
+            first(circuit)  # which refuses if there is no kernel, even if the ladder would pass over it
+        log_p, self.answers = settle(
+            circuit, self.evidence.codes, len(self.evidence), self.dtype, first, self.tolerance, shortcut
+        )
+        self.far = bool(is_far(log_p).any())
         return log_p
 
     def gradients(self, upstream: Tensor, x: Tensor | None, logits: Sequence[Tensor]) -> list[Tensor | None]:
         """In `x` if it is given, then in each table's logits. Each block is evaluated again, in bounded memory."""
         circuit = with_logits(self.circuit, logits)
-        first = choose_evaluator(circuit, self.scheme or PowerOfTwo(), self.dtype, self.path)
         if self.shortcut:
-            _, self.answered = settle(circuit, self.evidence, first, self.dtype, self.tolerance)
-        plan = attempts(circuit, first, self.dtype, gradients=True) if self.scheme is None else [(first, self.dtype)]
+            self._settle(circuit, None)
         slopes = None if x is None else x.new_zeros(len(x), circuit.variables)
-        totals: list[Tensor | None] = [None] * len(logits)
-        for (evaluator, dtype), rows in zip(plan, self.answered, strict=False):
-            groups = [(rows, 1.0)] if self.scheme or not len(upstream) else _by_size(rows, upstream, dtype)
-            for group, unit in groups:
+        totals: list[Tensor | None] = [None if len(upstream) else torch.zeros_like(table) for table in logits]
+        for answer in self.answers:
+            evaluator, rows = answer.for_gradients(circuit), np.array(answer.rows, np.int64)
+            for group, unit in [(rows, 1.0)] if self.scheme else by_size(rows, upstream, answer.dtype):
                 flows = evaluator.flows(self._blocks(group, evaluator.block, upstream, unit, slopes))
                 for number, (table, flow) in enumerate(zip(circuit.tables, flows, strict=True)):
                     gradient, total = table.gradient(flow if unit == 1 else flow.double().mul_(unit)), totals[number]
@@ -216,7 +225,7 @@ def _holds_tracked_tensor(x: Any) -> bool:
     return isinstance(x, Tensor) and (x.requires_grad or torch.autograd.forward_ad.unpack_dual(x).tangent is not None)
 
 
-def _by_size(rows: np.ndarray, upstream: Tensor, dtype: torch.dtype) -> Iterator[tuple[np.ndarray, float]]:
+def by_size(rows: np.ndarray, upstream: Tensor, dtype: torch.dtype) -> Iterator[tuple[np.ndarray, float]]:
     """Groups of rows with a similar `upstream`, and a power of two to divide it by that keeps the flows in range."""
     sizes = upstream[rows].nan_to_num(0, 0, 0).abs().amax(1).cpu().numpy()
     while len(rows):

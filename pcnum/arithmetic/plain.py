@@ -89,7 +89,7 @@ def walk_from_weights(
 ) -> Iterator[Value]:
     """Every layer's values, from the weights of the leaves and of each layer. Autograd can follow them."""
     leaves = leaf_values(circuit, scheme, dtype, weights[0], codes)
-    return walk(circuit, scheme, leaves, [scheme.store(table, dtype) for table in weights[1:]])
+    yield from walk(circuit, scheme, leaves, [scheme.store(table, dtype) for table in weights[1:]])
 
 
 def read_root(scheme: Scheme, values: Iterable[Value]) -> Tensor:
@@ -139,7 +139,7 @@ class PlainEvaluator:
             leaves = self.scheme.leaf(assemble(table, picked))
         else:
             leaves = self.leaves(self.stored[0], codes)
-        return walk(self.circuit, self.scheme, leaves, self.stored[1:])
+        yield from walk(self.circuit, self.scheme, leaves, self.stored[1:])
 
     def layer(self, number: int, earlier: Sequence[Value]) -> Value:
         return apply_layer(self.scheme, self.circuit.layer(number), self.stored[number], earlier)

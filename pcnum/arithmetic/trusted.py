@@ -1,14 +1,14 @@
 """The default arithmetic, which is right for every input: `PowerOfTwo`, and something safer for the rows in doubt.
 
-A row is in doubt if a sum came out so small that underflow could have changed it, if the circuit has so many
-roundings that they could pass the tolerance, or if its logarithm is so large that float64 has lost its decimals.
+A row is in doubt if underflow could have changed its result, if the circuit has so many roundings that they could
+pass the tolerance, or if its logarithm is so large that float64 has lost its decimals.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from typing import Any
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +16,19 @@ from torch import Tensor
 
 from pcnum.arithmetic.extended import Extended, ExtendedRange
 from pcnum.arithmetic.far import far_leaves
+from pcnum.arithmetic.ladder import Rung, climb
 from pcnum.arithmetic.plain import Evaluator, PlainEvaluator, leaf_values
 from pcnum.arithmetic.precision import FORMATS, is_narrow, unit_roundoff
 from pcnum.arithmetic.schemes import BinaryScaled, ExponentOverflow, PowerOfTwo
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import block_rows, require_memory
 
 FAR = 2.0**30
 """The size of a logarithm past which float64 leaves too few decimals for a difference, or for a gradient."""
+
+UNCOMPENSATED = PowerOfTwo(compensated=False)
+"""Where rounding is no reason for doubt, in float64 and in a training step, one matrix product is enough."""
 
 
 @dataclass(frozen=True)
@@ -64,35 +67,62 @@ def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
 
 
 def least_sure_exponent(dtype: torch.dtype) -> int:
-    """Of a sum, in units of the most that its products can be. A quarter of the dtype's range is the margin."""
+    """Of a sum, in units of the most that its products can be.
+
+    A quarter of the dtype's range is the margin. It covers the dtype's digits, and the number of terms that may have
+    underflowed, so that the watch can take the largest of several losses in place of their sum.
+    """
     return round(math.log2(FORMATS[dtype].smallest_normal) * 3 / 4)
 
 
-class _Ceilings:
-    """An arithmetic of exponents that no value exceeds. Underflow costs a fixed share of 2 to that power."""
+class _Watch:
+    """An arithmetic of two exponents for each region and row, which follows what underflow may have cost.
+
+    No value exceeds the *ceiling*. What a value may have lost is far below the last place of the *floor*, so a value
+    above the floor is sure. A loss need not matter: one component may underflow while others carry every sum above.
+    So the floor is handed upwards, scaled by the siblings' ceilings, until all the sums of a region are above it.
+
+    A value is [regions, batch, 2]: the ceiling, and the floor less the ceiling, which is -inf where nothing is lost.
+    Products have a floor alone.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.least_sure = least_sure_exponent(dtype)
+
+    def value(self, stored: BinaryScaled, floor: Tensor) -> Tensor:
+        ceiling = torch.maximum(stored.exponent.double() + 1, floor)
+        return torch.cat([ceiling, floor - ceiling], 2)
 
     def product(self, children: Sequence[Tensor]) -> Tensor:
-        return reduce(torch.add, children)
+        ceilings, gaps = torch.stack(list(children)).chunk(2, 3)
+        return ceilings.sum(0) + gaps.amax(0).clamp_min(self.least_sure)  # the product and its sum can underflow too
 
     outer = product
 
     def concatenate(self, partitions: Sequence[Tensor]) -> Tensor:
         return reduce(torch.maximum, partitions)
 
-    def layer_sums(self, stored: BinaryScaled, products: Tensor) -> Tensor:
-        """The ceiling above the given sums, or NaN if one of them is too far below the ceiling of its products."""
-        exponent = stored.exponent.double()
-        least = stored.mantissa.amin(2, keepdim=True).double().log2() + exponent
-        return torch.where(least >= products + least_sure_exponent(stored.mantissa.dtype), exponent + 1, math.nan)
+    def layer_sums(self, stored: BinaryScaled, floor: Tensor) -> Tensor:
+        least = stored.mantissa.detach().amin(2, keepdim=True).double().log2() + stored.exponent
+        return self.value(stored, floor.masked_fill(least >= floor, -math.inf))
 
 
-def watched_root(circuit: Circuit, values: Sequence[BinaryScaled]) -> Tensor:
-    """Log-likelihoods from `PowerOfTwo`'s values in every layer, with NaN for a row that underflow could change."""
-    ceilings = values[0].exponent.double() + 1
-    if circuit.leaves.tabulated:  # a probability is rounded before it is scaled
-        ceilings = torch.zeros_like(ceilings)
-    *_, ceiling = walk(circuit, _Ceilings(), ceilings, values[1:])
-    return PowerOfTwo().read(values[-1])[0].masked_fill(ceiling[0].isnan(), math.nan)
+def watched_root(circuit: Circuit, walked: Iterable[BinaryScaled], count: int) -> Tensor:
+    """Log-likelihoods from `PowerOfTwo`'s walk over `count` rows, with NaN for a row that underflow could change.
+
+    A row that is far out gets NaN too. The weights must not sum to more than 1.
+    """
+    try:
+        leaves, *layers = walked
+    except ExponentOverflow:
+        return torch.full((count, circuit.heads), math.nan, dtype=torch.float64, device=circuit.device)
+    watch = _Watch(leaves.mantissa.dtype)
+    # A table's probability is rounded before it is scaled. A computed leaf loses no more than its product will.
+    floor = watch.least_sure if circuit.leaves.tabulated else -math.inf
+    floors = torch.full_like(leaves.exponent, floor, dtype=torch.float64)
+    *_, root = walk(circuit, watch, watch.value(leaves, floors), layers)
+    log_p = UNCOMPENSATED.read(layers[-1])[0]
+    return log_p.masked_fill((root[0, :, 1:] > -math.inf) | (log_p.abs() >= FAR), math.nan)
 
 
 class ExtendedEvaluator(PlainEvaluator):
@@ -130,62 +160,74 @@ class ExtendedEvaluator(PlainEvaluator):
         return Extended(root.mantissa[0], root.exponent[0])
 
 
-def attempts(
-    circuit: Circuit, first: Evaluator, dtype: torch.dtype, *, gradients: bool = False
-) -> Iterator[tuple[Evaluator, torch.dtype]]:
-    """Ever slower and safer evaluators, with their dtypes. `first` evaluates `PowerOfTwo` in `dtype`.
+class Answer(NamedTuple):
+    """The rows that one arithmetic was sure of. It keeps no evaluator, whose weights may take much memory."""
 
-    The watch for underflow needs normalised weights, so without those the safest is the only one.
-    """
-    if circuit.normalised:
-        yield first, dtype
-    if dtype == torch.float32:
-        dtype = torch.float64
-        if circuit.normalised:
-            yield PlainEvaluator(circuit, PowerOfTwo(compensated=False), dtype), dtype
-    last = ExtendedEvaluator(circuit, dtype)
-    if gradients:  # which keep whatever was computed edge by edge
-        last.block = min(last.block, block_rows(sum(last.sizes[1:]) // 4, circuit.device))
-    yield last, dtype
+    dtype: torch.dtype
+    make: Callable[[Circuit], Evaluator]
+    rows: Sequence[int]
+
+    def for_gradients(self, circuit: Circuit) -> Evaluator:
+        evaluator = self.make(circuit)
+        if isinstance(evaluator, ExtendedEvaluator):  # autograd keeps whatever it computes edge by edge
+            evaluator.block = min(evaluator.block, block_rows(sum(evaluator.sizes[1:]) // 4, circuit.device))
+        return evaluator
 
 
 def settle(
     circuit: Circuit,
-    evidence: Evidence,
-    first: Evaluator,
+    codes: Callable[[np.ndarray], Tensor],
+    count: int,
     dtype: torch.dtype,
+    first: Callable[[Circuit], Evaluator],
     tolerance: Tolerance,
     shortcut: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, list[np.ndarray]]:
-    """Log-likelihoods [batch, heads] within the tolerance, and the rows that each of the `attempts` answered for.
+    *,
+    normalised: bool = False,
+) -> tuple[Tensor, list[Answer]]:
+    """Log-likelihoods [count, heads] within the tolerance, and which evaluator answered for which rows.
 
-    They get only the rows that a `shortcut` left in doubt. No tolerance can be met in 16 bits, so there only underflow
-    is mended.
+    `first` makes an evaluator of `PowerOfTwo` in `dtype`. The evaluators get only the rows that a `shortcut` left in
+    doubt. The watch needs normalised weights, so without those the safest evaluator is the only one. Training keeps
+    any circuit's weights `normalised`.
     """
-    log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)
-    left = np.arange(len(evidence))
-    answered: list[np.ndarray] = []
-    if shortcut is not None:
-        log_p = shortcut[0]
-        is_zero = ((log_p == -math.inf) & (shortcut[1] == 0)).all(1).cpu().numpy()
-        left = left[~(is_zero | _is_sure(log_p, shortcut[1], tolerance))]
-        if not len(left):
-            return log_p, answered
-    for evaluator, working in attempts(circuit, first, dtype):
-        sure = np.zeros(len(evidence), bool)
+    log_p = torch.empty(count, circuit.heads, dtype=torch.float64, device=circuit.device)
+    answers: list[Answer] = []
+
+    def rung(working: torch.dtype, make: Callable[[Circuit], Evaluator], error: float | None) -> Rung:
+        """With the `error` None, the evaluator is sure of every row."""
+        evaluator, answered = make(circuit), list[int]()
+        answers.append(Answer(working, make, answered))
+
+        def evaluate(rows: np.ndarray) -> np.ndarray:
+            if error is None:
+                log_p[rows], sure = evaluator.root(codes(rows)), np.ones(len(rows), bool)
+            else:
+                log_p[rows] = found = _watch(circuit, evaluator, codes(rows))
+                sure = _is_sure(found, error, tolerance)
+            answered.extend(rows[sure].tolist())
+            return sure
+
+        return Rung(evaluator.block, evaluate)
+
+    def scaled(working: torch.dtype) -> Rung | None:
+        # No tolerance can be met in 16 bits, so there only underflow is a reason for doubt.
         error = 0.0 if is_narrow(working) else rounding_error(circuit, working)
-        if isinstance(evaluator, ExtendedEvaluator):
-            for rows in row_blocks(left, evaluator.block):
-                log_p[rows], sure[rows] = evaluator.root(evidence.codes(rows)), True
-        elif tolerance.share or error <= tolerance.nats:
-            for rows in row_blocks(left, evaluator.block):
-                log_p[rows] = found = _watch(circuit, evaluator, evidence.codes(rows))
-                sure[rows] = _is_sure(found, error, tolerance)
-        answered.append(np.flatnonzero(sure))
-        left = left[~sure[left]]
-        if not len(left):
-            break
-    return log_p, answered
+        if not (normalised or circuit.normalised) or (not tolerance.share and error > tolerance.nats):
+            return None
+        make = first if working == dtype else partial(PlainEvaluator, scheme=UNCOMPENSATED, dtype=working)
+        return rung(working, make, error)
+
+    def extended(working: torch.dtype) -> Rung:
+        return rung(working, partial(ExtendedEvaluator, dtype=working), None)
+
+    kernel = None
+    if shortcut is not None:
+        log_p, errors = shortcut
+        is_zero = ((log_p == -math.inf) & (errors == 0)).all(1).cpu().numpy()
+        kernel = Rung(max(1, count), (is_zero | _is_sure(log_p, errors, tolerance)).__getitem__)
+    climb(count, dtype, scaled, extended, kernel)
+    return log_p, [answer for answer in answers if answer.rows]
 
 
 def _is_sure(log_p: Tensor, error: float | Tensor, tolerance: Tolerance) -> np.ndarray:
@@ -195,11 +237,4 @@ def _is_sure(log_p: Tensor, error: float | Tensor, tolerance: Tolerance) -> np.n
 def _watch(circuit: Circuit, evaluator: Evaluator, codes: Tensor) -> Tensor:
     if hasattr(evaluator, "watched_root"):  # a kernel that keeps no layer's values watches for itself
         return evaluator.watched_root(codes)
-    try:
-        return watched_root(circuit, list(evaluator.values(codes)))
-    except ExponentOverflow:
-        return torch.full((len(codes), circuit.heads), math.nan, dtype=torch.float64, device=circuit.device)
-
-
-def row_blocks(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
+    return watched_root(circuit, evaluator.values(codes), len(codes))

@@ -5,6 +5,7 @@ from pcnum.bench.compare import benchmark
 from pcnum.bench.contestants import Disagreement
 from pcnum.bench.depth import depth_scaling
 from pcnum.bench.dropout import dropout_speed
+from pcnum.bench.epochs import epoch_cost
 from pcnum.bench.first_calls import references, startup
 from pcnum.bench.growth import scaling
 from pcnum.bench.machine import Rates, measure_rates
@@ -19,6 +20,7 @@ __all__ = [
     "classifier_step",
     "depth_scaling",
     "dropout_speed",
+    "epoch_cost",
     "measure_rates",
     "references",
     "render",

@@ -35,6 +35,8 @@ HEADINGS = {  # the columns that `render` shows, in their order
     "vs_best_cirkit": "vs its best",
     "vs_plain": "vs plain",
     "over_power_of_two": "/ PowerOfTwo",
+    "over_noflo": "/ NoFlo",
+    "worst_over_noflo": "at worst",
     "over_call": "/ plain call",
     "over_floor": "/ floor",
     "compile_s": "compile s",

@@ -125,6 +125,6 @@ def _train_and_probe(
 ) -> pd.DataFrame:
     images = whole_number("images", images, most=len(data.test.x))
     circuit = Circuit.random(image_tree(side, side), components).to(resolve_device(device, torch.device("cpu")))
-    fit(circuit, centre(data.train.x, side), epochs=epochs, progress=False)
+    fit(circuit, centre(data.train.x, side), NoFlo(), epochs=epochs, progress=False)
     found = examine(circuit, centre(data.test.x[:images], side), schemes, dtypes, gradients=False, source=data.label)
     return found.root.assign(side=side, components=components, depth=len(circuit.layers))

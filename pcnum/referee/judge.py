@@ -13,10 +13,10 @@ from pcnum.arithmetic.completion import most_probable
 from pcnum.arithmetic.emulated import EmulatedEvaluator
 from pcnum.arithmetic.emulation import CARRIER
 from pcnum.arithmetic.formats import Float, Format
+from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.precision import Precision, strict
 from pcnum.arithmetic.queries import log_likelihood, weighted_heads
 from pcnum.arithmetic.schemes import ExponentOverflow, Scheme
-from pcnum.arithmetic.trusted import row_blocks
 from pcnum.arithmetic.values import parts
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence

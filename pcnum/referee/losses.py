@@ -1,4 +1,4 @@
-"""Whether a named scheme lost a value that mattered, for training and the commands to say so."""
+"""Whether a named scheme lost a value that mattered, for the commands to say so."""
 
 import math
 
@@ -27,12 +27,11 @@ def warn_of_losses(
     dtype: Dtype,
     *,
     log_p: Tensor | None = None,
-    when: str = "",
 ) -> bool:
     """Give a RuntimeWarning, and return True, if the scheme is farther from the default than its rounding explains.
 
-    It costs one evaluation of the evidence by the default, and one by the scheme unless its `log_p` is given. `when`
-    begins the message, as in "with the starting weights, ". A user's own scheme may differ on purpose, and passes.
+    It costs one evaluation of the evidence by the default, and one by the scheme unless its `log_p` is given. A user's
+    own scheme may differ on purpose, and passes.
     """
     if type(scheme) is ExtendedRange:
         return False
@@ -59,7 +58,7 @@ def warn_of_losses(
     place, head = lost.nonzero()[0].tolist()
     row, count = int(rows[place]), int(lost.any(1).sum())
     warn(
-        f"{when}{scheme.name} in {dtype_name(dtype)} lost values that matter, on "
+        f"{scheme.name} in {dtype_name(dtype)} lost values that matter, on "
         f"{'at least ' if len(suspects) > _JUDGED else ''}{count:,} of {len(evidence):,} inputs: x[{row}] gets "
         f"log p = {float(found[row, head]):.6g}, and the truth is {float(truth[row, head]):.6g}. "
         "The scheme ExtendedRange loses none",

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.ladder import Rung, climb
 from pcnum.arithmetic.paths import check_path
-from pcnum.arithmetic.plain import PlainEvaluator, block_size
+from pcnum.arithmetic.plain import block_size
 from pcnum.arithmetic.precision import as_dtype
 from pcnum.arithmetic.schemes import NoFlo, Scheme
-from pcnum.arithmetic.trusted import row_blocks
+from pcnum.arithmetic.trusted import UNCOMPENSATED
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
 from pcnum.circuit.hardware import torch_threads
@@ -28,10 +30,8 @@ from pcnum.training.loop import train
 from pcnum.training.noise import MaskedWalk, Noise
 from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser
-from pcnum.training.steppers import accumulate_gradients
-from pcnum.uncertainty.fast_variances import has_dropout_kernel
-
-_SCHEME = NoFlo()
+from pcnum.training.steppers import Gradients
+from pcnum.uncertainty.fast_paths import has_dropout_kernel
 
 
 def fit_classifier(
@@ -51,7 +51,7 @@ def fit_classifier(
     epochs: int = 20,
     validation: float = 0.05,
     seed: int = 0,
-    scheme: Scheme = _SCHEME,
+    scheme: Scheme | None = None,
     dtype: torch.dtype | None = None,
     observed: Any = None,
     device: str | torch.device | None = None,
@@ -82,12 +82,13 @@ def fit_classifier(
         epochs: The number of passes over the inputs.
         validation: The share of the inputs that is held out. With 0, the circuit keeps the last epoch.
         seed: Decides which inputs are held out, the order of the rest, and what is dropped and hidden.
-        scheme: The arithmetic of the walk.
+        scheme: As in `fit`.
         dtype: The format of the walk, by default that of the parameters.
         observed: A boolean mask, shaped like `x` or like one input. False marginalises a value.
         device: Where to train, by default where the circuit is. The circuit ends on the device where it began.
         path: "plain", "fast", or "auto" for the kernels where they exist. They serve a RAT-SPN in float32 on the CPU,
-            under `NoFlo` or `ExtendedRange`, and leave to the plain path any input that underflow could change.
+            by default and under `NoFlo` or `ExtendedRange`. They leave to the plain path any input that underflow
+            could change.
         checkpoint: A file that is written after every epoch. The same call resumes from it to the same result.
         progress: Whether to show a progress bar.
         source: A label for the data, which is copied into the history.
@@ -132,7 +133,6 @@ def fit_classifier(
 class CrossEntropy:
     """The `Objective` of a classifier."""
 
-    path = "plain"  # of its evaluations. Only a step has kernels
     criterion = "validation_error"
 
     def __init__(
@@ -142,7 +142,7 @@ class CrossEntropy:
         self.lr, self.leaf_lr, self.anneal = lr, leaf_lr, anneal
         self.adam = Adam.start(plan.circuit, lr)
         self.optimiser: Optimiser = self.adam
-        self.block = block_size(plan.circuit, plan.scheme)
+        self.block = block_size(plan.circuit, plan.scheme or UNCOMPENSATED)
         if noise.leaf_dropout:  # whose factors are kept apart
             leaves = plan.circuit.leaves
             self.block = min(self.block, block_rows(leaves.scopes.numel() * leaves.logits.shape[2], plan.device))
@@ -185,9 +185,7 @@ class CrossEntropy:
         plan, rows = self.plan, self.plan.validation_rows
         error = loss = math.nan
         if len(rows):
-            evaluator = PlainEvaluator(plan.circuit, plan.scheme, plan.dtype)
-            blocks = [evaluator.root(plan.evidence.codes(block)) for block in row_blocks(rows, evaluator.block)]
-            heads = torch.cat(blocks).cpu()
+            heads = plan.log_p(rows, "plain")  # only a step has kernels
             if not heads.amax(1).isfinite().all():
                 raise NotFinite("validation", find_cause(plan, rows))
             error = float((heads.argmax(1) != self.classes[rows]).double().mean())
@@ -196,37 +194,40 @@ class CrossEntropy:
 
     def gradients(self, codes: Tensor, classes: Tensor, masks: StepMasks) -> tuple[float, dict[int, Tensor]]:
         """One batch's mean loss, and its gradient in each table that is not frozen."""
-        if self.kernel is None:
-            return self._plain_gradients(codes, classes, masks, torch.arange(len(codes), device="cpu"))
-        loss, found, in_doubt = self.kernel.gradients(codes, classes, masks)
-        gradients = {n: found[n] for n, table in enumerate(self.plan.circuit.tables) if table.logits.requires_grad}
-        if len(in_doubt):
-            with torch_threads(self.kernel.threads):
-                more, others = self._plain_gradients(codes, classes, masks, in_doubt)
-            loss += more
-            for number, gradient in others.items():
-                gradients[number] += gradient
-        return loss, gradients
+        circuit, scheme, total = self.plan.circuit, self.plan.scheme, Gradients(self.plan.circuit)
 
-    @torch.enable_grad()
-    def _plain_gradients(
-        self, codes: Tensor, classes: Tensor, masks: StepMasks, rows: Tensor
-    ) -> tuple[float, dict[int, Tensor]]:
-        """What these rows of the batch add to both."""
-        circuit = self.plan.circuit
-        masked = MaskedWalk(circuit, self.plan.scheme, self.plan.dtype, masks)
+        def by_kernel(rows: np.ndarray) -> np.ndarray:
+            total.loss, found, in_doubt = self.kernel.gradients(codes, classes, masks)
+            total.tables = {number: found[number] for number in total.trained}
+            return ~np.isin(rows, in_doubt)
 
-        def block_loss(block: Tensor) -> Tensor:
-            heads = masked.heads(codes, block)
-            return cross_entropy(heads, classes[block].to(circuit.device), reduction="sum") / len(codes)
+        @torch.enable_grad()
+        def plain(scheme: Scheme, dtype: torch.dtype, *, watch: bool = False) -> Rung:
+            masked = MaskedWalk(circuit, scheme, dtype, masks, watch=watch)
 
-        return accumulate_gradients(circuit, block_loss, rows.split(self.block))
+            @torch.enable_grad()
+            def answer(rows: np.ndarray) -> np.ndarray:
+                with torch_threads(self.kernel.threads if self.kernel else torch.get_num_threads()):
+                    heads = masked.heads(codes, torch.from_numpy(rows)).cpu()
+                    sure = ~heads.isnan().any(1) | (not watch)
+                    if sure.any():
+                        total.add(cross_entropy(heads[sure], classes[rows][sure], reduction="sum") / len(codes))
+                return sure.numpy()
+
+            return Rung(self.block, answer)
+
+        def scaled(dtype: torch.dtype) -> Rung:
+            return plain(scheme, dtype) if scheme else plain(UNCOMPENSATED, dtype, watch=True)
+
+        kernel = Rung(len(codes), by_kernel) if self.kernel else None
+        climb(len(codes), self.plan.dtype, scaled, partial(plain, ExtendedRange()), kernel)
+        return total.loss, total.tables
 
 
 def _choose_kernel(plan: Plan, path: str) -> Any:
     """A `ClassifierKernel`, or None for the plain path."""
     circuit, obstacle = plan.circuit, None
-    if type(plan.scheme) not in (NoFlo, ExtendedRange):
+    if plan.scheme and type(plan.scheme) not in (NoFlo, ExtendedRange):
         obstacle = f"a classifier's kernels serve NoFlo and ExtendedRange themselves, not {plan.scheme.name}"
     elif not has_dropout_kernel(circuit, plan.dtype):
         obstacle = "a classifier's kernels serve a RAT-SPN in float32 on the CPU"

@@ -1,48 +1,93 @@
 """Expected counts: how often the inputs use each edge and category. EM and smoothing start from them."""
 
+import copy
+import math
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.gradients import by_size
+from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.plain import Evaluator
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.trusted import UNCOMPENSATED, Answer, Tolerance, settle
 from pcnum.circuit.circuit import Circuit
 from pcnum.kernels import use_kernels, why_not_fusable
 
+TakeShares = Callable[[Tensor, Tensor], None]
+"""Takes some inputs' codes, and each input's count in each component of the leaves, [regions, inputs, components]."""
 
-class Counter(Protocol):
-    path: str
 
-    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float) -> float:
+class Counter:
+    """Counts in a named scheme or the default, by the fastest way that `path` allows."""
+
+    def __init__(self, circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype, path: str) -> None:
+        self.circuit, self.scheme, self.dtype, self.asked = circuit, scheme, dtype, path
+        first = scheme or UNCOMPENSATED
+        self.kernel = None
+        if circuit.device.type == "cpu" and use_kernels(circuit, first, dtype, path) and not why_not_fusable(circuit):
+            from pcnum.kernels.cpu.driver import CpuCounter
+
+            self.kernel = CpuCounter(circuit, first, watch=scheme is None)
+        self.path = "fast" if self.kernel else choose_evaluator(circuit, first, dtype, path).path
+
+    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float, take: TakeShares | None = None) -> float:
         """Add `weight` times the inputs' mean counts to `counts`, which are shaped like the logits.
 
-        Returns the mean of -log p. If that is not finite, `counts` mean nothing.
+        Returns the mean of -log p. If that is not finite, `counts` mean nothing. Computed leaves also give each
+        input's part of those counts to `take`.
         """
+        shortcut = None
+        if self.kernel:  # which counts the rows that it is sure of as it goes
+            log_p = self.kernel.add(codes, counts, weight)
+            if self.scheme:
+                return -float(log_p.mean())
+            shortcut = log_p, torch.zeros_like(log_p)
+        log_p, answers = evaluate(
+            self.circuit, codes.__getitem__, len(codes), self.scheme, self.dtype, self.asked, shortcut
+        )
+        ones = torch.ones_like(log_p)
+        for answer in answers:
+            rows = np.array(answer.rows)
+            [(_, unit)] = [(rows, 1.0)] if self.scheme else by_size(rows, ones, answer.dtype)
+            factor = unit * weight / len(codes)
+            evaluator = answer.for_gradients(_sharing(self.circuit, take, factor) if take else self.circuit)
+            flows = evaluator.flows((codes[some], ones[some] / unit) for some in row_blocks(rows, evaluator.block))
+            for total, flow in zip(counts, flows, strict=True):
+                total.add_(flow, alpha=factor)
+        return -float(log_p.mean())
 
 
-def choose_counter(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, path: str) -> Counter:
-    """The fastest way to expected counts that `path` allows."""
-    if circuit.device.type == "cpu" and use_kernels(circuit, scheme, dtype, path) and not why_not_fusable(circuit):
-        from pcnum.kernels.cpu.driver import CpuCounter
+def evaluate(
+    circuit: Circuit,
+    codes: Callable[[np.ndarray], Tensor],
+    count: int,
+    scheme: Scheme | None,
+    dtype: torch.dtype,
+    path: str,
+    shortcut: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, list[Answer]]:
+    """As `settle`, for training, which rounds as its dtype does. A named scheme answers for every row."""
+    first = partial(choose_evaluator, scheme=scheme or UNCOMPENSATED, dtype=dtype, path=path)
+    if scheme is None:
+        return settle(circuit, codes, count, dtype, first, Tolerance(nats=math.inf), shortcut, normalised=True)
+    evaluator = first(circuit)
+    log_p = torch.cat([evaluator.root(codes(rows)) for rows in row_blocks(np.arange(count), evaluator.block)])
+    return log_p, [Answer(dtype, first, range(count))]
 
-        return CpuCounter(circuit, scheme)
-    return EvaluatingCounter(lambda: choose_evaluator(circuit, scheme, dtype, path))
 
+def _sharing(circuit: Circuit, take: TakeShares, factor: float) -> Circuit:
+    """A twin whose backward pass calls `take`. In any scheme, a leaf's count is the gradient in its logarithm."""
 
-class EvaluatingCounter:
-    """Counts from any evaluator. The weights change between calls, so each call makes a new one."""
+    def log_values(weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
+        logs = circuit.leaves.log_values(weights, codes, dtype)
+        logs.register_hook(lambda gradient: take(codes, gradient * factor))
+        return logs
 
-    def __init__(self, evaluator: Callable[[], Evaluator]) -> None:
-        self.evaluator, self.path = evaluator, evaluator().path
-
-    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float) -> float:
-        evaluator = self.evaluator()
-        blocks = codes.split(evaluator.block)
-        roots = [evaluator.root(block) for block in blocks]
-        flows = evaluator.flows((block, torch.ones_like(root)) for block, root in zip(blocks, roots, strict=True))
-        for total, flow in zip(counts, flows, strict=True):
-            total.add_(flow, alpha=weight / len(codes))
-        return -float(torch.cat(roots).mean())
+    twin, leaves = copy.copy(circuit), copy.copy(circuit.leaves)
+    vars(leaves)["log_values"] = log_values
+    vars(twin)["_modules"] = circuit._modules | {"leaves": leaves}
+    return twin

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.emulated import EmulatedEvaluator
+from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.plain import block_size, walk_from_weights
 from pcnum.arithmetic.precision import Precision, dtype_name
-from pcnum.arithmetic.trusted import ExtendedEvaluator, row_blocks
+from pcnum.arithmetic.trusted import ExtendedEvaluator
 from pcnum.arithmetic.values import Value
 from pcnum.circuit.circuit import Circuit
 from pcnum.training.plan import Plan
@@ -42,11 +44,18 @@ def invalid_layer(circuit: Circuit) -> int | None:
     return next((n for n, table in enumerate(circuit.tables) if table.invalid().any()), None)
 
 
+def too_steep(layer: int, dtype: torch.dtype) -> str:
+    return (
+        f"the square of a gradient in layer {layer} is too large for {dtype_name(dtype)}, in which Adam keeps it; "
+        "standardise the inputs, or train circuit.double()"
+    )
+
+
 @torch.no_grad()
 def find_cause(plan: Plan, rows: np.ndarray) -> str:
     """Name the first layer in which one of the inputs `rows` goes wrong, and what happens there."""
-    circuit, scheme, dtype = plan.circuit, plan.scheme, plan.dtype
-    who = f"{scheme.name} in {dtype_name(dtype)}"
+    circuit, scheme, dtype = plan.circuit, plan.scheme or ExtendedRange(), plan.dtype
+    who = f"{scheme.name if plan.scheme else 'the default arithmetic'} in {dtype_name(dtype)}"
     invalid = invalid_layer(circuit)
     if invalid is not None:
         return f"an update by {who} left weights in layer {invalid} that are not finite"

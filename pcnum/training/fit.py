@@ -1,4 +1,4 @@
-"""Training a density, with the NoFlo paper's recipe as its defaults."""
+"""Training a density, by default with the NoFlo paper's optimiser and in the trusted arithmetic."""
 
 import math
 from functools import partial
@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pcnum.arithmetic.paths import check_path, choose_evaluator
+from pcnum.arithmetic.ladder import row_blocks
+from pcnum.arithmetic.paths import check_path
 from pcnum.arithmetic.precision import Precision
 from pcnum.arithmetic.queries import bits_per_dimension
-from pcnum.arithmetic.schemes import NoFlo, Scheme
-from pcnum.arithmetic.trusted import row_blocks
+from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.io.files import StrPath
 from pcnum.training.adam import Adam
-from pcnum.training.counts import choose_counter
+from pcnum.training.counts import Counter
 from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.em import EM, CountingAdamStepper, EmStepper, RunningCounts
 from pcnum.training.independence import warn_of_independence
@@ -29,13 +29,14 @@ from pcnum.training.start import STARTING_INPUTS, STARTS, start_from_data
 from pcnum.training.state import Optimiser
 from pcnum.training.steppers import Stepper, choose_stepper
 
-PAPER_SCHEME, PAPER_LR = NoFlo(), 0.05
+PAPER_LR = 0.05
+_SOLID_PSEUDO_COUNT = 1e-6  # beside which a count that float32 loses is nothing
 
 
 def fit(
     circuit: Circuit,
     x: Any,
-    scheme: Scheme = PAPER_SCHEME,
+    scheme: Scheme | None = None,
     lr: float = PAPER_LR,
     batch_size: int = 50,
     epochs: int = 50,
@@ -58,14 +59,15 @@ def fit(
     """Train the circuit in place to maximise the likelihood of `x`.
 
     The circuit keeps the weights of its best epoch, even if training is interrupted or stops with `NonFiniteLoss`.
-    A call that is refused changes nothing. A warning says if the scheme loses a value that matters, with the starting
-    weights or the kept ones, if a Gaussian leaf collapses, or if a table's circuit ends no better than independent
-    columns. Weights that are not normalised are normalised first, in a way that keeps the distribution.
+    A call that is refused changes nothing. A warning says if a Gaussian leaf collapses, or if a table's circuit ends
+    no better than independent columns. Weights that are not normalised are normalised first, in a way that keeps the
+    distribution.
 
     Args:
         circuit: A circuit whose root has one output. Tables whose logits do not require a gradient stay as they are.
         x: The inputs, as an array [inputs, variables], images, a data frame or a file.
-        scheme: The arithmetic of the walk.
+        scheme: The arithmetic to study, such as the paper's `NoFlo()`, or None for the one to trust, in which no
+            underflow changes a loss or a step.
         lr: Adam's learning rate.
         batch_size: The number of inputs in a step.
         epochs: The largest number of passes over the inputs.
@@ -173,9 +175,7 @@ class _Likelihood:
 
     def _bpd(self, rows: np.ndarray, stage: str) -> float:
         plan = self.plan
-        evaluator = choose_evaluator(plan.circuit, plan.scheme, plan.dtype, self.path)
-        blocks = [evaluator.root(plan.evidence.codes(block)) for block in row_blocks(rows, evaluator.block)]
-        log_p = torch.cat(blocks)[:, 0].cpu()
+        log_p = plan.log_p(rows, self.path)[:, 0]
         if not log_p.isfinite().all():
             raise NotFinite(stage, find_cause(plan, rows[~log_p.isfinite().numpy()]))
         return bits_per_dimension(log_p, plan.circuit.variables)
@@ -189,13 +189,17 @@ def _choose_optimiser(
     if em is None and smoothing is None and not isinstance(plan.dtype, Precision):
         adam = Adam.start(circuit, lr)
         return adam, choose_stepper(circuit, plan.scheme, plan.dtype, adam, path)
-    counter = choose_counter(circuit, plan.scheme, plan.dtype, path)
+    dtype, kept_in = plan.dtype, circuit.leaves.logits.dtype
+    if em and em.pseudo_count < _SOLID_PSEUDO_COUNT and plan.scheme is None:
+        # Nothing is added to the counts, so however small they are, they become the weights.
+        dtype, kept_in, path = torch.float64 if dtype == torch.float32 else dtype, torch.float64, "plain"
+    counter = Counter(circuit, plan.scheme, dtype, path)
     frequencies = category_frequencies(plan.evidence, row_blocks(plan.train_rows, 1024))
-    spread = Spreader(smoothing.matrix(frequencies), circuit.leaves.logits) if smoothing else None
+    spread = Spreader(smoothing.matrix(frequencies).to(circuit.device, kept_in)) if smoothing else None
     if em is None:
         adam = Adam.start(circuit, lr)
         return adam, CountingAdamStepper(circuit, counter, spread, adam)
-    counts = RunningCounts([torch.zeros_like(table.logits) for table in circuit.tables])
+    counts = RunningCounts([torch.zeros_like(table.logits, dtype=kept_in) for table in circuit.tables])
     last_step = plan.epochs * plan.steps_per_epoch - 1
     inputs = len(plan.train_rows)
     batch_size = min(plan.batch_size, inputs)

@@ -1,6 +1,7 @@
 """What a classifier's training step drops, and the plain walk under it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import ExtendedRange, relative_logs
+from pcnum.arithmetic.far import far_leaves
 from pcnum.arithmetic.plain import leaf_values, read_root
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.trusted import watched_root
 from pcnum.arithmetic.values import Value
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
@@ -53,20 +57,36 @@ class Noise:
 
 
 class MaskedWalk:
-    """One step's log heads in any scheme, which autograd follows to the logits."""
+    """One step's log heads in any scheme, which autograd follows to the logits.
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, masks: StepMasks) -> None:
-        self.circuit, self.scheme, self.dtype, self.masks = circuit, scheme, dtype, masks
-        self.leaves, *self.weights = training_weights(circuit, scheme, dtype)
+    With `watch`, a row in doubt is NaN.
+    """
+
+    def __init__(
+        self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, masks: StepMasks, *, watch: bool = False
+    ) -> None:
+        self.circuit, self.scheme, self.dtype, self.masks, self.watch = circuit, scheme, dtype, masks, watch
+        self.leaves, *self.weights = training_weights(circuit, scheme, dtype, watch=watch)
         for index, mask in masks.weights.items():
-            kept, weights = mask.mT.to(circuit.device), self.weights[index]
-            emptied = ~(kept & (weights > 0)).any(1, keepdim=True)
-            self.weights[index] = weights * (kept | emptied)
+            kept = mask.mT.to(circuit.device)
+            emptied = ~(kept & (circuit.layer(index + 1).logits > -math.inf)).any(1, keepdim=True)
+            self.weights[index] = self.weights[index] * (kept | emptied)
 
     def heads(self, codes: Tensor, rows: Tensor) -> Tensor:
-        """Of some rows of the step's codes."""
+        """Of some rows of the step's codes. In `ExtendedRange`, they are less a constant for each row."""
+        values = self._values(codes, rows)
+        if self.watch:
+            return watched_root(self.circuit, values, len(rows))
+        if type(self.scheme) is ExtendedRange:  # the heads may be too far out for float64 to resolve their differences
+            *_, root = values
+            return relative_logs(root)[0]
+        return read_root(self.scheme, values)
+
+    def _values(self, codes: Tensor, rows: Tensor) -> Iterator[Value]:
         circuit, scheme, dtype, masks = self.circuit, self.scheme, self.dtype, self.masks
-        if masks.leaves is None:
+        if masks.leaves is None and type(scheme) is ExtendedRange and not circuit.leaves.tabulated:
+            leaves = far_leaves(circuit.leaves, self.leaves, codes[rows].to(circuit.device), dtype)
+        elif masks.leaves is None:
             leaves = leaf_values(circuit, scheme, dtype, self.leaves, codes[rows])
         else:
             factors = circuit.leaves.log_factors(self.leaves, codes[rows].to(circuit.device), dtype)
@@ -80,7 +100,7 @@ class MaskedWalk:
             return scheme.store(weights, dtype), scheme.leaf(scheme.store(stays.to(weights), dtype))
 
         layers = [layer(index, weights) for index, weights in enumerate(self.weights)]
-        return read_root(scheme, walk(circuit, _MaskedProducts(scheme), leaves, layers))
+        yield from walk(circuit, _MaskedProducts(scheme), leaves, layers)
 
 
 @dataclass(frozen=True)

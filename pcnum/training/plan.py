@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from pcnum.arithmetic.precision import as_format, dtype_name
+from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.precision import Precision, as_format, dtype_name
 from pcnum.arithmetic.schemes import Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
@@ -18,6 +20,9 @@ from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import MAX_SEED, whole_number
 from pcnum.io.files import StrPath
 from pcnum.io.tables import as_arrays, training_data
+from pcnum.training.counts import evaluate
+
+DEFAULT = "default"  # in a history or a checkpoint, for a run that names no scheme
 
 
 class Plan:
@@ -29,7 +34,7 @@ class Plan:
         x: Any,
         *,
         observed: Any,
-        scheme: Scheme,
+        scheme: Scheme | None,
         dtype: Any,
         batch_size: int,
         epochs: int,
@@ -45,8 +50,11 @@ class Plan:
         self.evidence = Evidence(circuit, **as_arrays(circuit, data, observed=observed))
         self.names = list(x.columns) if isinstance(x, pd.DataFrame) else []
         _check_trainable(circuit)
-        self.scheme = check_scheme(scheme)
+        self.scheme = None if scheme is None else check_scheme(scheme)
         self.dtype: Any = as_format(dtype or circuit.leaves.logits.dtype)
+        self.scheme_name, self.scheme_settings = (DEFAULT, DEFAULT) if scheme is None else (scheme.name, repr(scheme))
+        if scheme is None and isinstance(self.dtype, Precision):
+            self.scheme = ExtendedRange()  # as in a query
         self.batch_size = whole_number("batch_size", batch_size)
         self.epochs = whole_number("epochs", epochs)
         self.seed = whole_number("seed", seed, 0, MAX_SEED)
@@ -61,12 +69,20 @@ class Plan:
         self.progress, self.source = bool(progress), source
         # A checkpoint stores these, and resumes only a run that has the same.
         self.recipe: dict[str, Any] = {
-            "scheme": self.scheme.name,
+            "scheme": self.scheme_name,
             "dtype": dtype_name(self.dtype),
             "batch_size": self.batch_size,
             "validation": float(validation),
             "seed": self.seed,
         }
+
+    def log_p(self, rows: np.ndarray, path: str) -> Tensor:
+        """[rows, heads] on the CPU, in the run's arithmetic."""
+
+        def codes(places: np.ndarray) -> Tensor:
+            return self.evidence.codes(rows[places])
+
+        return evaluate(self.circuit, codes, len(rows), self.scheme, self.dtype, path)[0].cpu()
 
 
 def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -72,12 +72,12 @@ class Smoothing:
 class Spreader:
     """Multiplies leaf counts [variables, categories, components] by a banded matrix, and skips its zeros."""
 
-    def __init__(self, matrix: Tensor, like: Tensor) -> None:
+    def __init__(self, matrix: Tensor) -> None:
         self.bands = []
         for rows in matrix.split(_BAND):
             used = rows.any(0).nonzero()
             columns = slice(int(used[0]), int(used[-1]) + 1)
-            self.bands.append((rows[:, columns].to(like).contiguous(), columns))
+            self.bands.append((rows[:, columns].contiguous(), columns))
 
     def __call__(self, counts: Tensor) -> Tensor:
         return torch.cat([band @ counts[:, columns] for band, columns in self.bands], 1)

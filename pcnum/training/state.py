@@ -16,7 +16,7 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.notices import warn
 from pcnum.io.files import checksum, read_tensors, write_tensors
 from pcnum.io.tables import set_columns
-from pcnum.training.plan import Plan
+from pcnum.training.plan import DEFAULT, Plan
 
 FORMAT, VERSION = "pcnum checkpoint", 1
 _LARGEST_IN_MEMORY = 2**26  # bytes
@@ -125,6 +125,9 @@ class Run:
     def _resume(self, path: Path) -> None:
         """Take up the state in a checkpoint, which must come from this very recipe, and be within its epochs."""
         saved, header = read_tensors(path, FORMAT, VERSION)
+        if self.plan.scheme_name == DEFAULT and header["recipe"]["scheme's settings"] == "NoFlo()":
+            # In a checkpoint of an earlier release, that is also what a call without a scheme wrote.
+            header["recipe"] |= {"scheme": DEFAULT, "scheme's settings": DEFAULT}
         for name, theirs in header["recipe"].items():
             if theirs != self.recipe.get(name):
                 raise ValueError(
@@ -187,7 +190,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
     return {
         "circuit": _structure(plan.circuit),
         "data": f"{len(evidence)} inputs, CRC {data:08x}",
-        "scheme's settings": repr(plan.scheme),
+        "scheme's settings": plan.scheme_settings,
     }
 
 

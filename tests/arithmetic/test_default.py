@@ -195,16 +195,16 @@ def test_ordinary_rows_keep_the_bits_of_power_of_two(path):
     x = np.random.default_rng(0).integers(16, size=(20, 49))
     query = Query(circuit, Evidence(circuit, x), None, torch.float32, path)
     assert torch.equal(query.run()[:, 0], pcnum.log_likelihood(circuit, x, pcnum.PowerOfTwo(), path=path))
-    assert [len(rows) for rows in query.answered] == [20]
+    assert [len(answer.rows) for answer in query.answers] == [20]
 
 
 @pytest.mark.parametrize("components", [3, 8, 19])
 def test_the_kernel_doubts_the_same_rows_as_its_twin(components):
     arrays = random_arrays(1, variables=12, components=components, categories=4, spread=6)
     circuit, x = pcnum.Circuit.from_arrays(*arrays), np.random.default_rng(0).integers(4, size=(300, 12))
-    circuit.leaves.logits.data[:, 0] -= 30
+    circuit.leaves.logits.data[:, 0] -= 50
     kernel, codes = choose_evaluator(circuit, pcnum.PowerOfTwo(), torch.float32, "fast"), Evidence(circuit, x).codes()
-    twin = watched_root(circuit, kernel.values(codes))
+    twin = watched_root(circuit, kernel.values(codes), len(codes))
     assert twin.isnan().any() and not twin.isnan().all()
     torch.testing.assert_close(kernel.watched_root(codes), twin, rtol=0, atol=0, equal_nan=True)
 

@@ -128,7 +128,7 @@ def test_smoothing_conserves_counts_and_frequencies(width, taper):
     torch.testing.assert_close(matrix @ frequencies, frequencies)
     assert (matrix >= 0).all() and (matrix[0, 0] == 1) == (taper == 0.1)
     counts = torch.rand(2, 100, 3, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
-    torch.testing.assert_close(Spreader(matrix, counts)(counts), matrix @ counts)
+    torch.testing.assert_close(Spreader(matrix.to(counts))(counts), matrix @ counts)
 
 
 def test_far_from_the_ends_and_with_even_frequencies_the_kernel_is_gaussian():

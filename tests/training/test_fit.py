@@ -52,14 +52,14 @@ def test_best_weights_that_wait_on_disk_come_back_the_same(monkeypatch):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_the_defaults_are_the_papers_recipe(capsys):
-    recipe = {"scheme": pcnum.NoFlo(), "lr": 0.05, "batch_size": 50, "epochs": 50, "patience": 5, "validation": 0.05}
+def test_the_defaults_are_the_papers_recipe_in_the_trusted_arithmetic(capsys):
+    recipe = {"scheme": None, "lr": 0.05, "batch_size": 50, "epochs": 50, "patience": 5, "validation": 0.05}
     parameters = inspect.signature(pcnum.fit).parameters
     assert {name: parameters[name].default for name in list(parameters)[2:8]} == recipe
     history = pcnum.fit(fresh(), X, source="noise")
     assert list(history)[:4] == ["epoch", "train_bpd", "validation_bpd", "kept"]
     assert history[["scheme", "dtype", "source", "device"]].drop_duplicates().values.tolist() == [
-        ["NoFlo", "float32", "noise", "cpu"]
+        ["default", "float32", "noise", "cpu"]
     ]
     assert "validation_bpd" in capsys.readouterr().err
     fit(fresh(), progress=False)
@@ -73,14 +73,8 @@ def test_the_split_uses_every_row_once(count, share, held_out):
     assert sorted([*train, *validation]) == list(range(count))
 
 
-@pytest.fixture
-def unchecked(monkeypatch):
-    """No check for lost values, so that only the epochs read the inputs."""
-    monkeypatch.setattr("pcnum.training.loop._warn_of_losses", lambda *_, **__: None)
-
-
 @each_path
-def test_every_epoch_visits_each_training_row_once_in_a_new_order(path, monkeypatch, unchecked):
+def test_every_epoch_visits_each_training_row_once_in_a_new_order(path, monkeypatch):
     visits, codes = [], Evidence.codes
     monkeypatch.setattr(Evidence, "codes", lambda self, rows: visits.append(rows.tolist()) or codes(self, rows))
     fit(fresh(), epochs=2, path=path)
@@ -176,7 +170,7 @@ def interrupt(monkeypatch, batch):
 @each_path
 @each("scheme", [pcnum.NoFlo(), pcnum.EdgeLogSumExp()])
 @pytest.mark.parametrize("batch", [2, 8, 15, 17])  # an epoch is four batches, and one of validation
-def test_an_interrupted_run_resumes_to_the_same_bits(batch, scheme, path, tmp_path, monkeypatch, unchecked):
+def test_an_interrupted_run_resumes_to_the_same_bits(batch, scheme, path, tmp_path, monkeypatch):
     options = {"scheme": scheme, "path": path, "epochs": 6, "patience": 4}
     whole, circuit, so_far = fresh(), fresh(), fresh()
     expected = fit(whole, **options)
@@ -203,7 +197,7 @@ def test_a_finished_run_can_be_extended_in_a_new_circuit(path, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"scheme": pcnum.LogSumExp()}, "scheme is NoFlo, not LogSumExp"),
+        ({"scheme": pcnum.LogSumExp()}, "scheme is default, not LogSumExp"),
         ({"dtype": torch.float64}, "dtype is float32"),
         ({"lr": 0.01}, "lr is 0.05, not 0.01"),
         ({"batch_size": 9}, "batch_size"),
@@ -253,7 +247,9 @@ def test_an_input_that_the_weights_rule_out_is_named(stage, path):
     row = split_rows(40, 0.25, 0)[stage == "validation"][3]
     circuit.leaves.logits.data[2, 3], x[row, 2] = -math.inf, 3
     start = copy.deepcopy(circuit)
-    message = rf"{stage} loss .*NoFlo in float32 .*layer 0 \(region 2\) for x\[{row}\], as the weights rule"
+    message = (
+        rf"{stage} loss .*default arithmetic in float32 .*layer 0 \(region 2\) for x\[{row}\], as the weights rule"
+    )
     with pytest.raises(pcnum.NonFiniteLoss, match=message):
         fit(circuit, x, path=path)
     assert same_weights(circuit, start)

@@ -14,7 +14,6 @@ from circuits import each, each_path
 
 import pcnum
 from pcnum.training import state, steppers
-from pcnum.training.plan import split_rows
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(4, size=(24, 4)), RNG.integers(2, size=24)
@@ -252,69 +251,6 @@ def test_healthy_bounded_and_frozen_gaussians_get_no_warning():
         fit(frozen, constant)
 
 
-def two_bernoullis(heads=1):
-    """100 coins that all favour 0, or all favour 1. The first 25 of `MIXED` put the winner 115 nats behind."""
-    leaves = np.broadcast_to([[0.99, 0.01], [0.01, 0.99]], (100, 2, 2))
-    return pcnum.Circuit.from_arrays(leaves, [([list(range(100))], [[[0.5, 0.5], [0.9, 0.1]][:heads]])]).float()
-
-
-MIXED = np.array([[0] * 25 + [1] * 75])
-TRUTH = math.log(0.5 * 0.01**25 * 0.99**75)
-BRIEF = {"epochs": 1, "validation": 0, "lr": 1e-6, "scheme": pcnum.PowerOfTwo()}  # whose wrong answer is finite
-
-
-@pytest.mark.parametrize(
-    ("heads", "options"), [(1, {}), (1, {"path": "plain"}), (2, {"y": [0, 1, 0], "hide": 0, "leaf_lr": 1e-6})]
-)
-def test_a_scheme_that_loses_the_winning_component_is_reported(heads, options):
-    x, (row,) = np.zeros((3, 100), int), split_rows(3, 0.3, 0)[1]
-    x[row] = MIXED  # held out, since its gradient overflows
-    with pytest.warns(RuntimeWarning) as caught:
-        fit(two_bernoullis(heads), x, **BRIEF | options | {"validation": 0.3})
-    for warning, weights in zip(caught, ["starting", "kept"], strict=True):
-        assert str(warning.message).startswith(f"with the {weights} weights, PowerOfTwo in float32 lost values")
-        assert f"1 of 3 inputs: x[{row}]" in str(warning.message) and f"truth is {TRUTH:.3f}" in str(warning.message)
-
-
-def test_the_default_scheme_is_reported_before_it_stops_the_run():
-    with pytest.warns(RuntimeWarning, match="starting weights, NoFlo .* -inf"), pytest.raises(pcnum.NonFiniteLoss):
-        fit(two_bernoullis(), MIXED, validation=0)
-
-
-def test_a_loss_that_training_brings_about_is_reported_with_the_kept_weights():
-    leaves = np.broadcast_to([[0.6, 0.4], [0.4, 0.6]], (100, 2, 2))
-    circuit = pcnum.Circuit.from_arrays(leaves, [([list(range(100))], [[[0.5, 0.5]]])]).float()
-    x = np.concatenate([np.zeros((200, 100), int), np.ones((200, 100), int), MIXED])
-    with pytest.warns(RuntimeWarning, match=r"with the kept weights, .*x\[400\]") as caught:
-        fit(circuit, x, scheme=pcnum.PowerOfTwo(), em=pcnum.EM(first_step=1), batch_size=401, epochs=1, validation=0)
-    assert len(caught) == 1
-
-
-def test_a_scheme_that_loses_nothing_gets_no_warning():
-    with warnings.catch_warnings(action="error"):
-        fit(two_bernoullis(), MIXED, **BRIEF | {"scheme": pcnum.ExtendedRange()})
-        fit(two_bernoullis(), MIXED, dtype=torch.float64, **BRIEF)
-        fit(density(), dtype=torch.bfloat16)  # coarse rounding is no loss
-
-
-def test_the_check_of_a_short_run_on_many_inputs_takes_a_sample(monkeypatch):
-    monkeypatch.setattr("pcnum.training.loop._ALWAYS_CHECKED", 0)
-    with pytest.warns(RuntimeWarning, match=r"x\[::32\] as x, .* on 3 of 3 inputs"):
-        fit(two_bernoullis(), MIXED.repeat(96, 0), batch_size=96, **BRIEF)
-
-
-def test_a_check_that_runs_out_of_memory_costs_no_training(monkeypatch):
-    def check(*_, **__):
-        raise torch.OutOfMemoryError("no room")
-
-    circuit, expected = density(), density()
-    fit(expected)
-    monkeypatch.setattr("pcnum.training.loop.warn_of_losses", check)
-    with pytest.warns(RuntimeWarning, match="weights, the check for lost values could not run: no room"):
-        fit(circuit)
-    assert same_weights(circuit, expected)
-
-
 def tiny_weights():
     """x = [1, 1] has the probability 2e-100, by way of a tiny sum weight and two tiny leaves."""
     leaves = [[[1.0, 1e-50], [0.0, 1.0]], [[1.0, 1e-50], [1.0, 1e-50]]]
@@ -326,9 +262,3 @@ def test_extended_range_trains_on_weights_that_float32_cannot_hold():
     history = pcnum.fit(tiny_weights(), [[1, 1]], pcnum.ExtendedRange(), epochs=2, validation=0, progress=False)
     assert history["train_bpd"][0] == pytest.approx(-np.log2(2e-100) / 2, rel=1e-6)
     assert history["train_bpd"][1] < history["train_bpd"][0]
-
-
-def test_a_weight_that_only_the_training_step_loses_is_reported():
-    circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-30], [0.0, 1.0]]] * 2, [([[0, 1]], [[[1.0, 1e-50]]])]).float()
-    with pytest.warns(RuntimeWarning, match="EdgeLogSumExp in float32 lost values"):
-        pcnum.fit(circuit, [[1, 1]], pcnum.EdgeLogSumExp(), epochs=1, validation=0, progress=False)

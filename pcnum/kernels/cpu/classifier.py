@@ -211,19 +211,28 @@ def _softmax(logits: Any, order: Any, weights: Any, room: Any) -> None:
             store(_at(weights), output * padded + place, load(row, place) * inverse)
 
 
+@inlined
+def _is_emptied(logits: Any, order: Any, mask: Pointer, output: int) -> bool:
+    """Whether the mask leaves this output only weights that are truly 0, and none that has merely underflowed."""
+    left = 0
+    for place in range(len(order)):
+        left += mask[place] != 0 and logits[order[place, 0], output] > -math.inf
+    return left == 0
+
+
 @kernel
-def _masked(weights: Any, kept: Any, region: int, inputs: int, room: Any) -> Pointer:
+def _masked(logits: Any, order: Any, weights: Any, kept: Any, region: int, room: Any) -> Pointer:
     """The weights under the batch's mask, if there is one. A sum that would lose every input keeps them all."""
     if not len(kept):
         return _at(weights)
-    outputs, padded = weights.shape
+    (outputs, padded), inputs = weights.shape, len(order)
     for output in range(outputs):
         row, target, total = _at(weights[output]), _at(room) + output * padded, single(0.0)
         mask = _at(kept[region, output if kept.shape[1] > 1 else 0])
         for place in range(0, padded, LANES):
             store(target, place, load(row, place) * load_within(mask, place, inputs))
             total = total + load(target, place)
-        if _sum_of_lanes(total) == 0:
+        if _sum_of_lanes(total) == 0 and _is_emptied(logits, order, mask, output):
             for place in range(0, padded, LANES):
                 store(target, place, load(row, place))
     return _at(room)
@@ -271,14 +280,21 @@ def _products(
             store(out, place * batch + lane, product)
 
 
+@inlined
+def _of_region(layer: Any, region: int) -> Any:
+    pairs, order, logits, weights, gradient = layer
+    return pairs[region], order[region], logits[region], weights[region], gradient[region]
+
+
 @kernel
 def _forward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any) -> None:
-    pairs, order, logits, weights = layer[0][region], layer[1][region], layer[2][region], layer[3][region]
+    pairs, order, logits, weights, _ = _of_region(layer, region)
     (outputs, padded), batch, inputs = weights.shape, own[0].shape[2], len(order)
     size, values, scale = inputs // len(pairs), _at(own[0][region]), _wide(own[1][region])
     _dropped_last(kept, region, (below[0].shape[1] - MANTISSAS) // 2, order)
     _softmax(logits, order, weights, room)
-    masked, products, sums = _masked(weights, kept, region, inputs, room[0]), _at(room[1]), values + MANTISSAS * batch
+    masked = _masked(logits, order, weights, kept, region, room[0])
+    products, sums = _at(room[1]), values + MANTISSAS * batch
     _common_scale(below[1], pairs, scale)
     for lane in range(0, batch, LANES):
         store(values, LOST * batch + lane, single(1.0 if len(keys[0]) else 0.0))  # until a product is kept
@@ -325,10 +341,10 @@ def _to_children(values: Any, pair: Any, order: Any, products: Pointer, slopes: 
 @kernel
 def _backward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any) -> None:
     """Hand the flows down, and add to the gradient in the logits. The products are made again."""
-    pairs, order, weights, gradient = layer[0][region], layer[1][region], layer[3][region], layer[4][region]
+    pairs, order, logits, weights, gradient = _of_region(layer, region)
     (outputs, padded), batch, inputs = weights.shape, own[0].shape[2], len(order)
     size, values, scale = inputs // len(pairs), _at(own[0][region]), _wide(own[1][region])
-    masked, products, work = _masked(weights, kept, region, inputs, room[0]), _at(room[1]), _at(room[2])
+    masked, products, work = _masked(logits, order, weights, kept, region, room[0]), _at(room[1]), _at(room[2])
     slopes, counts, wide = values + (MANTISSAS + outputs) * batch, _at(room[3]), padded + LANES
     for output in range(outputs):  # from flows to the slopes in the sums themselves
         for lane in range(0, batch, LANES):

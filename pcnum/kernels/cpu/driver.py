@@ -1,4 +1,4 @@
-"""The CPU's `Evaluator`, `Counter` and `Stepper`s."""
+"""The CPU's `Evaluator`, its counter and its `Stepper`s."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, read_root
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
@@ -65,19 +64,16 @@ class CpuEvaluator:
         return space
 
     def root(self, codes: Tensor) -> Tensor:
-        return self._root(codes, 0)
+        return self._root(codes, watch=False)
 
     def watched_root(self, codes: Tensor) -> Tensor:
         """A copy of `trusted.watched_root`."""
-        return self._root(codes, least_sure_exponent(torch.float32))
+        return self._root(codes, watch=True)
 
-    def _root(self, codes: Tensor, least_sure: int) -> Tensor:
+    def _root(self, codes: Tensor, *, watch: bool) -> Tensor:
         if self.space is None or self.space.block < len(codes):
             self.space = self._workspace(len(codes))
-        self.space.jobs["least_sure"] = least_sure
-        self.space.forward(codes)
-        log_p = self.scheme.read(self.space.read(len(self.circuit.layers)))[0]
-        return log_p.masked_fill_(self.space.doubtful(), math.nan) if least_sure else log_p
+        return self.space.forward(codes, watch=watch)
 
     def values(self, codes: Tensor) -> list[Value]:
         space = self._workspace(len(codes), every_value=True)
@@ -118,14 +114,13 @@ def _normalisers(circuit: Circuit) -> list[Tensor]:
 class CpuCounter:
     """One pass forward and one back, from a float32 softmax, in buffers that it keeps."""
 
-    path = "fast"
-
-    def __init__(self, circuit: Circuit, scheme: Scheme) -> None:
-        self.circuit, self.scheme, self.normalisers = circuit, scheme, _normalisers(circuit)
+    def __init__(self, circuit: Circuit, scheme: Scheme, *, watch: bool) -> None:
+        self.circuit, self.scheme, self.watch, self.normalisers = circuit, scheme, watch, _normalisers(circuit)
         self.space = Workspace(circuit, scheme, 1, gradients=True)
 
-    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float) -> float:
-        batch, loss = len(codes), 0.0
+    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float) -> Tensor:
+        """Add `weight` times the inputs' mean counts, and return their log p. A row in doubt adds none, and is NaN."""
+        batch, roots = len(codes), []
         blocks = codes.tensor_split(math.ceil(batch / _gradient_block(self.circuit)))
         if self.space.block < len(blocks[0]):
             self.space = Workspace(self.circuit, self.scheme, len(blocks[0]), gradients=True)
@@ -136,10 +131,9 @@ class CpuCounter:
         space.point("counts", counts)
         space.run(NORMALISE)
         for block in blocks:
-            space.forward(block)
-            loss -= float(self.scheme.read(space.read(len(self.circuit.layers))).sum()) / batch
-            space.backward(np.full((len(block), 1), FLOW_SCALE / batch), weight / FLOW_SCALE)
-        return loss
+            roots.append(space.forward(block, watch=self.watch))
+            space.backward(np.where(roots[-1].isnan(), 0, FLOW_SCALE / batch), weight / FLOW_SCALE)
+        return torch.cat(roots)
 
 
 class _FusedAdam:
@@ -189,6 +183,10 @@ class CpuStepper(_FusedAdam):
 
     path = "fast"
 
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState, *, watch: bool = False) -> None:
+        super().__init__(circuit, scheme, adam)
+        self.watch = watch
+
     def step(self, codes: Tensor) -> float:
         batch = len(codes)
         if self.space.block < batch:
@@ -210,8 +208,7 @@ class CpuStepper(_FusedAdam):
         return self._finish_counting(loss)
 
     def _forward(self, codes: Tensor) -> float:
-        self.space.forward(codes)
-        return -float(self.scheme.read(self.space.read(len(self.circuit.layers))).sum())
+        return -float(self.space.forward(codes, watch=self.watch).sum())
 
     def _backward(self, inputs: int, batch: int) -> None:
         self.space.backward(np.full((inputs, 1), FLOW_SCALE / batch), 1 / FLOW_SCALE)

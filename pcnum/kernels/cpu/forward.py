@@ -10,7 +10,7 @@ import numpy as np
 
 from pcnum.kernels.cpu.elementary import exp, log
 from pcnum.kernels.cpu.layout import CHUNK, LOG_SUM_EXP, NOFLO, POWER_OF_TWO, stride
-from pcnum.kernels.cpu.rows import list_categories, list_combinations, slot
+from pcnum.kernels.cpu.rows import list_categories, list_combinations, slot, slot_floors
 from pcnum.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -101,6 +101,7 @@ def leaf_forward(job: Any, region: Any, variable: int) -> None:
     for row in range(count):
         target = values + row * width
         scales[row] = 0.0
+        slot_floors(job, region)[row] = job.least_sure
         integers(job.row_of)[used[row]] = -1
         if used[row] < region.inputs:
             weight_row(job, region, used[row], target)
@@ -150,8 +151,9 @@ def _product(job: Any, regions: Any, region: Any, start: int, count: int, p: Poi
 
 @kernel
 def _watch(job: Any, regions: Any, region: Any, start: int, count: int, sums: Pointer, scale: Pointer) -> None:
-    """Make the scale NaN where underflow could have changed a sum, as `watched_root` does. It reaches the root."""
+    """Set each row's floor, as `trusted._Watch` does. `scale` is still that of the products."""
     inputs, children = integers(job.used) + start, integers(region.children)
+    floors, gaps = slot_floors(job, region) + start, floats(job.rest)
     size, width = region.outputs, stride(region.outputs)
     whole, least, bits = size - size % LANES, floats(job.largest), integers(job.largest)
     for b in range(count):
@@ -162,17 +164,18 @@ def _watch(job: Any, regions: Any, region: Any, start: int, count: int, sums: Po
         for j in range(b * width + whole, b * width + size):
             least[b] = min(least[b], sums[j])
     for b in range(count):
-        bits[b] = (bits[b] >> 23) - 127 - job.least_sure  # the margin, in bits, if every ceiling were 1
+        floors[b], gaps[b] = 0.0, job.least_sure
     for place in range(region.arity):
-        if regions[children[place]].arity:
-            _, scales, rows = slot(job, regions[children[place]])
-            for b in range(count):
-                ceiling = scales[rows[inputs[b]]] + 1
-                if not math.isnan(ceiling):
-                    bits[b] -= np.int32(ceiling)
+        child = regions[children[place]]
+        (_, scales, rows), below = slot(job, child), slot_floors(job, child)
+        for b in range(count):
+            row = rows[inputs[b]]
+            ceiling = max(scales[row] + 1, below[row])
+            floors[b] += ceiling
+            gaps[b] = max(gaps[b], below[row] - ceiling)
     for b in range(count):
-        if bits[b] + scale[b] < 0:
-            scale[b] = math.nan
+        floor = floors[b] + gaps[b]
+        floors[b] = -math.inf if (bits[b] >> 23) - 127 + scale[b] >= floor else floor
 
 
 @kernel

@@ -39,7 +39,7 @@ REGION = np.dtype(
 )
 
 _SETTINGS = ("action", "scheme", "compensated", "source", "batch", "block", "slot_size", "last_slot", "variables")
-_SHARED = ("codes", "values", "scales", "rows", "order", "bounds", "tasks", "ticket")
+_SHARED = ("codes", "values", "scales", "floors", "rows", "order", "bounds", "tasks", "ticket")
 _FOR_WEIGHTS = ("weights", "high", "low", "wide", "wide_total")
 _FOR_SUMS = ("p", "p_high", "p_low", "p_pairs", "sums", "rest", "largest")
 _FOR_ROWS = ("picked", "row_of", "used", "keys", "table")
@@ -50,9 +50,10 @@ JOB = np.dtype(
     [(name, np.int64) for name in (*_SETTINGS, *_SHARED, *SCRATCH, "invalid", "least_sure")]
     + [(name, np.float64) for name in ("unit", "rate", "gain")]
 )
-"""One for each thread. Slot n holds `block` rows of `values` and `scales`; input b's is `rows[n * block + b]`.
+"""One for each thread. Slot n holds `block` rows of `values`, `scales` and `floors`.
 
-If `least_sure` is not 0, `PowerOfTwo` watches for underflow, with that value of `least_sure_exponent`.
+Input b's row is `rows[n * block + b]`. If `least_sure` is not 0, `PowerOfTwo` watches for underflow, with that value
+of `least_sure_exponent`.
 """
 
 

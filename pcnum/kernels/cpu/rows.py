@@ -11,11 +11,22 @@ from pcnum.kernels.cpu.weights import fill
 
 
 @inlined
+def _slot_number(job: Any, region: Any) -> int:
+    return region.slot if region.slot >= 0 else job.last_slot + 1 + region.slot
+
+
+@inlined
 def slot(job: Any, region: Any) -> tuple[Pointer, Pointer, Pointer]:
     """A region's values, its scales, and each input's row among them."""
-    number = region.slot if region.slot >= 0 else job.last_slot + 1 + region.slot
+    number = _slot_number(job, region)
     at = number * job.block
     return floats(job.values) + number * job.slot_size, doubles(job.scales) + at, integers(job.rows) + at
+
+
+@inlined
+def slot_floors(job: Any, region: Any) -> Pointer:
+    """For each of a region's rows, the exponent below which underflow may have changed a value."""
+    return doubles(job.floors) + _slot_number(job, region) * job.block
 
 
 @kernel

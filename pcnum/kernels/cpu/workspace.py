@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme
+from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.values import Value, parts
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
@@ -46,7 +47,7 @@ class Workspace:
     def __init__(
         self, circuit: Circuit, scheme: Scheme, block: int, *, every_value: bool = False, gradients: bool = False
     ) -> None:
-        self.circuit, self.block, self.scheme = circuit, block, type(scheme)
+        self.circuit, self.block, self.scheme = circuit, block, scheme
         self.shapes = [tuple(table.logits.shape) for table in circuit.tables]
         work = sum(regions * outputs * (inputs + 16 * block) for regions, inputs, outputs in self.shapes)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
@@ -56,18 +57,19 @@ class Workspace:
         shared, own = count_slots(slots)
         width = widest(circuit)
         scratch = self._scratch_sizes(width)
-        total = (shared + threads * own) * block * (width + 3) + threads * sum(scratch.values())
+        total = (shared + threads * own) * block * (width + 5) + threads * sum(scratch.values())
         if gradients:
             total += block * floats_kept(circuit)
         require_memory(4 * total, f"a block of {block:,} inputs")
         self.values = _buffer(shared + threads * own, block * width)
         self.scales = _buffer(len(self.values), block, dtype=torch.float64)
+        self.floors = _buffer(len(self.values), block, dtype=torch.float64)
         self.rows = _buffer(len(self.values), block, dtype=torch.int32)
         self.ticket = np.zeros(1, np.int32)
         self.held: dict[str, Sequence[Tensor]] = {}  # whatever the records point to
 
         self.jobs = jobs = np.zeros(threads, JOB)
-        jobs["scheme"] = _SCHEMES.get(self.scheme, -1)
+        jobs["scheme"] = _SCHEMES.get(type(scheme), -1)
         jobs["compensated"] = isinstance(scheme, PowerOfTwo) and bool(scheme.compensated)
         jobs["block"] = block
         jobs["slot_size"] = block * width
@@ -76,6 +78,7 @@ class Workspace:
         jobs["ticket"] = self.ticket.ctypes.data
         jobs["values"] = self.values.data_ptr()
         jobs["scales"] = self.scales.data_ptr()
+        jobs["floors"] = self.floors.data_ptr()
         jobs["rows"] = self.rows.data_ptr()
         for name in SCRATCH:
             self.held["job " + name] = [_buffer(scratch[name], dtype=torch.int32) for _ in range(threads)]
@@ -141,12 +144,20 @@ class Workspace:
             jobs["order"], jobs["bounds"], jobs["tasks"] = wave.order.ctypes.data, wave.bounds.ctypes.data, tasks
             together(lambda thread: run(jobs, thread, self.regions), range(min(tasks, len(jobs))))
 
-    def forward(self, codes: Tensor) -> None:
+    def forward(self, codes: Tensor, *, watch: bool = False) -> Tensor:
+        """Log-likelihoods [batch, heads]. With `watch`, they are those of `trusted.watched_root`."""
+        self.jobs["least_sure"] = least_sure_exponent(torch.float32) if watch else 0
         self.codes = np.ascontiguousarray(codes.numpy(), np.int32)
         self.jobs["codes"], self.jobs["batch"] = self.codes.ctypes.data, len(codes)
         self.run(FORWARD)
         if self.jobs["invalid"].any():
             self.circuit.check_parameters()
+        log_p = self.scheme.read(self.read(len(self.shapes) - 1))[0]
+        if watch:
+            root = self.regions["slot"][-1]
+            floors = self.floors[root][self.rows[root, : len(codes)]]
+            log_p.masked_fill_(floors[:, None] > -math.inf, math.nan)
+        return log_p
 
     def backward(self, upstream: np.ndarray, unit: float) -> None:
         """Follow a forward pass with the flows `upstream` * `unit` [batch, heads] into the root."""
@@ -169,14 +180,11 @@ class Workspace:
         outputs = self.shapes[number][2]
         values = values[..., :outputs].take_along_dim(rows.long(), 1)
         scales = scales.take_along_dim(rows.long(), 1)
-        if self.scheme is LogSumExp:
+        if isinstance(self.scheme, LogSumExp):
             return values
-        return LogScaled(values, scales.float()) if self.scheme is NoFlo else BinaryScaled(values, scales.int())
-
-    def doubtful(self) -> Tensor:
-        """[batch, 1]: True for an input that underflow could have changed, after a forward pass that watched."""
-        _, scales, rows = self._layer(len(self.shapes) - 1)
-        return scales.take_along_dim(rows.long(), 1)[0].isnan()
+        if isinstance(self.scheme, NoFlo):
+            return LogScaled(values, scales.float())
+        return BinaryScaled(values, scales.int())
 
     def write(self, number: int, regions: Tensor, value: Value) -> None:
         """The reverse of `read`, for some regions of the layer."""

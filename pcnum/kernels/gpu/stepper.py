@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.trusted import watched_root
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
 from pcnum.kernels.adam import AdamState
@@ -30,7 +31,8 @@ class GpuStepper:
 
     path = "fast"
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState, *, watch: bool = False) -> None:
+        self.watched = circuit if watch else None
         self.tables, self.scheme, self.adam, self.wiring = circuit.tables, scheme, adam, Wiring(circuit)
         shapes = self.wiring.shapes
         size = 4 * sum(layer.regions * layer.inputs * layer.outputs for layer in shapes[1:])
@@ -69,7 +71,7 @@ class GpuStepper:
         space = Workspace(self.wiring, self.scheme, len(codes), backward=True)
         space.codes.copy_(codes)
         space.root_flow().fill_(1 / len(codes))
-        work = partial(_enqueue_step, space, state, self.normalisers, self.weights, self.rates, self.loss)
+        work = partial(_enqueue_step, space, state, self.normalisers, self.weights, self.rates, self.loss, self.watched)
         work()
         self.graphs[len(codes)] = space, capture(work, self.wiring.device)
 
@@ -95,13 +97,15 @@ def _enqueue_step(
     weights: list[Tensor],
     rates: Tensor,
     loss: Tensor,
+    watched: Circuit | None,
 ) -> None:
     """A whole step. It never waits for the device, and all that differs between steps is read from tensors."""
     for (logits, _, _), normaliser, softmax in zip(state, normalisers, [None, *weights], strict=True):
         normalise(logits, normaliser, softmax)
     tables = [state[0][0], *weights]
     forward(space, tables, normalisers[0])
-    torch.div(space.log_p().sum(), -space.batch, out=loss)
+    log_p = watched_root(watched, map(space.value, range(len(tables))), space.batch) if watched else space.log_p()
+    torch.div(log_p.sum(), -space.batch, out=loss)
     backward(space, tables)
     for number, tensors in enumerate(state):
         adam_update(space, number, tensors, normalisers[number], rates, loss)
