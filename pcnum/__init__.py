@@ -61,7 +61,7 @@ from pcnum.training.em import EM
 from pcnum.training.fit import fit
 from pcnum.training.sharing import Sharing
 from pcnum.training.smoothing import Smoothing
-from pcnum.uncertainty.one_pass import DropoutMoments
+from pcnum.uncertainty.moments import DropoutMoments
 from pcnum.uncertainty.posteriors import Posterior, lognormal_posterior, taylor_posterior
 
 __all__ = [

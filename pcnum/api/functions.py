@@ -6,7 +6,7 @@ from pcnum.referee import bounds, choice, narrowest
 from pcnum.referee import probe as probing
 from pcnum.referee.audit import audit as auditing
 from pcnum.reference import certified, exact
-from pcnum.uncertainty import moment_probe, monte_carlo, one_pass, posteriors
+from pcnum.uncertainty import moment_probe, moments, monte_carlo, posteriors
 
 log_likelihood = taking_tables(queries.log_likelihood)
 conditional_log_likelihood = taking_tables(queries.conditional_log_likelihood)
@@ -27,7 +27,7 @@ audit = taking_tables(auditing.audit)
 
 posterior = taking_tables(posteriors.posterior)
 dropout_posterior = taking_tables(monte_carlo.dropout_posterior)
-dropout_moments = taking_tables(one_pass.dropout_moments)
+dropout_moments = taking_tables(moments.dropout_moments)
 dropout_samples = taking_tables(monte_carlo.dropout_samples)
 monte_carlo_posterior = taking_tables(monte_carlo.monte_carlo_posterior)
 probe_moments = taking_tables(moment_probe.probe_moments)

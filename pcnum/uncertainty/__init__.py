@@ -1,6 +1,6 @@
 """Uncertainty from dropout: moments, sampled passes, posteriors over classes, and their scores."""
 
 from pcnum.arithmetic.paths import SHORTCUTS
-from pcnum.uncertainty.fast_heads import fast_heads
+from pcnum.uncertainty.fast_paths import fast_heads
 
 SHORTCUTS.append(fast_heads)

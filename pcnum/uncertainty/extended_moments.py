@@ -1,6 +1,6 @@
 """Dropout's moments with an exponent for each mean: the slowest way, which no underflow or far input can spoil.
 
-The means are `Extended` values, so their ratios are exact. The shares and spreads are the usual ones, in float64.
+The means are `Extended` values, so their ratios are exact. The shares and spreads are the treatment's, in float64.
 """
 
 import math
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.extended import Extended, ExtendedRange, log_ratio, normalised, relative_logs
+from pcnum.arithmetic.extended import Extended, ExtendedRange, normalised, relative_logs
 from pcnum.arithmetic.trusted import ExtendedEvaluator
 from pcnum.arithmetic.values import map_parts
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.uncertainty.masks import FactoredProducts
-from pcnum.uncertainty.treatments import Moments, Treatment
+from pcnum.uncertainty.treatments import Moments, Treatment, log_odds_of
 
 _SCHEME = ExtendedRange()
 
@@ -34,18 +34,18 @@ class ExtendedMoments(NamedTuple):
         return Extended(self.mantissa, self.exponent)
 
 
-class ExtendedArithmetic(FactoredProducts):
-    """Computes what `arithmetic` defines, with `Extended` means."""
+class ExtendedTreatment(FactoredProducts):
+    """Computes what `treatment` defines, with `Extended` means."""
 
-    def __init__(self, circuit: Circuit, arithmetic: Treatment) -> None:
-        self.circuit, self.arithmetic, self.evaluator = circuit, arithmetic, ExtendedEvaluator(circuit)
+    def __init__(self, circuit: Circuit, treatment: Treatment) -> None:
+        self.circuit, self.treatment, self.evaluator = circuit, treatment, ExtendedEvaluator(circuit)
 
     def root(self, codes: Tensor, spread: Tensor | None) -> ExtendedMoments:
         """The heads' moments, from the inputs and the leaves' log(1 + R)."""
         mantissa, exponent = self.evaluator.leaves(self.evaluator.stored[0], codes)
-        spread = self.arithmetic.independent(torch.zeros_like(mantissa) if spread is None else spread)
+        spread = self.treatment.independent(torch.zeros_like(mantissa) if spread is None else spread)
         leaves = ExtendedMoments(mantissa, exponent, spread)
-        layers = zip(self.evaluator.stored[1:], self.arithmetic.dropout.rates(self.circuit), strict=True)
+        layers = zip(self.evaluator.stored[1:], self.treatment.dropout.rates(self.circuit), strict=True)
         *_, root = walk(self.circuit, self, leaves, layers)
         return ExtendedMoments(*(part[0] for part in root))
 
@@ -60,14 +60,8 @@ class ExtendedArithmetic(FactoredProducts):
         terms = _SCHEME.product([weights, map_parts(lambda part: part[:, :, None], nodes)])
         rounded = [[Moments(_SCHEME.read(factor.mean), factor.spread) for factor in factors] for factors in partitions]
         total, log_shares = _total(terms)
-        spread = self.arithmetic.spread_of_sums(log_shares, self.arithmetic.nodes(rounded).spread, rounded, p)
+        spread = self.treatment.spread(log_shares, self.treatment.nodes(rounded).spread, log_odds_of(p), rounded)
         return ExtendedMoments(*normalised(total.mantissa * (1 - p), total.exponent), spread)
-
-
-def log_ratios(value: Extended) -> Tensor:
-    """log(a / b) for every pair of components of a value [..., components]."""
-    first = Extended(value.mantissa.unsqueeze(-1), value.exponent.unsqueeze(-2))
-    return log_ratio(first, Extended(value.mantissa.unsqueeze(-2), value.exponent.unsqueeze(-3)))
 
 
 def _total(terms: Extended) -> tuple[Extended, Tensor]:

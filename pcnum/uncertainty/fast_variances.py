@@ -1,27 +1,27 @@
 """A fast copy of `Ignored` for RAT-SPNs: two matrix products a layer, on the means and the variances themselves.
 
 It takes no logarithm, so its range is limited. Where a result might be off by more than rounding, it gives NaN, and
-the caller takes `Ignored` for that input.
+the caller takes `Ignored` for that input. It serves float64 and GPUs, and is the twin of the kernel for moments.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.leaves import GaussianLeaves
-from pcnum.uncertainty.mantissas import Window, outer_sums, window
+from pcnum.uncertainty.mantissas import Window, outer_sums, rows_per_block, window
 from pcnum.uncertainty.masks import Dropout, FactoredProducts
-from pcnum.uncertainty.treatments import Moments
+from pcnum.uncertainty.treatments import LeafPrior, Moments
 
 HEADROOM = 12  # bits, for variances that exceed the largest squared mean
 
@@ -46,49 +46,24 @@ class LinearWeights(NamedTuple):
     p: float
 
 
-def has_fast_path(circuit: Circuit) -> bool:
-    """True for a tree in which every layer takes outer products of pairs from one earlier layer."""
-    return circuit.is_tree and all(
-        not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
-        for layer in circuit.layers
-    )
+class LinearMoments:
+    """`FastVariances` on one circuit, for one call."""
 
+    def __init__(self, circuit: Circuit, dropout: Dropout, prior: LeafPrior, dtype: torch.dtype) -> None:
+        self.circuit, self.prior, self.dtype, self.block = circuit, prior, dtype, rows_per_block(circuit)
+        self.arithmetic, self.leaves = FastVariances(window(dtype, HEADROOM)), circuit.leaves.weights()
+        weights = [round_to(layer.weights(), dtype).mT.contiguous()[:, None] for layer in circuit.layers]
+        layers = zip(weights, dropout.rates(circuit), strict=True)
+        self.stored = [LinearWeights(table, table.square(), p) for table, p in layers]
 
-def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
-    """True for a RAT-SPN with Gaussian leaves, in float32 on the CPU."""
-    return (
-        circuit.device.type == "cpu"
-        and dtype == torch.float32
-        and isinstance(circuit.leaves, GaussianLeaves)
-        and has_fast_path(circuit)
-    )
-
-
-def store(circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> list[LinearWeights]:
-    """Each layer's weights, as `heads` takes them."""
-    weights = [round_to(layer.weights(), dtype).mT.contiguous()[:, None] for layer in circuit.layers]
-    return [LinearWeights(table, table.square(), p) for table, p in zip(weights, dropout.rates(circuit), strict=True)]
-
-
-def heads(circuit: Circuit, stored: Sequence[LinearWeights], log_leaves: Tensor, spread: Tensor | None) -> Moments:
-    """The root's moments, as `Ignored` gives them, with NaN for the mean of a doubtful input."""
-    dtype = stored[0].weights.dtype
-    arithmetic = FastVariances(window(dtype, HEADROOM))
-    leaves = arithmetic.from_log(log_leaves.mT[:, None], None if spread is None else spread.mT[:, None].expm1(), dtype)
-    *_, root = walk(circuit, arithmetic, leaves, stored)
-    return read(root, arithmetic.window)
-
-
-def kernel_heads(circuit: Circuit, evidence: Evidence, dropout: Dropout) -> Iterator[tuple[slice, Moments]]:
-    """As `heads`, by the kernels, for some rows at a time."""
-    from pcnum.kernels.cpu.dropout import OuterKernel
-
-    limits = window(torch.float32, HEADROOM)
-    kernel = OuterKernel(circuit, dropout.rates(circuit), dropout.masks, limits)
-    for rows in evidence.slices(kernel.block):
-        log_scale, values = kernel.moments(evidence, rows)
-        mean, square, variance = values[:, None].chunk(3, 2)
-        yield rows, read(ScaledMoments(mean, square, variance, log_scale[:, None]), limits)
+    def root(self, evidence: Evidence, rows: np.ndarray) -> Moments:
+        """The heads' moments, as `Ignored` gives them, with NaN for the mean of a row in doubt."""
+        codes = evidence.codes(rows)
+        logs, spread = log_leaves(self.circuit, self.leaves, codes, self.dtype), self.prior.spread(codes)
+        relative = None if spread is None else spread.mT[:, None].expm1()
+        leaves = self.arithmetic.from_log(logs.mT[:, None], relative, self.dtype)
+        *_, root = walk(self.circuit, self.arithmetic, leaves, self.stored)
+        return read(root, self.arithmetic.window)
 
 
 def read(root: ScaledMoments, limits: Window) -> Moments:
@@ -127,6 +102,7 @@ class FastVariances(FactoredProducts):
         sure = torch.minimum(means.amin(2, keepdim=True), variances.amin(2, keepdim=True)) >= floor
         largest = means.amax(2, keepdim=True)
         factor, ratio = top / largest, largest / top**2
+        # Dividing by `top` before the second factor keeps the square within the window.
         square = means.mul_(factor) * (1 / top) * means
         variance = variances.mul_(factor / q).div_(ratio)
         log_scale = torch.where(sure, log_scale + (ratio.double() * q).log(), math.nan)

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow
 from pcnum.arithmetic.values import Value
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import one_of, share
@@ -35,11 +36,12 @@ class Dropout:
         return [self.p] * (len(circuit.layers) - 1) + [self.p if self.root else 0.0]
 
 
-class LayerWeights(NamedTuple):
-    """One layer's weights [regions, outputs, inputs], as an arithmetic keeps them, and its rate of dropout."""
-
-    weights: Tensor
-    p: float
+def working_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    """`dtype`, if it is one that the dropout functions compute in."""
+    dtype = as_dtype(dtype)
+    if is_narrow(dtype):
+        raise ValueError(f"dropout is computed in float32 or float64, not {dtype_name(dtype)}")
+    return dtype
 
 
 def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape: Sequence[int]) -> Tensor:

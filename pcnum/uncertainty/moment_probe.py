@@ -20,8 +20,7 @@ from pcnum.referee.probe import FEWEST_DIGITS, listed
 from pcnum.reference.exact import working_bits
 from pcnum.reference.inputs import read_inputs
 from pcnum.reference.moments import Region, mpmath_moments
-from pcnum.uncertainty.masks import Dropout
-from pcnum.uncertainty.rounding import working_dtype
+from pcnum.uncertainty.masks import Dropout, working_dtype
 from pcnum.uncertainty.treatments import TREATMENTS, Ignored, Moments, Partitions, Treatment
 
 MAX_OPERATIONS = 10**8  # of mpmath, which does some hundred thousand a second

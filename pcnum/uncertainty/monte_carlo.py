@@ -1,7 +1,7 @@
-"""Monte Carlo dropout: the baseline that the moments stand in for."""
+"""Monte Carlo dropout: sampled passes, and the posterior that averages them."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -9,17 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.paths import check_path
+from pcnum.arithmetic.ladder import Rung, climb
 from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
-from pcnum.uncertainty.fast_variances import has_dropout_kernel
-from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators, stratified_masks
+from pcnum.uncertainty.error_estimate import ErrorEstimate
+from pcnum.uncertainty.fast_paths import choose_sampler
+from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators, stratified_masks, working_dtype
 from pcnum.uncertainty.posteriors import Posterior, checked_log_priors
-from pcnum.uncertainty.rounding import Rounding, working_dtype
-from pcnum.uncertainty.samplers import ExtendedSampler, KernelSampler, PlainSampler, RepetitionSampler
+from pcnum.uncertainty.samplers import ExtendedSampler, PlainSampler, Sampler
 
 
 @torch.no_grad()
@@ -117,7 +116,8 @@ def monte_carlo_posterior(
     with strict(circuit.device):
         for _, rows, heads in run.blocks():
             values = heads.softmax(2)
-            offsets = (values - mean[rows]).nan_to_num_(0)  # Welford's update, a block at a time
+            # Welford's update, a block at a time. A pass that drops every head has NaN here, and counts for nothing.
+            offsets = (values - mean[rows]).nan_to_num_(0)
             defined[rows] += (~values[..., :1].isnan()).sum(0)
             mean[rows] += (offsets.sum(0) / defined[rows]).nan_to_num_(0)
             squares[rows] += (offsets * (values - mean[rows])).nansum(0)
@@ -178,7 +178,7 @@ def dropout_posterior(
 
 
 class _MonteCarlo:
-    """One call's passes. What the first sampler leaves in doubt is done again, more safely, under the same masks.
+    """One call's passes. What a sampler leaves in doubt climbs the ladder under the same masks.
 
     With `log_priors` [heads], it gives the log heads plus those, less a constant for each pass and row.
     """
@@ -202,39 +202,25 @@ class _MonteCarlo:
         self.seed = whole_number("seed", seed, 0, MAX_SEED)
         dtype, self.log_priors = working_dtype(dtype), log_priors
         circuit.check_parameters()
-        size = 40 * sum(table.logits.numel() for table in circuit.tables)
+        size = 40 * sum(table.logits.numel() for table in circuit.tables)  # bytes: the copies that one pass makes
         require_memory(size, "masking this circuit's weights", circuit.device)
-        fast = check_path(path) != "plain" and shared and has_dropout_kernel(circuit, dtype)
-        if path == "fast" and not fast:
-            raise ValueError("the fast path is for a RAT-SPN in float32 on the CPU, with shared masks")
-        self.rounding = Rounding(circuit)
-        self.dtype = self.rounding.dtypes(dtype)[0]
-        self.kernels = fast and self.dtype == dtype
-
-    @cached_property
-    def _float64(self) -> PlainSampler:
-        return PlainSampler(self.circuit, self.dropout, torch.float64)
-
-    @cached_property
-    def _extended(self) -> ExtendedSampler:
-        return ExtendedSampler(self.circuit, self.log_priors)
-
-    def _first_sampler(self) -> PlainSampler | KernelSampler | RepetitionSampler:
-        circuit, dropout = self.circuit, self.dropout
-        if not self.kernels:
-            return PlainSampler(circuit, dropout, self.dtype)
-        mixes_below_root = any(layer.child_regions[0].size > 2 for layer in circuit.layers[:-1])
-        if self.stratified and dropout.masks == "node" and self.log_priors is not None and not mixes_below_root:
-            return RepetitionSampler(circuit, dropout, self.log_priors)
-        return KernelSampler(circuit, dropout)
+        self.estimate = ErrorEstimate(circuit)
+        self.dtype = self.estimate.first_dtype(dtype)
+        self.kernel = choose_sampler(
+            circuit, dropout, dtype, path, shared=shared, stratified=stratified, log_priors=log_priors
+        )
+        # Each block of passes climbs the ladder anew, and making a sampler converts all the weights.
+        self.plain = cache(partial(PlainSampler, circuit, dropout))
+        self.extended = cache(partial(ExtendedSampler, circuit, log_priors))
 
     def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
         circuit, dropout = self.circuit, self.dropout
-        sampler = self._first_sampler()
+        sampler = self.kernel or self.plain(self.dtype)
         shapes, rates = [layer.logits.mT.shape for layer in circuit.layers], dropout.rates(circuit)
         size = sum(shape.numel() // (1 if dropout.masks == "edge" else shape[1]) for shape in shapes)
         for rows in self.evidence.slices(sampler.block if self.shared else 1):
+            # Shared masks start again from the seed for each block of rows, so that they need not be kept.
             rngs = mask_generators(circuit, self.seed, 0 if self.shared else rows.start + 1)
             layers = list(zip(rngs, rates, shapes, strict=True))
             rounds = [stratified_masks(rng, dropout.masks, p, shape) for rng, p, shape in layers]
@@ -246,26 +232,46 @@ class _MonteCarlo:
                     masks = [torch.from_numpy(np.stack(list(islice(layer, count)))) for layer in rounds]
                 else:
                     masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
-                logs = sampler.log_heads(self.evidence, rows, masks)
-                yield slice(first, first + count), rows, self._redo_if_in_doubt(logs, rows.start, masks)
+                yield slice(first, first + count), rows, self._log_heads(np.arange(rows.start, rows.stop), masks)
 
-    def _redo_if_in_doubt(self, logs: Tensor, start: int, masks: Sequence[Tensor]) -> Tensor:
-        doubt = self.rounding.in_doubt(logs, self.rounding.error(self.dtype))
-        if self.dtype == torch.float32 and doubt.any():
-            self._redo(self._float64, logs, doubt, start, masks)
-            doubt &= self.rounding.in_doubt(logs, self.rounding.error(torch.float64))
-        if self.log_priors is not None:
-            logs += self.log_priors
-        if doubt.any():
-            self._redo(self._extended, logs, doubt, start, masks)
+    def _log_heads(self, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
+        """Float64 [passes, rows, heads]. A row climbs while any pass of it is in doubt, and takes only those along."""
+        device = self.circuit.device
+        in_doubt = torch.ones(len(masks[0]), len(rows), dtype=torch.bool, device=device)
+        logs = torch.empty(*in_doubt.shape, self.circuit.heads, dtype=torch.float64, device=device)
+
+        def answer(sampler: Sampler, dtype: torch.dtype, some: np.ndarray) -> np.ndarray:
+            nonlocal logs, in_doubt
+            if len(some) == len(rows) and in_doubt.all():  # the usual case, where indexing would only copy
+                logs, in_doubt = self._sample(sampler, dtype, rows, masks)
+            else:
+                passes = in_doubt[:, some].any(1).nonzero()
+                found, doubt = self._sample(sampler, dtype, rows[some], [mask[passes[:, 0].cpu()] for mask in masks])
+                places = passes, torch.as_tensor(some, device=device)
+                logs[places] = torch.where(in_doubt[places][..., None], found, logs[places])
+                in_doubt[places] &= doubt
+            return ~in_doubt.any(0).cpu().numpy()[some]
+
+        def rung(sampler: Sampler, dtype: torch.dtype) -> Rung:
+            return Rung(sampler.block, partial(answer, sampler, dtype))
+
+        def scaled(dtype: torch.dtype) -> Rung | None:
+            if self.kernel and dtype == torch.float32:  # the kernel's twin would doubt the same passes
+                return None
+            return rung(self.plain(dtype), dtype)
+
+        kernel = rung(self.kernel, torch.float32) if self.kernel else None
+        climb(len(rows), self.dtype, scaled, lambda dtype: rung(self.extended(), dtype), kernel)
         return logs
 
-    def _redo(
-        self, sampler: PlainSampler | ExtendedSampler, logs: Tensor, doubt: Tensor, start: int, masks: Sequence[Tensor]
-    ) -> None:
-        """Replace the `logs` [passes, rows, heads] that are in `doubt`. The first of them is row `start` of x."""
-        for rows in row_blocks(np.flatnonzero(doubt.any(0).tolist()), sampler.block):
-            passes = doubt[:, rows].any(1).nonzero()
-            found = sampler.log_heads(self.evidence, start + rows, [mask[passes[:, 0].cpu()] for mask in masks])
-            places = passes, torch.as_tensor(rows, device=logs.device)
-            logs[places] = torch.where(doubt[places][..., None], found, logs[places])
+    def _sample(
+        self, sampler: Sampler, dtype: torch.dtype, rows: np.ndarray, masks: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """One sampler's log heads with the priors, and which of them [passes, rows] are in doubt."""
+        logs = sampler.log_heads(self.evidence, rows, masks)
+        if isinstance(sampler, ExtendedSampler):  # it takes the priors in before it rounds to logarithms
+            return logs, torch.zeros_like(logs[..., 0], dtype=torch.bool)
+        in_doubt = self.estimate.in_doubt(logs, self.estimate.error(dtype))
+        if self.log_priors is not None:
+            logs += self.log_priors
+        return logs, in_doubt

@@ -1,4 +1,4 @@
-"""Posteriors over classes, by Bayes' rule on the heads: plain, and under dropout in one pass."""
+"""Posteriors over classes, by Bayes' rule on the heads: plain, and from dropout's moments."""
 
 import math
 from dataclasses import dataclass
@@ -9,17 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.queries import weighted_heads
-from pcnum.arithmetic.schemes import Scheme, scale_of
-from pcnum.arithmetic.trusted import Tolerance
+from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows
-from pcnum.circuit.notices import warn
-from pcnum.uncertainty.logarithms import log_others
-from pcnum.uncertainty.one_pass import DropoutMoments
+from pcnum.uncertainty.moments import DropoutMoments
+from pcnum.uncertainty.taylor import expand
 
 _POINTS = 128
 
@@ -56,6 +53,8 @@ class Posterior:
             >>> pcnum.Posterior(torch.tensor([[1.25, -0.25]]), torch.zeros(1, 2)).clipped().tolist()
             [[1.0, 0.0]]
         """
+        if not self.mean.isfinite().all():
+            raise ValueError("the mean has overflowed float64, so it cannot be renormalised; take dropout_posterior")
         kept = self.mean.relu()
         return kept / kept.sum(1, keepdim=True)
 
@@ -103,47 +102,22 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
 
     Returns:
         A `Posterior` whose mean sums to 1, and may leave [0, 1]. Its terms are as large as the relative covariance R,
-        and a RuntimeWarning says if they cancel so far that the rounding of the moments could matter.
+        and a ValueError refuses an input at which they cancel beyond the digits of the moments.
 
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [np.eye(2)])])
         >>> pcnum.taylor_posterior(pcnum.dropout_moments(circuit, [[0]], p=0.2)).mean.round(decimals=3).tolist()
         [[0.727, 0.273]]
     """
-    # With the plain posterior π, class a has the mean π[a] - gᵀ R π and the variance gᵀ R g, where g = π[a] (1[a] - π).
-    # R may overflow where π underflows, so each side takes its part of R's size while it is still a logarithm.
-    log_plain = _joint(moments.log_mean, moments.log_ratios, priors).log_softmax(1)
-    spread = moments.log1p_relative_covariance.double()
-    half = spread.diagonal(0, 1, 2) / 2
-    log_size = half[:, :, None] + half[:, None]
-    relative = torch.where(spread > 1, (spread - log_size).exp() * -(-spread).expm1(), spread.expm1() / log_size.exp())
-    own = torch.eye(half.shape[1], dtype=torch.bool, device=half.device)
-    log_slopes = log_plain[:, :, None] + torch.where(own, log_others(log_plain)[:, :, None], log_plain[:, None])
-    slopes, log_slope_size = _scaled(log_slopes + half[:, None])
-    slopes = torch.where(own, slopes, -slopes)
-    plain, log_plain_size = _scaled((log_plain + half)[:, None])
-    through = slopes @ relative
-    mean = log_plain.exp() - _times_exp((through * plain).sum(2), log_slope_size + log_plain_size)
-    terms = _times_exp((slopes.abs() @ relative.abs() * plain).sum(2), log_slope_size + log_plain_size)
-    errors = unit_roundoff(torch.float64) * (1 + 2 * half.amax(1))
-    if moments.rounding_errors is not None:
-        errors = errors + moments.rounding_errors
-    _warn_of_rows(
-        errors * terms.amax(1) > Tolerance.nats * mean.abs().amax(1).clamp_min(1),
-        "the expansion's terms cancel so far that rounding may have changed its mean by more than 1e-4; "
-        "take the moments in float64, a smaller p, or lognormal_posterior",
-    )
-    return Posterior(mean, _times_exp((through * slopes).sum(2), 2 * log_slope_size))
-
-
-def _scaled(logs: Tensor) -> tuple[Tensor, Tensor]:
-    """Numbers in units of the largest along the last axis, and the logarithm of that unit."""
-    shift = scale_of(logs, -math.inf, 0)
-    return (logs - shift).exp(), shift[..., 0]
-
-
-def _times_exp(values: Tensor, logs: Tensor) -> Tensor:
-    return values.sign() * (values.abs().log() + logs).exp()
+    errors = 0.0 if moments.rounding_errors is None else moments.rounding_errors
+    joint = _joint(moments.log_mean, moments.log_ratios, priors)
+    mean, variance, spoilt = expand(joint, moments.log1p_relative_covariance.double(), errors)
+    if spoilt.any():
+        raise ValueError(
+            f"at {int(spoilt.sum()):,} of {len(spoilt):,} inputs, first x[{int(spoilt.nonzero()[0])}], the expansion's "
+            "terms cancel beyond the digits of the moments; take those in float64, a smaller p, or dropout_posterior"
+        )
+    return Posterior(mean, variance)
 
 
 def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterior:
@@ -167,13 +141,6 @@ def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Poste
     return _average(_joint(moments.log_mean, moments.log_ratios, priors) - covariance.diagonal(0, 1, 2) / 2, covariance)
 
 
-def _warn_of_rows(affected: Tensor, message: str) -> None:
-    rows = affected.nonzero()
-    if len(rows):
-        where = f"at {len(rows):,} of {len(affected):,} inputs, first x[{int(rows[0])}]"
-        warn(f"{where}, {message}", RuntimeWarning)
-
-
 def checked_log_priors(priors: Any, classes: int) -> Tensor:
     """The logarithms of a user's priors, or zeros for None."""
     if classes == 1:
@@ -192,6 +159,7 @@ def _joint(log_heads: Tensor, log_ratios: Tensor | None, priors: Any) -> Tensor:
         return joint
     out = joint == -math.inf
     behind = log_ratios.masked_fill(out[:, :, None], -math.inf).amax(1).masked_fill(out, math.inf)
+    # The best head is the one that is least behind any other. `log_heads` may have lost the digits that tell.
     return log_ratios.take_along_dim(behind.argmin(1)[:, None, None], 2)[..., 0] + prior
 
 

@@ -1,14 +1,10 @@
-"""Passes of Monte Carlo dropout under given masks, many at once: by kernels, in torch, or with extended range.
-
-Each sampler has a `block`, the most rows that it takes at once, and a method `log_heads`. All but the last give NaN
-for a pass in which underflow could have changed a head.
-"""
+"""Passes of Monte Carlo dropout under given masks, many at once: with a shared scale, or with extended range."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +14,7 @@ from pcnum.arithmetic.extended import Extended, ExtendedRange, relative_logs
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
-from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance
+from pcnum.arithmetic.trusted import ExtendedEvaluator
 from pcnum.arithmetic.values import map_parts
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
@@ -27,8 +23,16 @@ from pcnum.circuit.limits import MEDIUM, block_rows
 from pcnum.uncertainty.mantissas import Window, outer_sums, rows_per_block, widest_layer, window
 from pcnum.uncertainty.masks import Dropout, FactoredProducts
 
-HEADROOM = 1  # bit
-_NEGLIGIBLE = Tolerance.nats / 2  # of a probability
+HEADROOM = 1  # bit, so that a sum of products of two mantissas stays finite
+
+
+class Sampler(Protocol):
+    """One circuit under one kind of dropout, for one call. It takes at most `block` rows at once."""
+
+    block: int
+
+    def log_heads(self, evidence: Evidence, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
+        """Float64 [passes, rows, heads] under each layer's masks, with NaN where underflow could have changed one."""
 
 
 class PassValues(NamedTuple):
@@ -59,6 +63,7 @@ class MaskedNoFlo(FactoredProducts):
         """Bring each region's largest mantissa to the top of the window, and flush those below its bottom."""
         mantissa, log_scale, lost = value
         sure = mantissa.amin(2, keepdim=True) * unit_roundoff(lost.dtype) > lost
+        # `lost` stands in for the largest mantissa where all are 0, as when a pass drops every input.
         factor = self.window.top / torch.maximum(mantissa.amax(2, keepdim=True), lost)
         lost = (lost * factor).masked_fill_(sure, 0)
         return PassValues(self.window.flush(mantissa.mul_(factor)), log_scale - factor.double().log(), lost)
@@ -96,6 +101,7 @@ class MaskedNoFlo(FactoredProducts):
         return self.rescale(self._of_pair((a.mantissa[:, :, :, None] * b.mantissa[:, :, None]).flatten(2, 3), a, b))
 
     def _of_pair(self, mantissa: Tensor, a: PassValues, b: PassValues) -> PassValues:
+        # Each factor's loss, and its last flush, is multiplied by the other factor, which is below twice the top.
         lost = (a.lost + b.lost + 2 * self.window.bottom) * (2 * self.window.top)
         return PassValues(mantissa, a.log_scale + b.log_scale, lost)
 
@@ -104,17 +110,12 @@ class PlainSampler:
     """`MaskedNoFlo` on one circuit, for one call."""
 
     def __init__(self, circuit: Circuit, dropout: Dropout, dtype: torch.dtype) -> None:
-        self.circuit, self.rates, self.dtype, self.block = (
-            circuit,
-            dropout.rates(circuit),
-            dtype,
-            rows_per_block(circuit),
-        )
+        self.circuit, self.rates, self.dtype = circuit, dropout.rates(circuit), dtype
+        self.block = rows_per_block(circuit)
         self.arithmetic, self.leaves = MaskedNoFlo(window(dtype, HEADROOM)), circuit.leaves.weights()
         self.weights = [round_to(layer.weights(), dtype).mT.contiguous() for layer in circuit.layers]
 
-    def log_heads(self, evidence: Evidence, rows: slice | np.ndarray, masks: Sequence[Tensor]) -> Tensor:
-        """Float64 [passes, rows, heads], under each layer's masks."""
+    def log_heads(self, evidence: Evidence, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
         logs = log_leaves(self.circuit, self.leaves, evidence.codes(rows), self.dtype)
         leaves = self.arithmetic.from_log(logs.mT.contiguous()[:, None], self.dtype)
         size = max(widest_layer(self.circuit) * logs.shape[1], *map(Tensor.numel, self.weights))
@@ -134,70 +135,6 @@ def _masked(weights: Tensor, p: float, mask: Tensor) -> Tensor:
         return weights[:, None].expand(-1, len(mask), -1, -1)
     kept = mask.transpose(0, 1).to(weights.device, weights.dtype, memory_format=torch.contiguous_format)
     return weights[:, None] * kept
-
-
-class KernelSampler:
-    """The same by the kernels, where `has_dropout_kernel` is true."""
-
-    def __init__(self, circuit: Circuit, dropout: Dropout) -> None:
-        from pcnum.kernels.cpu.dropout import OuterKernel
-
-        self.window = window(torch.float32, HEADROOM)
-        self.kernel = OuterKernel(circuit, dropout.rates(circuit), dropout.masks, self.window)
-        self.block = self.kernel.block
-
-    def log_heads(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> Tensor:
-        """Float64 [passes, rows, heads], under each layer's masks."""
-        return _logarithms(*self.kernel.samples(evidence, rows, masks), self.window)
-
-
-class RepetitionSampler:
-    """The same for a posterior under node masks, but for the repetitions that cannot move it by `_NEGLIGIBLE`.
-
-    Dropout only takes terms away. So a repetition without dropout is at least as large as in any pass, and leaving it
-    out moves a pass's posterior by no more than that value over the sum of what is left in.
-    """
-
-    def __init__(self, circuit: Circuit, dropout: Dropout, log_priors: Tensor) -> None:
-        from pcnum.kernels.cpu.dropout import RepetitionKernel
-
-        self.window, self.log_priors = window(torch.float32, HEADROOM), log_priors
-        self.kernel = RepetitionKernel(circuit, dropout.rates(circuit), self.window)
-        self.block = self.kernel.block
-
-    def log_heads(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> Tensor:
-        """Float64 [passes, rows, heads], under each layer's masks."""
-        from pcnum.kernels.cpu.outer import TILE
-
-        kernel, every = self.kernel, torch.arange(rows.stop - rows.start, device="cpu")
-        plain, plan = kernel.plan([torch.ones_like(mask[:1]) for mask in masks]), kernel.plan(masks)
-
-        def part(number: int, some: Tensor, passes: Any) -> Tensor:
-            return _logarithms(*kernel.repetition(number, evidence, rows.start + some.numpy(), passes), self.window)
-
-        most = torch.cat([self._total(part(number, every, plain)) for number in range(len(kernel.layouts))])
-        logs = most.new_full((len(masks[0]), len(every), len(self.log_priors)), -math.inf)
-        done = torch.zeros_like(most, dtype=torch.bool)
-
-        def add(number: int, some: Tensor) -> None:
-            if len(some):
-                logs[:, some] = logs[:, some].logaddexp(part(number, some, plan))
-                done[number, some] = True
-
-        for number, behind in enumerate(most.amax(0) - most):  # each row's largest, and runners-up to fill the tile
-            add(number, behind.argsort()[: TILE * math.ceil(int((behind == 0).sum()) / TILE)])
-        harm, order = (most[:, None] - self._total(logs)).exp().mean(1).masked_fill(done, 0).sort(0)
-        negligible = torch.empty_like(done).scatter_(0, order, harm.cumsum(0) <= _NEGLIGIBLE)  # a NaN is not
-        for number, needed in enumerate(~(done | negligible)):
-            add(number, every[needed])
-        return logs
-
-    def _total(self, logs: Tensor) -> Tensor:
-        return (logs + self.log_priors).logsumexp(2)
-
-
-def _logarithms(log_scale: Tensor, mantissas: Tensor, limits: Window) -> Tensor:
-    return (mantissas.log() + (log_scale - math.log(limits.top))).mT
 
 
 @dataclass(frozen=True)
@@ -226,7 +163,6 @@ class ExtendedSampler:
         self.block = block_rows(self.width, circuit.device, MEDIUM)
 
     def log_heads(self, evidence: Evidence, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
-        """Float64 [passes, rows, heads], under each layer's masks."""
         leaves = self.evaluator.leaves(self.leaves, evidence.codes(rows))
         size = max(self.width * len(rows), *(layer.logits.numel() for layer in self.circuit.layers))
         passes = block_rows(size, self.circuit.device, MEDIUM)

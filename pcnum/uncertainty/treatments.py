@@ -13,8 +13,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,11 +23,10 @@ from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.arithmetic.walk import walk
+from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
-from pcnum.circuit.notices import warn
-from pcnum.uncertainty.logarithms import log_expm1, log_shares, outer_sum, softplus
-from pcnum.uncertainty.masks import Dropout, FactoredProducts, LayerWeights
+from pcnum.uncertainty.masks import Dropout, FactoredProducts
 
 _CANCELLED = 2.0**-40  # the share of a variance that rounding can leave when another is subtracted from it
 
@@ -41,21 +41,46 @@ class Moments(NamedTuple):
 Partitions = Sequence[Sequence[Moments]]
 
 
+class LayerWeights(NamedTuple):
+    """One layer's log weights [regions, outputs, inputs], and its rate of dropout."""
+
+    weights: Tensor
+    p: float
+
+
+class LeafPrior:
+    """A checked `relative_leaf_variance`."""
+
+    def __init__(self, circuit: Circuit, relative_variance: Any) -> None:
+        self.circuit = circuit
+        given, shape = as_numpy(relative_variance, "relative_leaf_variance"), circuit.leaves.logits.shape[::2]
+        if given.shape not in ((), shape):
+            raise ValueError(
+                f"relative_leaf_variance must be one number or have the shape {list(shape)}, not {list(given.shape)}"
+            )
+        if not (np.isfinite(given) & (given >= 0)).all():
+            raise ValueError("relative_leaf_variance must be finite and not negative")
+        self.table = np.broadcast_to(given.astype(np.float64), shape)
+
+    def spread(self, codes: Tensor) -> Tensor | None:
+        """The leaves' log(1 + R) as [regions, batch, components], or None if that is 0 throughout."""
+        if not self.table.any():
+            return None
+        seen = ~self.circuit.leaves.inputs(codes.to(self.circuit.device)).isnan().all(2)
+        return torch.from_numpy(np.log1p(self.table)).to(seen.device)[:, None] * seen[..., None]
+
+
 @dataclass(frozen=True)
-class MomentArithmetic(FactoredProducts, ABC):
-    """An arithmetic of moments. Unless it says otherwise, it carries variances alone: `spread` is [..., 1]."""
+class Treatment(FactoredProducts, ABC):
+    """The paper's moments, with one way to treat the covariances of a sum's inputs.
+
+    Unless it says otherwise, it carries variances alone: `spread` is [..., 1].
+    """
 
     dropout: Dropout
 
-    sensitivity: ClassVar[float] = 2.0
-    """What a layer's rounding can cost, in unit roundoffs of its largest spread."""
-
-    def check(self, circuit: Circuit) -> None:
-        """Refuse a circuit that it cannot serve."""
-
     def store(self, circuit: Circuit, dtype: torch.dtype) -> list[LayerWeights]:
         """Each layer's log weights in `dtype`, with its rate of dropout."""
-        self.check(circuit)
         layers = zip(circuit.layers, self.dropout.rates(circuit), strict=True)
         return [LayerWeights(round_to(layer.weights().log(), dtype).mT.contiguous(), p) for layer, p in layers]
 
@@ -83,55 +108,47 @@ class MomentArithmetic(FactoredProducts, ABC):
 
     def nodes(self, partitions: Partitions) -> Moments:
         """The mean and the variance of every product node."""
-        means = [outer_sum([factor.log_mean for factor in factors]) for factors in partitions]
-        spreads = [outer_sum([self.diagonal(factor.spread) for factor in factors]) for factors in partitions]
+        means = [_outer_sum([factor.log_mean for factor in factors]) for factors in partitions]
+        spreads = [_outer_sum([self.diagonal(factor.spread) for factor in factors]) for factors in partitions]
         return Moments(torch.cat(means, 2), torch.cat(spreads, 2))
 
+    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments:
+        partitions = self.partitions(products)
+        nodes = self.nodes(partitions)
+        # The shift comes off in float64, so that the shares' dtype rounds only distances from the largest input.
+        shift = scale_of(nodes.log_mean, -math.inf, 0)
+        terms = stored.weights[:, None] + (nodes.log_mean - shift).to(stored.weights.dtype)[:, :, None]
+        total = terms.logsumexp(3)
+        shares = terms.sub_(total.masked_fill(total == -math.inf, 0)[..., None])  # a sum of 0 has shares of 0
+        spread = self.spread(shares, nodes.spread, log_odds_of(stored.p), partitions)
+        return Moments(total + shift + math.log1p(-stored.p), spread)
+
     @abstractmethod
-    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments: ...
+    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
+        """The sums' spread, from log shares [regions, batch, outputs, inputs], the nodes' spread, and log(p / q)."""
 
     @abstractmethod
     def matrix(self, spread: Tensor) -> Tensor:
         """The spread of every pair of components."""
 
 
-class CovarianceArithmetic(MomentArithmetic):
-    """It carries covariances. The regions form a tree, so only a region's own components have any."""
-
-    def check(self, circuit: Circuit) -> None:
-        if not circuit.is_tree:
-            raise ValueError(
-                "covariances can be carried only if the regions form a tree, and this circuit's partitions share some; "
-                "take covariance='ignored', a bound, or Monte Carlo"
-            )
-
-    def independent(self, spread: Tensor) -> Tensor:
-        return spread.diag_embed()
-
-    def diagonal(self, spread: Tensor) -> Tensor:
-        return spread.diagonal(0, 2, 3)[..., None]
-
-    def matrix(self, spread: Tensor) -> Tensor:
-        return spread
+def log_odds_of(p: float) -> float:
+    return math.log(p) - math.log1p(-p) if p else -math.inf
 
 
-class Treatment(MomentArithmetic):
-    """The paper's moments, with one way to treat the covariances of a sum's inputs."""
+def softplus(values: Tensor) -> Tensor:
+    """log(1 + e^x), without the threshold of torch's own."""
+    return torch.logaddexp(values, values.new_zeros(()))
 
-    def layer_sums(self, stored: LayerWeights, products: Any) -> Moments:
-        partitions = self.partitions(products)
-        nodes = self.nodes(partitions)
-        log_total, shares = log_shares(stored.weights, nodes.log_mean)
-        spread = self.spread_of_sums(shares, nodes.spread, partitions, stored.p)
-        return Moments(log_total + math.log1p(-stored.p), spread)
 
-    def spread_of_sums(self, shares: Tensor, nodes: Tensor, partitions: Partitions, p: float) -> Tensor:
-        """`spread` at the rate p."""
-        return self.spread(shares, nodes, math.log(p) - math.log1p(-p) if p else -math.inf, partitions)
+def log_expm1(values: Tensor) -> Tensor:
+    """log(e^x - 1), the inverse of `softplus`."""
+    return values + (-(-values).expm1()).log()
 
-    @abstractmethod
-    def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
-        """The sums' spread, from log shares [regions, batch, outputs, inputs], the nodes' spread, and log(p / q)."""
+
+def _outer_sum(factors: Sequence[Tensor]) -> Tensor:
+    """The logarithm of an outer product along axis 2, the last factor changing fastest."""
+    return reduce(lambda a, b: (a[:, :, :, None] + b[:, :, None]).flatten(2, 3), factors)
 
 
 def _alone(shares: Tensor, spread: Tensor, log_odds: float) -> Tensor:
@@ -190,11 +207,11 @@ class Lower(Treatment):
         own, crossed = _alone(shares, low, -math.inf), _crossed(shares, high)
         inherited = torch.where(own > crossed, own + (-(crossed - own).expm1()).log(), -math.inf)
         lower = softplus(torch.logaddexp(inherited, log_odds + (2 * shares + low[:, :, None]).logsumexp(3)))
+        # What rounding leaves of the difference matters only where the masks add no variance that would dwarf it.
         if ((crossed < own + _CANCELLED) & (own + math.log(_CANCELLED / Tolerance.nats) > lower)).any():
-            warn(
-                "the lower bound is a difference of variances too large for float64 to resolve, so it may be off by "
-                "more than 1e-4; covariance='ignored' gives a tighter lower bound, without a difference",
-                RuntimeWarning,
+            raise ValueError(
+                "the lower bound is a difference of variances that are too large for float64 to resolve it; "
+                "covariance='ignored' gives a tighter lower bound, without a difference"
             )
         upper = Upper(self.dropout).spread(shares, high[..., None], log_odds, partitions)
         return torch.cat([lower[..., None], upper], 3)
@@ -204,8 +221,25 @@ class Lower(Treatment):
         return torch.where(bound < 0, (-bound.exp()).log1p(), -math.inf).diagonal_scatter(spread[..., 0], 0, -2, -1)
 
 
-class Exact(CovarianceArithmetic, Treatment):
-    """Every covariance, from the structure."""
+class Exact(Treatment):
+    """Every covariance, from the structure. The regions form a tree, so only a region's own components have any."""
+
+    def store(self, circuit: Circuit, dtype: torch.dtype) -> list[LayerWeights]:
+        if not circuit.is_tree:
+            raise ValueError(
+                "covariances can be carried only if the regions form a tree, and this circuit's partitions share some; "
+                "take covariance='ignored', a bound, or Monte Carlo"
+            )
+        return super().store(circuit, dtype)
+
+    def independent(self, spread: Tensor) -> Tensor:
+        return spread.diag_embed()
+
+    def diagonal(self, spread: Tensor) -> Tensor:
+        return spread.diagonal(0, 2, 3)[..., None]
+
+    def matrix(self, spread: Tensor) -> Tensor:
+        return spread
 
     def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
         """Scaled by √(1 + R[i, i]), and each sum by its largest term, it is all matrix products of numbers up to 1."""
@@ -215,6 +249,7 @@ class Exact(CovarianceArithmetic, Treatment):
         own = terms @ terms.mT if self.dropout.masks == "node" else terms.square().sum(3).diag_embed()
         pieces = zip(terms.chunk(len(partitions), 3), partitions, strict=True)
         inherited = reduce(torch.add, (_inherited(piece, factors) for piece, factors in pieces))
+        # `inherited` is symmetric but for rounding, and a covariance matrix must be so exactly.
         spread = softplus(((inherited + inherited.mT) / 2 + math.exp(log_odds) * own).log() + log_scale)
         # Terms have underflowed unseen where two sums vary hugely, and hardly together.
         lost = math.log(terms.shape[3] ** 2 * (1 + math.exp(log_odds)) * torch.finfo(terms.dtype).tiny)
@@ -225,6 +260,7 @@ class Exact(CovarianceArithmetic, Treatment):
         return spread
 
     def _by_terms(self, entries: Tensor, shares: Tensor, nodes: Tensor, log_odds: float, groups: Partitions) -> Tensor:
+        """The spread at `entries` (region, row, a, b), with a logarithm for every term: slow, but none underflows."""
         region, row, a, b = entries.unbind(1)
         first, second = shares[region, row, a], shares[region, row, b]
         total = log_odds + (first + second + nodes[region, row, :, 0]).logsumexp(1)

@@ -9,8 +9,8 @@ import torch
 from circuits import assert_within, each, random_circuit, random_rat
 
 import pcnum
-from pcnum.uncertainty import fast_variances, mantissas
-from pcnum.uncertainty.masks import Dropout
+from pcnum.uncertainty import mantissas
+from pcnum.uncertainty.treatments import Treatment
 
 each_mask = each("masks", ["edge", "node"])
 U32 = 2.0**-24
@@ -244,15 +244,13 @@ def test_the_fast_path_equals_the_plain_one_even_past_its_range(dtype, p, spread
         assert ((ours - theirs).abs() <= allowed * theirs).all()
 
 
-def test_the_fast_path_is_sure_of_ordinary_inputs():
-    circuit, dropout = pcnum.rat_spn(784, sums=3, leaves=3), Dropout(0.2, "node", False)
-    logs = -200 * torch.rand(160, 9, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        assert (
-            fast_variances.heads(circuit, fast_variances.store(circuit, dropout, torch.float32), logs, None)
-            .log_mean.isfinite()
-            .all()
-        )
+@each("dtype", [torch.float32, torch.float64])
+def test_the_fast_paths_are_sure_of_ordinary_inputs(dtype, monkeypatch):
+    circuit, x = pcnum.rat_spn(784, sums=3, leaves=3), 3 * np.random.default_rng(0).normal(size=(9, 784))
+    monkeypatch.delattr(Treatment, "store")  # so that the plain path cannot help
+    for prior in (0, 0.1):
+        found = pcnum.dropout_moments(circuit, x, 0.2, "node", "ignored", dtype, relative_leaf_variance=prior)
+        assert found.log_mean.isfinite().all()
 
 
 @each_mask

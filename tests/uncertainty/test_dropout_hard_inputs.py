@@ -1,7 +1,6 @@
 """The dropout functions are right on far inputs, peaked weights, zeros, wide products and long chains."""
 
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -32,13 +31,17 @@ def assert_right(found, truth):
     assert_within(found, truth, np.maximum(1e-4, 1e-6 * np.abs(truth)))
 
 
-def assert_right_or_warned(function, truth, *arguments, **keywords):
-    """Two posteriors can be past float64's reach, and must then say so."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        mean = function(*arguments, **keywords).mean[0]
-    if not any(warning.category is RuntimeWarning for warning in caught):
-        assert_within(mean, truth, 1e-4 * max(1, np.abs(truth).max()))
+def assert_taylor_is_right_or_refused(moments, priors, mean, variance, largest):
+    """It may refuse only where the `largest` R magnifies the moments' rounding to the tolerance."""
+    if largest * float(moments.rounding_errors) > 1e-5:
+        try:
+            pcnum.taylor_posterior(moments, priors=priors)
+        except ValueError as error:
+            assert "terms cancel" in str(error)
+            return
+    found = pcnum.taylor_posterior(moments, priors=priors)
+    assert_within(found.mean[0], mean, 1e-4 * max(1, np.abs(mean).max()))
+    assert_within(found.variance[0], variance, 1e-4 * max(1, np.abs(variance).max()))
 
 
 def softmax(logs):
@@ -57,7 +60,7 @@ def test_the_moments_and_their_posteriors_are_right(case, dropout, priors, covar
     if weighted.any():
         plain = weighted / weighted.sum()
         slopes = plain[:, None] * (np.eye(len(plain)) - plain)
-        taylor = floats(plain - slopes @ relative @ plain)
+        taylor = floats(plain - slopes @ relative @ plain), floats((slopes @ relative @ slopes.T).diagonal())
         centres = relative_logs(logs - log1p.diagonal() / 2, priors)
         lognormal = normal_average(centres, log1p.tolist(), context)
     for dtype in DTYPES:
@@ -65,7 +68,7 @@ def test_the_moments_and_their_posteriors_are_right(case, dropout, priors, covar
         assert_right(found.log_mean[0], logs)
         assert_right(found.log1p_relative_covariance[0], log1p)
         if weighted.any():
-            assert_right_or_warned(pcnum.taylor_posterior, taylor, found, priors=priors)
+            assert_taylor_is_right_or_refused(found, priors, *taylor, relative.max())
             assert_within(pcnum.lognormal_posterior(found, priors=priors).mean[0], lognormal, 1e-4)
         else:
             with pytest.raises(ValueError, match="probability 0 in every class"):
@@ -147,7 +150,7 @@ def test_a_far_value_that_says_nothing_of_the_class_changes_no_posterior_in_its_
     circuit, x = rat_with_an_idle_variable()
     truth = posteriors(circuit, x, torch.float64, observed=np.arange(16) > 0)
     assert_within(posteriors(circuit, x, dtype), truth.numpy(), 1e-4)
-    for module in ("head_moments", "samplers", "mantissas"):
+    for module in ("moments", "samplers", "mantissas"):
         monkeypatch.setattr(f"pcnum.uncertainty.{module}.MEDIUM", 300)
     assert_within(posteriors(circuit, x, dtype), truth.numpy(), 1e-4)
 
@@ -195,24 +198,48 @@ def test_a_long_chain_has_its_closed_form():
     assert_within(pcnum.dropout_posterior(circuit, x, 0, passes=1).mean[0], [0.75, 0.25], 1e-4)
 
 
-def test_the_taylor_posterior_warns_where_its_terms_cancel_and_float64_cures_it():
-    """Both heads are multiples of one value, whose R is 1e7. So the true correction is 0."""
-    layers = [([[level]], [[[1.0]]]) for level in range(7)]
-    circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [*layers, ([[7]], [[[1.0], [1.0]]])])
-    single, double = (pcnum.dropout_moments(circuit, [[0]], 0.9, dtype=dtype, root=False) for dtype in DTYPES)
-    with pytest.warns(RuntimeWarning, match=r"at 1 of 1 inputs, first x\[0\], the expansion's terms cancel"):
-        pcnum.taylor_posterior(single, priors=[1, 3])
-    with warnings.catch_warnings(action="error"):
-        assert_within(pcnum.taylor_posterior(double, priors=[1, 3]).mean[0], [0.25, 0.75], 1e-6)
+def equal_heads(height):
+    """Both heads are one value, whose R is 10**height under p = 0.9. So the expansion's true correction is 0."""
+    layers = [([[level]], [[[1.0]]]) for level in range(height)]
+    return pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [*layers, ([[height]], [[[1.0], [1.0]]])])
 
 
-def test_the_lower_bound_warns_where_two_huge_variances_cancel():
+def test_the_taylor_posterior_is_right_where_its_terms_cancel_or_else_refuses():
+    for dtype in DTYPES:
+        found = pcnum.taylor_posterior(
+            pcnum.dropout_moments(equal_heads(7), [[0]], 0.9, dtype=dtype, root=False), priors=[1, 3]
+        )
+        assert_within(found.mean[0], [0.25, 0.75], 1e-6)
+        assert_within(found.variance[0], [0, 0], 1e-6)
+    for height in (15, 400):  # the second R overflows float64
+        with pytest.raises(ValueError, match=r"at 1 of 1 inputs, first x\[0\], the expansion's terms cancel"):
+            pcnum.taylor_posterior(pcnum.dropout_moments(equal_heads(height), [[0]], 0.9, root=False), priors=[1, 3])
+
+
+@each("path", ["fast", "plain"])
+def test_float32_moments_have_the_digits_that_the_taylor_posterior_needs(path):
+    """R is about 1e5, and near a tie between two classes the expansion's terms cancel."""
+    circuit = random_rat(0, variables=16, depth=3, repetitions=1, sums=2, leaves=2, heads=2)
+    x = np.random.default_rng(0).normal(size=(400, 16))
+    single, double = (pcnum.dropout_moments(circuit, x, 0.9, "node", "ignored", dtype, path=path) for dtype in DTYPES)
+    truth = pcnum.taylor_posterior(double).mean
+    assert_within(pcnum.taylor_posterior(single).mean, truth.numpy(), 1e-4 * truth.abs().clamp_min(1).numpy())
+    assert 0 < int((single.rounding_errors < 1e-10).sum()) < len(x) / 2  # only those rows took float64
+
+
+def test_a_taylor_mean_past_float64_is_not_renormalised():
+    found = pcnum.taylor_posterior(pcnum.DropoutMoments(torch.tensor([[0.0, -1]]), 800 * torch.eye(2)[None]))
+    assert found.mean.tolist() == [[-math.inf, math.inf]]
+    with pytest.raises(ValueError, match="overflowed float64"):
+        found.clipped()
+
+
+def test_the_lower_bound_refuses_where_two_huge_variances_cancel():
     layers = [([[level]], np.eye(2)[None]) for level in range(20)]
     circuit = pcnum.Circuit.from_arrays(np.full((1, 2, 2), 0.5), [*layers, ([[20]], [[[0.5, 0.5]]])])
-    with pytest.warns(RuntimeWarning, match="the lower bound is a difference"):
+    with pytest.raises(ValueError, match="the lower bound is a difference"):
         pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower", root=False)
-    with warnings.catch_warnings(action="error"):
-        found = pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower")
+    found = pcnum.dropout_moments(circuit, [[0]], 0.9, covariance="lower")
     assert_right(found.log1p_relative_covariance, [[[math.log(9 * 1e20 / 2)]]])
 
 

@@ -18,7 +18,7 @@ from pcnum.experiments.tdi.rotation import Rotation
 from pcnum.experiments.tdi.run import HELD_OUT, STANDARDISED, Classifier
 from pcnum.experiments.tdi.shift import ROTATION, SHIFTS, Shift
 from pcnum.experiments.tdi.thresholds import Thresholds
-from pcnum.experiments.tdi.workings import Bounds, Convergence, Passes, Rounding, Speed
+from pcnum.experiments.tdi.workings import Bounds, Convergence, MomentErrors, Passes, Speed
 
 RATES = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 SLIDES_OUTLIERS = ("cifar100", "cinic10", "lsun")
@@ -65,7 +65,7 @@ def _quick(device: str) -> list[Job]:
         Copies(),
         Accuracy(**model),
         Bounds(**model, images=8),
-        Rounding(**model),
+        MomentErrors(**model),
         replace(Passes(**pair), images=100),
         Speed(4, device, memory=False),
         *(Outliers(**pair, p=p) for p in (0.2, 0.05, 0.5)),
@@ -97,7 +97,7 @@ def _full(device: str) -> list[Job]:
         Convergence(),
         Copies(),
         Bounds("mnist"),
-        *(Rounding("mnist", p=p) for p in (0.2, 0.01)),
+        *(MomentErrors("mnist", p=p) for p in (0.2, 0.01)),
         *(
             DensityScores(name, sums=16, recipe="paper", train_p=0.0, max_epochs=3, outliers=other, long_run=0)
             for name, other in densities

@@ -17,7 +17,7 @@ from pcnum.circuit.limits import whole_number
 from pcnum.experiments.sweep import Place
 from pcnum.experiments.tdi.run import MASKS, MONTE_CARLO, PLAIN, TDI, Classifier
 from pcnum.uncertainty import scores
-from pcnum.uncertainty.one_pass import DropoutMoments
+from pcnum.uncertainty.moments import DropoutMoments
 from pcnum.uncertainty.posteriors import Posterior
 
 

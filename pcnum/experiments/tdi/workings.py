@@ -85,7 +85,7 @@ class Bounds(Classifier):
 
 
 @dataclass(frozen=True)
-class Rounding(Classifier):
+class MomentErrors(Classifier):
     """`probe_moments` on the first test image."""
 
     table: ClassVar[str] = "moment-errors"

@@ -65,19 +65,17 @@ class OuterKernel:
         weights = torch.cat([layer.weights().float().mT.flatten() for layer in self.circuit.layers])
         return torch.stack([weights, weights.square()])
 
-    def moments(self, evidence: Evidence, rows: slice) -> tuple[Tensor, Tensor]:
+    def moments(self, evidence: Evidence, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """The root's log scale [1, 1, batch], and its means, squares and variances [1, 3 × heads, batch]."""
         return self._run(self.layout, evidence, rows, Plan(), 3)
 
-    def samples(self, evidence: Evidence, rows: slice, masks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def samples(self, evidence: Evidence, rows: np.ndarray, masks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The root's log scale [passes, 1, batch] and mantissas [passes, heads, batch], under each layer's masks."""
         return self._run(self.layout, evidence, rows, Plan(_joined(masks)), 1)
 
-    def _run(
-        self, layout: Any, evidence: Evidence, rows: slice | np.ndarray, plan: Plan, kinds: int
-    ) -> tuple[Tensor, Tensor]:
+    def _run(self, layout: Any, evidence: Evidence, rows: np.ndarray, plan: Plan, kinds: int) -> tuple[Tensor, Tensor]:
         """The root's log scale, and `kinds` rows for each head."""
-        count, passes = len(rows) if isinstance(rows, np.ndarray) else rows.stop - rows.start, max(1, len(plan.masks))
+        count, passes = len(rows), max(1, len(plan.masks))
         share = TILE * math.ceil(count / TILE / torch.get_num_threads())
         starts = range(0, count, share)
         outs = [np.empty((passes, 1 + kinds * self.circuit.heads, min(share, count - start))) for start in starts]
@@ -86,7 +84,7 @@ class OuterKernel:
             memory, out = self._memory(), outs[thread]
             for first in range(0, out.shape[2], 4 * TILE):  # the float64 copy of so few inputs stays in the cache
                 start = starts[thread] + first
-                x = evidence.codes(_among(rows, start, start + min(4 * TILE, out.shape[2] - first))).numpy()
+                x = evidence.codes(rows[start : start + min(4 * TILE, out.shape[2] - first)]).numpy()
                 run_tiles(layout, x, evidence.observed is not None, tuple(plan), self.limits, memory, out, first)
 
         together(work, range(len(starts)))
@@ -155,10 +153,6 @@ class RepetitionKernel(OuterKernel):
 
 def _joined(masks: Sequence[Tensor]) -> np.ndarray:
     return torch.cat([mask.flatten(1) for mask in masks], 1).numpy().view(np.uint8)
-
-
-def _among(rows: slice | np.ndarray, start: int, stop: int) -> slice | np.ndarray:
-    return rows[start:stop] if isinstance(rows, np.ndarray) else slice(rows.start + start, rows.start + stop)
 
 
 def _starts(sizes: np.ndarray) -> np.ndarray:

@@ -8,44 +8,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow, unit_roundoff
+from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.arithmetic.trusted import Tolerance, count_roundings
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.circuit import Circuit
-from pcnum.uncertainty.treatments import MomentArithmetic, Moments
+from pcnum.uncertainty.treatments import Moments
 
 _MOST_NATS = 2 * Tolerance.nats  # if each log head is off by at most this, each probability is off by at most half
 _MOST_OF_SIZE = Tolerance.nats / 10  # the part of the tolerance that large float64 logarithms may take
 _HUGE = 1e20  # no sum of smaller logarithms overflows float32
 
 
-def working_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    """`dtype`, if it is one that the dropout functions compute in."""
-    dtype = as_dtype(dtype)
-    if is_narrow(dtype):
-        raise ValueError(f"dropout is computed in float32 or float64, not {dtype_name(dtype)}")
-    return dtype
-
-
-class Rounding:
+class ErrorEstimate:
     """What rounding can cost a circuit's heads, counted as for `log_likelihood`."""
 
     def __init__(self, circuit: Circuit) -> None:
         self.circuit, self.count = circuit, count_roundings(circuit, per_leaf=3, per_sum=6)
+        self.typical_share = self.count**-0.5  # of a worst-case error, when the roundings have random signs
 
     def error(self, dtype: torch.dtype) -> float:
         """In nats, where mantissas have this dtype, their scales are float64, and nothing underflows."""
         return self.count * unit_roundoff(dtype)
 
-    def dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
-        """Those that are worth trying, from `dtype` up."""
-        if dtype == torch.float32 and self.error(dtype) <= _MOST_NATS:
-            return [dtype, torch.float64]
-        return [torch.float64]
-
-    def typical(self, error: float | Tensor) -> float | Tensor:
-        """What is left of a worst-case error when the roundings have random signs."""
-        return error / math.sqrt(self.count)
+    def first_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """`dtype`, or float64 if so many roundings would leave every row in doubt."""
+        return dtype if self.error(dtype) <= _MOST_NATS else torch.float64
 
     def of_size(self, log_heads: Tensor) -> Tensor:
         """The error of carrying logarithms as large as these [..., heads] in float64."""
@@ -58,10 +45,10 @@ class Rounding:
         allowed = (Tolerance.share * log_heads.abs().amin(-1)).clamp(Tolerance.nats, _MOST_NATS)
         return ~((of_size <= _MOST_OF_SIZE) & (of_size + error <= allowed))
 
-    def of_walk(self, arithmetic: MomentArithmetic, values: Sequence[Moments]) -> Tensor:
+    def of_walk(self, values: Sequence[Moments]) -> Tensor:
         """[batch]: the error of a walk that held shares and spreads as logarithms, from its values in every layer."""
         dtype, leaves = values[0].spread.dtype, values[0].log_mean
-        errors = _Errors(arithmetic, unit_roundoff(dtype))
+        errors = _Errors(unit_roundoff(dtype))
         huge = (leaves.isfinite() & (leaves.abs() > _HUGE)).any(2, keepdim=True)
         first = _Error(errors.of_spread(values[0]).masked_fill(huge, math.inf), leaves.amax(2, keepdim=True))
         *_, root = walk(self.circuit, errors, first, values[1:])
@@ -78,8 +65,8 @@ class _Error(NamedTuple):
 class _Errors:
     """An arithmetic of errors. A rounded logarithm is off by the unit roundoff times its own size."""
 
-    def __init__(self, arithmetic: MomentArithmetic, unit: float) -> None:
-        self.arithmetic, self.unit = arithmetic, unit
+    def __init__(self, unit: float) -> None:
+        self.unit = unit
 
     def product(self, children: Sequence[_Error]) -> _Error:
         return _Error(*(reduce(torch.add, part) for part in zip(*children, strict=True)))
@@ -97,5 +84,5 @@ class _Errors:
         return _Error(nats, stored.log_mean.amax(2, keepdim=True))
 
     def of_spread(self, value: Moments) -> Tensor:
-        """What rounding a layer's spreads can cost."""
-        return self.unit * self.arithmetic.sensitivity * value.spread.amax((2, 3)).double()[..., None]
+        """What rounding a layer's spreads can cost: a sum's spread is rounded as log R, and again as log(1 + R)."""
+        return self.unit * 2 * value.spread.amax((2, 3)).double()[..., None]
