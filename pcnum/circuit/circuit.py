@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pcnum.circuit.arrays import as_numpy
-from pcnum.circuit.hardware import default_device, resolve_device
+from pcnum.circuit.hardware import check_device, default_device, resolve_device
 from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList
 from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Leaves, leaves_from_arrays
 from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, require_memory, whole_number
@@ -313,6 +313,27 @@ class Circuit(nn.Module):
             if bad.any():
                 region, row = bad.nonzero()[0].tolist()
                 raise ValueError(f"region {self.starts[number] + region} (layer {number}), row {row}: {table.fault}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch calls this for every cast and move. One that is refused changes nothing."""
+        sample = fn(self.leaves.logits.detach().new_empty(0))
+        dtypes = [torch.float64, torch.float32, torch.float16, *([] if self.is_sparse else [torch.bfloat16])]
+        if sample.dtype not in dtypes and sample.dtype != self.leaves.logits.dtype:
+            raise ValueError(
+                f"this circuit's parameters can be {', '.join(map(str, dtypes))}, and not {sample.dtype}; "
+                "to compute in another format, give it as a call's dtype"
+            )
+        if not sample.is_meta:  # where a module may wait for its numbers
+            check_device(sample.device)
+
+        def convert(tensor: Tensor) -> Tensor:
+            """`type` would cast the wiring too, which is whole numbers."""
+            converted = fn(tensor)
+            return (
+                converted if tensor.is_floating_point() or converted.dtype == tensor.dtype else tensor.to(sample.device)
+            )
+
+        return super()._apply(convert, recurse)
 
     def get_extra_state(self) -> Tensor:
         """What a state dict holds besides the weights: a mark of the structure that they belong to."""

@@ -12,18 +12,23 @@ def default_device() -> torch.device:
     return device if device.type == "cuda" else torch.device("cpu")
 
 
+def check_device(device: torch.device) -> torch.device:
+    """The weights are defined in float64, which other devices, such as Apple's, do not have."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"the device {device} is not supported; use 'cpu' or 'cuda'")
+    return device
+
+
 def resolve_device(device: str | torch.device | None, default: torch.device) -> torch.device:
     """The CPU or CUDA device that `device` names, which must exist."""
     if device is None:
-        return default
+        return check_device(default)
     try:
         target = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"unknown device {device!r}; use 'cpu' or 'cuda'") from error
-    if target.type == "cpu":
+    if check_device(target).type == "cpu":
         return torch.device("cpu")
-    if target.type != "cuda":
-        raise ValueError(f"the device {target} is not supported; use 'cpu' or 'cuda'")
     if (target.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"the device {target} was asked for, but torch finds {torch.cuda.device_count()} CUDA devices")
     return torch.device("cuda", torch.cuda.current_device() if target.index is None else target.index)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from circuits import assert_within, each, random_circuit, random_rat
+from graphs import build, random_graph
 from torch.func import functional_call
 
 import pcnum
@@ -166,3 +167,35 @@ def test_a_conditionals_gradient_is_free_of_the_given_values_steep_slopes(parame
     assert far.item() == pytest.approx(-0.5 - 0.5 * np.log(2 * np.pi))
     with pytest.raises(ValueError, match="a conditional's gradient"):
         far.backward()
+
+
+def kinds():
+    binomial = pcnum.Circuit.from_arrays(pcnum.Binomials([0], [301], [[0.3, 0.6]]), [([[0]], [[[0.5, 0.5]]])])
+    return [
+        rat(),
+        binomial,
+        random_circuit(0, variables=4, components=2, categories=3),
+        build(random_graph(2, (2, 3, 2)), (2, 3, 2)),
+    ]
+
+
+@each("dtype", [torch.float64, torch.float32, torch.float16])
+def test_type_casts_the_parameters_and_leaves_the_wiring(dtype):
+    for circuit, twin in zip(kinds(), kinds(), strict=True):
+        x = pcnum.sample(circuit, 3)
+        torch.nn.Sequential(circuit).type(dtype)
+        assert circuit.leaves.logits.dtype == dtype
+        assert torch.equal(circuit(x, path="plain"), twin.to(dtype)(x, path="plain"))
+
+
+def test_a_cast_or_a_device_that_cannot_serve_is_refused_and_changes_nothing():
+    graph = kinds()[-1]
+    before = graph.to_arrays()
+    for dtype in (torch.bfloat16, torch.float8_e5m2, torch.complex64, torch.int64):
+        with pytest.raises(ValueError, match=f"parameters can be .*, and not {dtype}"):
+            graph.type(dtype)
+    np.testing.assert_equal(graph.to_arrays(), before)
+    with pytest.raises(ValueError, match="mps is not supported"):
+        graph([[0, 0, 0]], device="mps")
+    with pytest.raises(ValueError, match="meta is not supported"):
+        graph.to("meta")([[0, 0, 0]])
