@@ -2,12 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.limits import CACHED, MAX_SEED, one_of, whole_number
@@ -15,6 +18,24 @@ from pcnum.circuit.limits import CACHED, MAX_SEED, one_of, whole_number
 ROUNDINGS = ("nearest", "zero", "stochastic")
 MAX_EXPONENT_BITS = 30
 _EXPONENT_FIELD = 0x7FF << 52  # of a float64
+
+
+def open_blocks() -> list[Any]:
+    """The modes of the `rounding` blocks that are in force."""
+    return [mode for mode in _get_current_dispatch_mode_stack() if getattr(mode, "is_open", False)]
+
+
+@contextmanager
+def outside_blocks() -> Iterator[None]:
+    """The steps by which a number is rounded must not be rounded themselves, to the format of a block around them."""
+    modes = open_blocks()
+    for mode in modes:
+        mode.is_open = False
+    try:
+        yield
+    finally:
+        for mode in modes:
+            mode.is_open = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +84,7 @@ class Format(ABC):
         return self.span[0] < -1022 or self.span[1] > 1024
 
     def round(self, values: Any) -> Any:
-        """Round to this format. Stochastic rounding draws the same from its seed in every call.
+        """Round to this format. The values and the seed decide the result; for a series of steps, use `rounding`.
 
         Args:
             values: A tensor, an array or numbers. A negative value becomes NaN in a format without a sign.
@@ -76,7 +97,8 @@ class Format(ABC):
         self.refuse_if_wide("round")
         is_tensor = isinstance(values, Tensor)
         given = values.detach() if is_tensor else torch.from_numpy(as_numpy(values, "values").astype(np.float64))
-        rounded = self.rounded(given.double(), generator=torch.Generator("cpu").manual_seed(self.seed))
+        with outside_blocks():
+            rounded = self.rounded(given.double(), generator=torch.Generator("cpu").manual_seed(self.seed))
         return rounded if is_tensor else rounded.numpy()
 
     def refuse_if_wide(self, name: str) -> None:
@@ -422,5 +444,5 @@ class Logarithmic(Format):
 
 
 E4M3 = Float(4, 3, specials="nan")
-"""The OCP 8-bit float with no infinity. For the saturating mode, make it with overflow="saturate"."""
+"""The OCP 8-bit float with no infinity. It overflows to NaN; for the saturating mode, give overflow="saturate"."""
 E5M2 = Float(5, 2)

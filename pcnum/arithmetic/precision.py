@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.formats import E4M3, E5M2, Fixed, Float, Format, Logarithmic, Posit
+from pcnum.arithmetic.formats import E4M3, E5M2, Fixed, Float, Format, Logarithmic, Posit, open_blocks
 from pcnum.circuit.limits import one_of, whole_number
 
 _AS_FORMATS = {
@@ -22,7 +22,10 @@ _AS_FORMATS = {
     torch.float16: Float(5, 10),
 }
 DTYPES = tuple(_AS_FORMATS)
-_NAMED = {"e4m3": E4M3, "e5m2": E5M2, "float8_e4m3fn": E4M3, "float8_e5m2": E5M2}
+# torch's name means what the installed torch does past 448: it gives NaN before version 2.12, and saturates from there.
+_SATURATES = bool(torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+_TORCHS_E4M3 = replace(E4M3, overflow="saturate") if _SATURATES else E4M3
+_NAMED = {"e4m3": E4M3, "e5m2": E5M2, "float8_e4m3fn": _TORCHS_E4M3, "float8_e5m2": E5M2}
 
 
 @dataclass(frozen=True, repr=False)
@@ -270,6 +273,8 @@ def strict(device: torch.device, *, tf32: bool = False) -> Iterator[None]:
 
     That is autocast, TF32 and bfloat16 inside float32 matrix products, and 16-bit accumulators on CUDA.
     """
+    if open_blocks():  # which would round a query's checks and miss its kernels
+        raise ValueError("a circuit cannot be evaluated inside `rounding`; give the format as the call's dtype")
     cuda: Any = torch.backends.cuda.matmul
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))

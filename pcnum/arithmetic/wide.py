@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from pcnum.arithmetic.operators import only_allocates, refusal
 from pcnum.circuit.limits import MEDIUM, block_rows
 
 _SAFE = 1000  # the size of an exponent that float64 holds with room to spare
@@ -45,7 +46,12 @@ def _sizes(number: Tensor) -> Tensor:
     return number.imag.masked_fill(number.real == 0, -(2.0**60))
 
 
-def compute(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def exactly(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any], *, is_wide: bool) -> Any:
+    """Apply an operator to pairs, or to float64 tensors, without any rounding but float64's."""
+    return _on_pairs(operator, arguments, options) if is_wide else operator(*arguments, **options)
+
+
+def _on_pairs(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Apply an operator that does not work in place. Its results are pairs, or plain if they surely fit."""
     name = operator.overloadpacket.__name__
     if not arguments or not isinstance(arguments[0], Tensor | float | int):
@@ -73,7 +79,7 @@ def compute(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) 
         bits = plain(first) / (math.log(2) if name == "exp" else 1)
         whole = bits.floor().nan_to_num(0, 0, 0).masked_fill(bits.abs() < _SAFE, 0)
         return pair(torch.where(whole == 0, operator(plain(first)), (bits - whole).exp2()), whole)
-    if name.startswith("new_") or name.endswith("_like"):
+    if only_allocates(operator):
         return operator(first.real, *arguments[1:], **options)
     if name == "reciprocal":
         return pair(1 / first.real, -first.imag)
@@ -93,9 +99,7 @@ def compute(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) 
 def _in_float64(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     def held(number: Tensor) -> Tensor:
         if not fits(number):
-            raise ValueError(
-                f"torch's {operator.overloadpacket.__name__} is not emulated on numbers beyond float64's range"
-            )
+            raise refusal(operator, "on numbers beyond float64's range")
         return plain(number)
 
     return operator(*tree_map_only(Tensor, held, arguments), **tree_map_only(Tensor, held, options))
@@ -111,6 +115,6 @@ def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
         return pair(plain(left, units[0]) @ plain(right, units[1]), units[0] + units[1])
     aten, results = torch.ops.aten, []
     for rows in left.split(block_rows(right.numel(), left.device, MEDIUM), -2):
-        terms = compute(aten.mul.Tensor, (rows[..., None], right[..., None, :, :]), {})
-        results.append(compute(aten.sum.dim_IntList, (terms, [-2]), {}))
+        terms = _on_pairs(aten.mul.Tensor, (rows[..., None], right[..., None, :, :]), {})
+        results.append(_on_pairs(aten.sum.dim_IntList, (terms, [-2]), {}))
     return torch.cat(results, -2)

@@ -1,4 +1,4 @@
-"""Schemes, and anyone's code, in emulated formats."""
+"""Schemes in emulated formats."""
 
 import math
 from dataclasses import replace
@@ -224,38 +224,74 @@ def test_what_cannot_be_emulated_is_refused():
             call()
 
 
-@DEVICES
-def test_a_users_code_in_a_format_is_that_code_in_torchs_dtype(device):
-    def mine(x, weights):
-        hidden = (x @ weights.T).tanh()
-        hidden[:, 0] *= 3
-        hidden.view(-1).add_(x.flatten())
-        return torch.exp(hidden / x.amax(), out=torch.empty_like(x)).sum(1).log()
+class Idiomatic(Bits):
+    """With `out`, work in place, a vector's matmul, and operators that hide a sum."""
 
-    generator = torch.Generator().manual_seed(0)
-    x, weights = (torch.randn(shape, generator=generator).bfloat16() for shape in ((50, 2), (2, 2)))
-    given = x.float().to(device), weights.float().to(device)
-    with pcnum.rounding(Precision(torch.bfloat16, accumulator=torch.float32)):
-        found = mine(*given)
-    assert found.dtype == torch.float32 and torch.equal(found.cpu(), mine(x, weights).float())
-    assert torch.equal(given[0].cpu(), x.float()) and not torch.equal(found, mine(*given))
+    def product(self, children):
+        return torch.add(children[0], reduce(torch.add, children[1:], 0), out=torch.empty_like(children[0]))
+
+    def weighted_sum(self, weights, value):
+        terms = (weights.pow(1).pow_(1).log2()[:, None] + value[:, :, None]).unsqueeze(0).squeeze_(0)
+        return (terms * math.log(2)).logsumexp(-1) / math.log(2)
 
 
-def test_rounding_accumulates_draws_and_refuses():
-    ones = torch.ones(64)
-    with pcnum.rounding(Precision(Float(5, 10), accumulator=pcnum.E5M2)):
-        assert [
-            ones.sum().item(),
-            (ones @ ones).item(),
-            torch.nn.functional.linear(ones[None], ones[None], ones[:1]).item(),
-        ] == [8, 8, 9]
-    torch.manual_seed(0)
-    plain = torch.nn.functional.dropout(ones) > 0, torch.randn(3)
-    torch.manual_seed(0)
-    with pcnum.rounding(Posit(8, rounding="stochastic")):
-        inside = torch.nn.functional.dropout(ones) > 0, torch.randn(3)
-    assert all(map(torch.equal, plain, inside))
-    with pytest.raises(ValueError, match="float32 cannot hold"), pcnum.rounding(Posit(32)):
-        ones + 1
-    with pytest.raises(ValueError, match="one format"):
-        pcnum.rounding(Precision(Posit(8), Posit(16)))
+def test_a_scheme_may_write_in_place_and_its_hidden_sums_use_the_accumulator():
+    with torch.no_grad():
+        truth = CIRCUIT(X, dtype=torch.float64)
+        for fine in (Float(8, 40), Precision(Float(8, 40), accumulator=Float(8, 44))):
+            torch.testing.assert_close(CIRCUIT(X, Idiomatic(), fine), truth, rtol=0, atol=1e-9)
+        assert (CIRCUIT(X, Idiomatic(), Precision(Float(8, 40), accumulator=Float(8, 2))) - truth).abs().max() > 0.01
+
+
+def test_a_schemes_own_float32_tensor_is_rounded_where_it_meets_a_value():
+    class Shifted(pcnum.Linear):
+        def leaf(self, stored):
+            return stored * torch.tensor([1.1])
+
+    coin = pcnum.Circuit.from_arrays([[[0.125, 0.875]]], [([[0]], [[[1.0]]])])
+    assert coin([[1]], Shifted(), pcnum.E5M2).exp().item() == pytest.approx(0.875)  # and 0.9625 would round to 1
+
+
+@each("scheme", (None, pcnum.Linear(), pcnum.LogSumExp(), pcnum.PowerOfTwo(), Bits()))
+@pytest.mark.parametrize(
+    "format", [Float(14, 9), Precision(Float(6, 5, rounding="stochastic"), accumulator=Float(6, 7))], ids=repr
+)
+def test_a_likelihood_is_the_same_in_every_mode_of_autograd(scheme, format):
+    rat = random_rat(0, variables=2, depth=1, repetitions=2, leaves=2, heads=2)
+    for circuit, x in [(CIRCUIT, X), (rat, [[0.5, -2.0]])]:
+        recorded = circuit(x, scheme, format).detach()
+        assert 1e-4 < (recorded - circuit(x)).abs().max() < 2
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert torch.equal(circuit(x, scheme, format), recorded)
+
+
+def test_every_other_entry_is_the_same_under_inference_mode():
+    circuit, format = random_circuit(0, variables=4, components=2, categories=3), Float(5, 1)
+    x, half, scheme = states((3,) * 4)[::9], [True, False] * 2, pcnum.Linear()
+
+    def entries():
+        search = pcnum.fewest_bits(circuit, x, 0.01, schemes=[scheme], families=[Fixed])
+        found = [
+            search.bits,
+            search.table["error"],
+            pcnum.probe(circuit, x[:2], [scheme], [format]).select_dtypes(float),
+            pcnum.conditional_log_likelihood(circuit, x, given=half, dtype=format).detach(),
+            pcnum.most_probable(circuit, x, half, dtype=format),
+            *pcnum.layer_values(circuit, x, scheme, dtype=format),
+        ]
+        return list(map(np.asarray, found))
+
+    with torch.inference_mode():
+        inside = entries()
+    np.testing.assert_equal(inside, entries())
+
+
+@pytest.mark.parametrize("made_in", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read_in", [torch.no_grad, torch.inference_mode])
+def test_a_wide_value_is_read_in_another_mode_than_it_was_made_in(made_in, read_in):
+    with made_in():
+        root = pcnum.layer_values(CIRCUIT, X, pcnum.Linear(), dtype=Float(14, 9))[-1]
+    with read_in():
+        found = pcnum.Linear().read(root[0, :, 0])
+    assert torch.equal(found, CIRCUIT(X, pcnum.Linear(), Float(14, 9)))

@@ -67,7 +67,14 @@ def test_the_named_formats_are_the_ocp_ones(name, theirs):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(getattr(pcnum, name).round(x), x.astype(theirs).astype(float))
-    assert as_format(name) == as_format(getattr(torch, theirs.__name__)) == Precision(getattr(pcnum, name))
+    assert as_format(name) == Precision(getattr(pcnum, name))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_torchs_names_round_as_the_installed_torch_does(dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    assert as_format(dtype) == as_format(str(dtype))
+    np.testing.assert_array_equal(as_format(dtype).values.round(x), x.to(dtype).double())
 
 
 @pytest.mark.parametrize(("integer", "fraction"), [(0, 7), (3, 4), (5, 10)])

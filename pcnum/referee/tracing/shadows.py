@@ -10,14 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pcnum.arithmetic.operators import widen
 from pcnum.referee.tracing.sources import Line
 
 SHADOW, UNGUARDED = "shadow", "without any guard"
 World = Line | str
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 @dataclass

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from pcnum.arithmetic.operators import is_plain
 from pcnum.referee.tracing.blame import Blame
 from pcnum.referee.tracing.report import Culprit, Trace
 from pcnum.referee.tracing.sources import Line, Sources
-from pcnum.referee.tracing.tracer import BLANK, Tracer, is_plain
+from pcnum.referee.tracing.tracer import BLANK, Tracer
 
 _COLUMNS = (
     "file line function backward module operation call dtype values is_log local_error error underflowed overflowed "

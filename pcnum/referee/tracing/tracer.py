@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from pcnum.arithmetic.emulation import map_tensors, only_moves, operator_name, tensors_in, written_by
+from pcnum.arithmetic import operators
+from pcnum.arithmetic.operators import is_plain, only_moves, operator_name, tensors_in, widen, written_by
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.referee.tracing import symptoms
-from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Shadows, World, widen
+from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Shadows, World
 from pcnum.referee.tracing.sources import Line, Sources
 
 aten = torch.ops.aten
@@ -22,7 +24,6 @@ BLANK = "what a compiled or custom kernel wrote into an empty tensor"
 _SMALL, _MOST_EVALUATIONS = 2**15, 10_000  # past either, only lines with a symptom keep their worlds
 _CANCELS = 8  # bits
 _FROM_ARRAYS = (aten.lift_fresh.default, aten.view.dtype)
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 @dataclass
@@ -57,9 +58,9 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         self.notice_numpy()
-        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
-            with self:  # without autograd, nothing has taken it apart
-                return operator._op_dk(_COMPOSITE, *args, **options)
+        if operators.is_composite(operator):
+            with self:
+                return operators.take_apart(operator, args, options)
         if operator is aten.detach.default and is_plain(args[0]) and not _is_shared(args[0]):
             self.detached = args[0], self.sources.here()[0]
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
@@ -80,11 +81,6 @@ class Tracer(TorchDispatchMode):
         self.detached = None
 
 
-def is_plain(tensor: Tensor) -> bool:
-    is_ours = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided
-    return is_ours and not (tensor.is_complex() or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-
-
 def _is_shared(tensor: Tensor) -> bool:
     """With NumPy, which fixes a storage's size. NumPy may write there at any time, so such a tensor has no worlds."""
     return not tensor.untyped_storage().resizable()
@@ -96,7 +92,7 @@ class Step:
     def __init__(self, tracer: Tracer, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.tracer, self.operator, self.arguments, self.options = tracer, operator, arguments, options
         self.name, self.inputs = operator_name(operator), tensors_in((arguments, options))
-        self.written = written_by(operator, arguments, options) if operator._schema.is_mutable else []
+        self.written = written_by(operator, arguments, options)
         self.line, self.module = tracer.sources.here()
         self.vanishes = False
 
@@ -122,7 +118,7 @@ class Step:
             tracer.unseen.setdefault("a value leaves torch as a Python number", self.line)
         elif self.operator.namespace != "aten":
             self._give_up(f"{self.operator} is a custom kernel" if self.outputs else "")
-        elif self.name.endswith("_like") or self.name.startswith(("new_", "empty")) or self.name == "_unsafe_view":
+        elif operators.only_allocates(self.operator) or self.name == "_unsafe_view":
             if "empty" in self.name and result.is_floating_point():
                 tracer.shadows.write(result, {}).is_blank = True
         elif torch.Tag.nondeterministic_seeded in self.operator.tags:
@@ -152,24 +148,20 @@ class Step:
 
         return read
 
-    def _widened(self, given: Any, read: Callable[[Tensor], Tensor]) -> Any:
-        if isinstance(given, Tensor):
-            is_written = id(given) in self.before or "batch_norm" in self.name  # whose schema does not say so
-            return widen(read(given)).clone() if is_written else widen(read(given))
-        if isinstance(given, torch.dtype):
-            return torch.float64 if given.is_floating_point else given
-        return [self._widened(item, read) for item in given] if isinstance(given, list | tuple) else given
-
     def _evaluate(self, read: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """The outputs in float64, from the inputs that `read` gives. Nothing is written to those."""
-        arguments = tuple([self._widened(given, read) for given in self.arguments])
-        options = {key: self._widened(given, read) for key, given in self.options.items()}
+
+        def copy(tensor: Tensor) -> Tensor:
+            is_written = id(tensor) in self.before or "batch_norm" in self.name  # whose schema does not say so
+            return widen(read(tensor)).clone() if is_written else widen(read(tensor))
+
+        arguments, options = operators.widened((self.arguments, self.options), copy)
         result = self.operator(*arguments, **options)
         outputs = written_by(self.operator, arguments, options) if self.written else tensors_in(result)
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             raise RuntimeError("its result has another shape")
         if self.vanishes:
-            given = map_tensors(read, self.arguments) if self.written else arguments
+            given = tree_map_only(Tensor, read, self.arguments) if self.written else arguments
             outputs[0] = symptoms.keep_positive(self.name, given, outputs[0])
         return outputs
 
@@ -214,7 +206,7 @@ class Step:
             return None
         if sum(id(given) in self.shadows and given.is_floating_point() and given.ndim > 0 for given in self.inputs) > 1:
             return None
-        return symptoms.find_limit(self.name, map_tensors(read, self.arguments), result)
+        return symptoms.find_limit(self.name, tree_map_only(Tensor, read, self.arguments), result)
 
     def _lift(self, limit: symptoms.Limit, worlds: dict[World, list[Tensor]], lifted: list[World]) -> None:
         for world in lifted:
