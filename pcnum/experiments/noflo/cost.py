@@ -88,7 +88,7 @@ class Timing(Job):
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         schemes = [BY_NAME[one_of("a scheme", name, BY_NAME)] for name in self.schemes.split()]
         rows = measure_training(schemes, self.components, device=place.device)
-        return {self.table: rows.drop(columns=["components", "device"])}  # which the settings give
+        return {self.table: rows.drop(columns=["components", "device", "hardware"])}  # which the sweep adds
 
 
 @dataclass(frozen=True)
