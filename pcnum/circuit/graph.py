@@ -71,11 +71,15 @@ class Graph:
             size = whole_number("the number of categories", len(table), most=MAX_CATEGORIES)
             return self._leaf(nodes.categorical_node(name, _variable(variable), table[None]), variable, size)
 
-    def binomial(self, variable: int, trials: int, p: float, *, name: str = "") -> Node:
-        """A leaf for the number of successes in so many trials, each with the chance `p`."""
+    def binomial(self, variable: int, trials: int, p: float, *, q: float | None = None, name: str = "") -> Node:
+        """A leaf for the number of successes in so many trials, each with the chance `p`.
+
+        `q` is the chance of a failure. Give it if p is so near 1 that 1 - p loses digits.
+        """
         with self._naming(name) as name:
             trials, chance = whole_number("trials", trials, most=MAX_TRIALS), _number("p", p, 0, 1)
-            node = nodes.binomial_node(name, _variable(variable), trials, chance, 1 - chance)
+            failure = 1 - chance if q is None else _number("q", q, 0, 1)
+            node = nodes.binomial_node(name, _variable(variable), trials, chance, failure)
             return self._leaf(node, variable, trials + 1)
 
     def gaussian(self, variable: int, mean: float, variance: float, *, name: str = "") -> Node:
@@ -95,8 +99,10 @@ class Graph:
             if breaks.shape != (len(heights) + 1,):
                 raise ValueError(f"{len(heights):,} densities need {len(heights) + 1:,} breaks, not {breaks.size:,}")
             check_breaks(breaks, whole)
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", under="ignore"):
                 masses = _weights(heights * np.diff(breaks))
+            if (masses[heights > 0] < sys.float_info.min).any():
+                raise ValueError(f"a bin's density times its width is {nodes.TOO_SMALL}")
             node = nodes.histogram_node(name, _variable(variable), breaks, masses[None], whole)
             return self._leaf(node, variable, 0)
 
@@ -108,6 +114,7 @@ class Graph:
     def product(self, children: Sequence[Node], *, name: str = "") -> Node:
         """The product of nodes that have no variable in common."""
         with self._naming(name) as name:
+            self._check_size(len(children))
             scope, weight, factors = 0, 1.0, []
             for child in children:
                 facts = self._known(child)
@@ -127,6 +134,7 @@ class Graph:
     def sum(self, children: Sequence[Node], weights: Any = None, *, name: str = "") -> Node:
         """The sum of nodes, each times its weight. By default every weight is 1."""
         with self._naming(name) as name:
+            self._check_size(len(children))
             facts, terms = [self._known(child) for child in children], list(children)
             table = np.ones(len(terms)) if weights is None else _weights(weights)
             if len(table) != len(terms):
@@ -142,6 +150,10 @@ class Graph:
                 if fact.scope != scope:
                     terms[place] = self._smoothed(terms[place], scope ^ fact.scope, name)
             return self._add(Node(name, 1, "mixture", terms, table[None]), scope)
+
+    def variables(self, node: Node) -> list[int]:
+        """The variables under a node, in order."""
+        return [variable for variable, bit in enumerate(reversed(f"{self._known(node).scope:b}")) if bit == "1"]
 
     def circuit(self, root: Node, *, image_shape: tuple[int, int] | None = None) -> Circuit:
         """The float64 circuit of the nodes under `root`. Its `notes["nodes"]` names the node in each region."""
@@ -177,16 +189,21 @@ class Graph:
         self._edges += size  # so that the limit holds the leaves' tables too
         return self._add(node, 1 << int(variable))
 
+    def _check_size(self, edges: int, depth: int = 0) -> None:
+        """Whether there is room for one more node with so many edges."""
+        if len(self._facts) >= MAX_NODES or self._edges + edges > MAX_EDGES or depth > MAX_DEPTH:
+            raise ValueError(
+                f"a graph has at most {MAX_NODES:,} nodes, {MAX_EDGES:,} edges and the depth {MAX_DEPTH:,}. "
+                "Each category of a leaf counts as an edge"
+            )
+
     def _add(self, node: Node, scope: int, value: float = 1.0) -> Node:
         depth = 1 + max((self._facts[child].depth for child in node.children), default=-1)
+        self._check_size(len(node.children), depth)
         self._edges += len(node.children)
         if scope not in self._scopes:
             self._scopes[scope] = scope
             self._scope_bits += scope.bit_length()
-        if len(self._facts) >= MAX_NODES or self._edges > MAX_EDGES or depth > MAX_DEPTH:
-            raise ValueError(
-                f"a graph has at most {MAX_NODES:,} nodes, {MAX_EDGES:,} edges and the depth {MAX_DEPTH:,}"
-            )
         if self._scope_bits > _MOST_SCOPE_BITS:
             raise ValueError(f"the graph's different scopes pass the limit of {_MOST_SCOPE_BITS >> 23:,} MiB")
         self._facts[node] = _Facts(self._scopes[scope], depth, value)
@@ -223,8 +240,17 @@ def _lowest(scope: int) -> int:
     return (scope & -scope).bit_length() - 1
 
 
+def _float64(given: Any, name: str) -> np.ndarray:
+    array = as_numpy(given, name)
+    with np.errstate(over="ignore", under="ignore"):
+        rounded = array.astype(np.float64)
+    if ((np.abs(rounded) < sys.float_info.min) & (rounded != array)).any():  # from a longdouble
+        raise ValueError(f"{name} holds a number {nodes.TOO_SMALL}")
+    return rounded
+
+
 def _number(name: str, value: float, least: float, most: float) -> np.ndarray:
-    array = as_numpy(value, name).astype(np.float64)
+    array = _float64(value, name)
     if array.ndim or not least <= array <= most:
         raise ValueError(f"{name} must be a number from {least:g} to {most:g}, not {value!r:.40}")
     return array[None]
@@ -233,7 +259,7 @@ def _number(name: str, value: float, least: float, most: float) -> np.ndarray:
 def _weights(given: Any) -> np.ndarray:
     if type(given) is list and given and all(type(item) is float and 0 <= item <= MAX_WEIGHT for item in given):
         return np.array(given)  # as from a file, whose time this would otherwise rule
-    weights = as_numpy(given, "the list of weights").astype(np.float64)
+    weights = _float64(given, "the list of weights")
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"it needs a list of one or more numbers, not {given!r:.40}")
     least = weights.min()

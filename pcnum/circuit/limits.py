@@ -28,6 +28,10 @@ _MOST_ON_GPU = 2**27  # values
 _BYTES_PER_VALUE = 256  # a walk holds up to 14 float64 tensors like its largest, and leaves half the memory free
 
 
+class NotEnoughMemory(ValueError):
+    """The request is sound, but the memory that is free cannot hold it. No reader may blame its file for that."""
+
+
 def whole_number(name: str, value: int, least: int = 1, most: int | None = None) -> int:
     """Return `value` as an int, or say why the argument `name` cannot take it."""
     try:
@@ -85,7 +89,7 @@ def require_memory(size: int, purpose: str, device: torch.device | None = None) 
         return
     free = free_memory(device)
     if size > free:
-        raise ValueError(
+        raise NotEnoughMemory(
             f"{purpose} needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free on {device or 'cpu'}"
         )
 

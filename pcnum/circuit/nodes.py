@@ -1,17 +1,21 @@
 """Nodes that point to their children, sorted into a circuit's layers. `Graph` and the converters all end here."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians, Histograms
 
 _NEAR_ONE = 1e-14  # what a float64 softmax leaves of a row's sum
 _FEW = 8  # children; the products with at most so many share a layer
+_BAND = 1e-290  # the least weight of a leaf over its largest, with room for dividing by the number of weights
+TOO_SMALL = "below 2e-308, where float64 would lose its digits or make it 0"
 
 
 class Leaf(NamedTuple):
@@ -66,10 +70,32 @@ def gaussian_node(name: str, variable: int, means: np.ndarray, variances: np.nda
 
 
 def _with_mass(name: str, table: np.ndarray, arrays: type, variable: int, shared: dict[str, Any]) -> Node:
+    def distribution(weights: np.ndarray) -> Node:
+        masses = weights.sum(1, keepdims=True)
+        shares = np.divide(weights, masses, np.full(weights.shape, 1 / weights.shape[1]), where=masses > 0)
+        leaf = Leaf(arrays, variable, {"variables": variable, **shared}, {"probabilities": shares})
+        return Node(name, len(weights), leaf=leaf)
+
     masses = table.sum(1, keepdims=True)
-    own = {"probabilities": np.divide(table, masses, np.full(table.shape, 1 / table.shape[1]), where=masses > 0)}
-    node = Node(name, len(table), leaf=Leaf(arrays, variable, {"variables": variable, **shared}, own))
-    return node if np.abs(masses - 1).max() < _NEAR_ONE else weighted(name, node, np.diag(masses[:, 0]))
+    if np.abs(masses - 1).max() < _NEAR_ONE:
+        return distribution(table)
+    if ((table == 0) | (table >= masses * sys.float_info.min)).all():
+        return weighted(name, distribution(table), np.diag(masses[:, 0]))
+    # Some weight's share of the mass would underflow, so the leaf becomes a sum of leaves, one for each band of sizes.
+    bands = []
+    while table.any():
+        bands.append(np.where(table >= table.max(1, keepdims=True) * _BAND, table, 0))
+        table = table - bands[-1]
+    weights = np.hstack([np.diag(band.sum(1)) for band in bands])
+    return Node(name, len(table), "mixture", list(map(distribution, bands)), weights)
+
+
+def from_logs(name: str, logs: Tensor, function: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """The weights that `function` makes of another library's logarithms, such as their exponentials or softmax."""
+    weights = function(logs)
+    if (weights[logs.isfinite()] < sys.float_info.min).any():
+        raise ValueError(f"cannot convert {name}: one of its weights is not 0, but {TOO_SMALL}")
+    return weights.numpy()
 
 
 def children_first(root: Node) -> list[Node]:

@@ -76,6 +76,10 @@ def _unfold(compiled: Any) -> Node:
     return roots[0]
 
 
+def _exp(parameter: Any, name: str) -> np.ndarray:
+    return nodes.from_logs(name, torch.from_numpy(_evaluate(parameter)), torch.exp)
+
+
 def _evaluate(parameter: Any) -> np.ndarray:
     with torch.no_grad():
         values = copy.deepcopy(parameter).cpu().double()()
@@ -86,7 +90,7 @@ def _inputs(layer: Any, name: str) -> Iterator[Node]:
     kind, variables = type(layer).__name__, layer.scope_idx[:, 0].tolist()
     if kind == "TorchGaussianLayer":
         means, variances = _evaluate(layer.mean), _evaluate(layer.stddev) ** 2
-        masses = None if layer.log_partition is None else np.exp(_evaluate(layer.log_partition))
+        masses = None if layer.log_partition is None else _exp(layer.log_partition, name)
         for fold, variable in enumerate(variables):
             node = nodes.gaussian_node(name, variable, means[fold], variances[fold])
             yield node if masses is None else nodes.weighted(name, node, np.diag(masses[fold]))
@@ -96,14 +100,14 @@ def _inputs(layer: Any, name: str) -> Iterator[Node]:
             q = 1 - p
         else:
             logits = torch.from_numpy(_evaluate(layer.logits))
-            p, q = logits.sigmoid().numpy(), (-logits).sigmoid().numpy()
+            p, q = (nodes.from_logs(name, sign * logits, torch.sigmoid) for sign in (1, -1))
         for fold, variable in enumerate(variables):
             yield nodes.binomial_node(name, variable, layer.total_count, p[fold], q[fold])
     else:
         if kind == "TorchEmbeddingLayer":
             tables = _evaluate(layer.weight)
         else:
-            tables = _evaluate(layer.probs) if layer.logits is None else np.exp(_evaluate(layer.logits))
+            tables = _evaluate(layer.probs) if layer.logits is None else _exp(layer.logits, name)
         for variable, table in zip(variables, _checked(tables, name), strict=True):
             yield nodes.categorical_node(name, variable, table)
 

@@ -106,18 +106,22 @@ def _convert(module: Any, name: str, inputs: list[Any]) -> Any:
 def _sums(module: Any, name: str, joined: np.ndarray) -> np.ndarray:
     kind, logits = type(module).__name__, module.logits.detach().cpu().double()
     if kind == "RepetitionMixingLayer":
-        table = logits.softmax(2).numpy()  # [features, channels, repetitions]
+        table = _softmax(name, logits, 2)  # [features, channels, repetitions]
         return _each((len(table), 1), lambda f, _: _mix(name, joined[f, :, 0], table[f, :, None]))
     if kind == "ElementwiseSum":
-        table = logits.softmax(3).numpy()  # [features, channels, outputs, inputs, repetitions]
+        table = _softmax(name, logits, 3)  # [features, channels, outputs, inputs, repetitions]
         joined = np.broadcast_to(joined, (len(table), table.shape[4], table.shape[3]))
         return _each(joined.shape[:2], lambda f, r: _mix(name, joined[f, r], table[f, ..., r]))
     # Each becomes [features, repetitions, outputs, inputs].
     logits = logits.permute(0, 3, 2, 1) if kind == "Sum" else logits.flatten(3).transpose(1, 2)
-    table, combine = logits.softmax(3).numpy(), _outer if kind == "EinsumLayer" else _product
+    table, combine = _softmax(name, logits, 3), _outer if kind == "EinsumLayer" else _product
     shape = np.broadcast_shapes(table.shape[:2], joined.shape[:2])
     table, joined = (np.broadcast_to(array, (*shape, *array.shape[2:])) for array in (table, joined))
     return _each(shape, lambda f, r: weighted(name, combine(name, joined[f, r]), table[f, r]))
+
+
+def _softmax(name: str, logits: torch.Tensor, axis: int) -> np.ndarray:
+    return nodes.from_logs(name, logits, lambda logs: logs.softmax(axis))
 
 
 def _each(shape: Sequence[int], make: Any) -> np.ndarray:
@@ -186,10 +190,11 @@ def _leaves(module: Any, name: str) -> np.ndarray:
         if kind == "Normal":
             return nodes.gaussian_node(name, variable, own["loc"].numpy(), own["scale"].square().numpy())
         if kind == "Categorical":
-            return nodes.categorical_node(name, variable, own["logits"].softmax(1).numpy())
+            return nodes.categorical_node(name, variable, _softmax(name, own["logits"], 1))
         if kind == "Histogram":
-            return nodes.histogram_node(name, variable, wide.bin_edges.numpy(), own["logits"].softmax(1).numpy(), False)
-        p, q = own["logits"].sigmoid().numpy(), (-own["logits"]).sigmoid().numpy()
+            masses = _softmax(name, own["logits"], 1)
+            return nodes.histogram_node(name, variable, wide.bin_edges.numpy(), masses, False)
+        p, q = (nodes.from_logs(name, sign * own["logits"], torch.sigmoid) for sign in (1, -1))
         if kind == "Bernoulli":
             return nodes.categorical_node(name, variable, np.stack([q, p], 1))
         trials = own["total_count"].unique()

@@ -185,6 +185,8 @@ def test_the_audit_passes_our_own_evaluator_and_fails_one_that_normalises():
         (lambda g: g.circuit(g.constant(2)), "is a constant"),
         (lambda g: g.product([pcnum.Graph().indicator(0, 0)]), "not a node of this graph"),
         (lambda g: g.product([g.constant(1e-200), g.constant(1e-200)]), "its constants come to"),
+        (lambda g: g.histogram(0, [0, 1e-30, 1], [1e-300, 1]), "density times its width is below 2e-308"),
+        (lambda g: g.product([None] * 10_000_001), "a graph has at most"),
         (lambda g: g.histogram(0, [0, 0], [1]), "breaks must"),
         (lambda g: g.gaussian(0, 0, 0), "variance must"),
         (lambda g: g.indicator(10**9, 0), "variable must"),
@@ -193,6 +195,23 @@ def test_the_audit_passes_our_own_evaluator_and_fails_one_that_normalises():
 def test_a_bad_graph_is_refused_by_the_node_at_fault(make, message):
     with pytest.raises(ValueError, match=message):
         make(pcnum.Graph())
+
+
+@pytest.mark.parametrize("weights", [[1e200, 1e-200], [1e-300, 1e300, 1e5, 3e-20]])
+@pytest.mark.parametrize("path", ["fast", "plain"])
+def test_a_leaf_keeps_weights_whose_ratio_float64_cannot_hold(weights, path):
+    graph, x = pcnum.Graph(), np.arange(len(weights))[:, None]
+    circuit = graph.circuit(graph.categorical(0, weights))
+    assert_logs(circuit(x, path=path), np.log(weights))
+    assert_logs(circuit([[0]], observed=[False], path=path), np.log([sum(weights)]))
+    graph = pcnum.Graph()
+    assert_logs(graph.circuit(graph.histogram(0, range(len(x) + 1), weights))(x, path=path), np.log(weights))
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).minexp > -2000, reason="longdouble is float64 here")
+def test_a_longdouble_does_not_become_0():
+    with pytest.raises(ValueError, match="below 2e-308"):
+        pcnum.Graph().categorical(0, np.exp(np.longdouble([0, -1000])))
 
 
 @pytest.mark.parametrize("limit", ["MAX_NODES", "MAX_EDGES", "MAX_DEPTH"])
@@ -206,7 +225,7 @@ def test_a_graph_is_refused_as_it_passes_a_limit(limit, monkeypatch):
 
 
 def test_dropout_refuses_weights_that_are_not_normalised():
-    circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [([[0]], [[[2.0]]])], normalised=False)
+    circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [([[0]], [[[2.0], [1.0]]])], normalised=False)
     for call in (pcnum.dropout_moments, pcnum.dropout_samples, pcnum.dropout_posterior, pcnum.probe_moments):
         with pytest.raises(ValueError, match="needs normalised weights"):
             call(circuit, [[0]])

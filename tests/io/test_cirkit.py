@@ -211,3 +211,12 @@ def test_the_new_releases_clamp_is_caught_and_named():
 @needs_peers
 def test_the_manuals_route_from_spflow():
     assert run_with_peers(example("spflow")).startswith("Passed")
+
+
+@pytest.mark.parametrize("inputs", ["categorical", "binomial"])
+def test_a_logit_below_float64s_range_is_refused(inputs):
+    logits = utils.Parameterization(activation="none", initialization="normal")
+    model = compiled(image(inputs=inputs, input_params={"logits": logits}))
+    next(model.parameters()).data.view(-1)[0] = -1000
+    with pytest.raises(ValueError, match="is not 0, but below"):
+        pcnum.from_cirkit(model)

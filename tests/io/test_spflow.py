@@ -96,6 +96,15 @@ def test_anything_else_is_refused_by_name(sp):
             pcnum.from_spflow(model)
 
 
+@pytest.mark.parametrize("kind", ["Bernoulli", "Categorical", "Sum"])
+def test_a_weight_below_float64s_range_is_refused(sp, kind):
+    leaf = leaves(sp, "Normal" if kind == "Sum" else kind, [0], repetitions=1)
+    model = sp.Sum(leaf, out_channels=1)
+    next((model if kind == "Sum" else leaf).parameters()).data.view(-1)[0] = -1000
+    with pytest.raises(ValueError, match=f"cannot convert {kind}.* is not 0, but below"):
+        pcnum.from_spflow(model)
+
+
 def test_the_trace_finds_the_first_nan_of_a_column_that_is_always_one(sp):
     x = (torch.rand(200, 2) < torch.tensor([0.3, 1.0])).float()
     model = sp.learn_spn(x, leaves(sp, "Bernoulli", range(2), 1, 1), min_instances_slice=1000)

@@ -91,6 +91,8 @@ def _extended(step: Any, slots: Pointer, terms: Any) -> tuple[Lanes, Lanes]:
 
 
 def _compile(sources: int) -> tuple[Any, Any, Any]:
+    """Numba's cache watches a function's own file and its closure, so each closure holds a checksum of the rest."""
+
     @entry_point
     def evaluate(steps: Any, terms: Any, table: Any, codes: Any, memory: Any, roots: Any) -> int:
         """`codes` [tiles, columns, TILE] pick from `table` [leaves, codes, 3]. `roots` is [tiles, 2 TILE]."""
@@ -157,7 +159,8 @@ def _compile(sources: int) -> tuple[Any, Any, Any]:
     def schedule(nodes: Any, terms: Any, readers: Any, steps: Any, placed: Any, work: Any) -> int:
         """Fill in the `steps` and their `placed` terms, and return the length of the memory that they need."""
         visited, stack, free = work[0], work[1], work[2]
-        stack[0], height, done, count, unused, length = len(nodes) - 1, 1, 0, 0, 0, 0 * sources
+        stack[0], height, done, count, unused = len(nodes) - 1, 1, 0, 0, 0
+        length = 0 * sources  # only a name that the function uses is in its closure, and so in the cache's key
         while height:
             number = stack[height - 1]
             node = nodes[number]
