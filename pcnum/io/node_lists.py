@@ -1,61 +1,84 @@
-"""The formats with one node on each line, children first: PSDDs, Juice's .jpc, and ACE's .ac with its .lmap."""
+"""The formats with one node on each line, children first: PSDDs, Juice's .jpc, and ACE's .ac with its .lmap.
+
+The root is the last node, so the first lines of such a file are often a circuit too. Only the header's count and the
+last line end tell a whole file from one that was cut short.
+"""
 
 import math
+import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.graph import Graph
-from pcnum.circuit.limits import MAX_NODES, MAX_TEXT, MAX_WEIGHT
+from pcnum.circuit.limits import MAX_CATEGORIES, MAX_WEIGHT, whole_number
 from pcnum.circuit.nodes import Node
-from pcnum.circuit.notices import warn
+from pcnum.io.circuit_text import check_size, naming, read_text, real, whole
 from pcnum.io.tables.columns import Columns
 
-_PICKLES = (b"\x80", b"PK\x03\x04")  # how a pickle begins, and torch's zip archive of one
 _LOG_WEIGHTS = math.log(sys.float_info.min), math.log(MAX_WEIGHT)
+_LINE = re.compile(r"^[^\S\n]*([^\sc].*)", re.MULTILINE)  # neither blank nor a comment
+_PIECE = 2**20  # characters that are split at once, to count a line's fields in little memory
+_NO_LINE_END = "it has no line end, so the file may be cut short inside it. If the file is whole, add a line end"
 
 
-def read_text(file: Path) -> str:
-    if file.stat().st_size > MAX_TEXT:
-        raise ValueError(f"{file} has {file.stat().st_size >> 20:,} MiB, and the limit is {MAX_TEXT >> 20} MiB")
-    with file.open("rb") as stream:
-        if stream.read(4).startswith(_PICKLES):
-            raise ValueError(
-                f"{file} is a pickle, as PyJuice and torch.save write them. pcnum never unpickles, since that can run "
-                "any code. Load it with its own library, and give its nodes to pcnum.Graph"
-            )
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not text in UTF-8: {error}") from None
+class _NodeList:
+    """A file's `lines` of nodes, each with its name, the `count` in its header, and the nodes so far, by their ids."""
 
+    def __init__(self, text: str, header: str) -> None:
+        self.graph, self.count = Graph(), None
+        self.lines: list[tuple[str, str]] = []
+        self.nodes: dict[int, Node] = {}
+        self.elements = 0  # of a PSDD's D lines. Each is a product that has no line of its own
+        number, start, edges = 1, 0, 0
+        for found in _LINE.finditer(text):
+            number, start = number + text.count("\n", start, found.start()), found.start()
+            name, line = f"line {number}", found[1]
+            with naming(name):
+                if not self.lines and line.split(maxsplit=1)[0].lower() == header:
+                    self.count = max(map(whole, line.split(maxsplit=2)[1:2]), default=None)
+                    continue
+                fields = sum(len(line[first : first + _PIECE].split()) for first in range(0, len(line), _PIECE))
+                numbers = max(0, fields - 4)  # after the kind, the id, the vtree and a count
+                edges += numbers // 2 if line[0] == "S" else numbers
+                self.elements += numbers // 3 if line[0] == "D" else 0
+                self.lines.append((name, line))
+                check_size(len(self.lines) + self.elements, edges)
+            self.ended = found.end() < len(text)
+        if not self.lines:
+            raise ValueError("it holds no nodes")
 
-@contextmanager
-def reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot read {file}: {error}") from None
+    def require_whole(self, header: str) -> None:
+        """For the formats whose writers count every line, and end each."""
+        if self.count is None:
+            raise ValueError(f"it has no header, such as '{header} {len(self.lines)}', to show that it is whole")
+        if self.count != len(self.lines):
+            raise self.miscounted()
+        if not self.ended:
+            raise ValueError(f"{self.lines[-1][0]}: {_NO_LINE_END}")
 
+    def miscounted(self) -> ValueError:
+        return ValueError(
+            f"its header counts {self.count:,} nodes, but it has {len(self.lines):,}, up to {self.lines[-1][0]}. "
+            "The file is cut short, or its count is wrong"
+        )
 
-def whole(text: str) -> int:
-    if len(text) > 20 or not text.removeprefix("-").isdecimal():
-        raise ValueError(f"{text!r:.30} is not a whole number")
-    return int(text)
+    def read(self, read_node: Callable[[list[str], str], tuple[int, Node]]) -> Node:
+        """The root. `read_node` takes a line's fields and its name, and gives the node's id and the node."""
+        for name, line in self.lines:
+            with naming(name):
+                key, node = read_node(line.split(), name)
+                if key in self.nodes:
+                    raise ValueError(f"an earlier line has the id {key} too")
+            self.nodes[key] = node
+        return node
 
-
-def real(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if math.isnan(number):
-        raise ValueError(f"{text!r:.30} is not a number")
-    if abs(number) < sys.float_info.min and text.lower().partition("e")[0].strip("+-0."):
-        raise ValueError(f"{text:.30} is too near to 0 for float64 to keep its digits")
-    return number
+    def children(self, ids: list[str]) -> list[Node]:
+        try:
+            return [self.nodes[whole(text)] for text in ids]
+        except KeyError as error:
+            raise ValueError(f"its child {error} is on no earlier line") from None
 
 
 def _exp(text: str) -> float:
@@ -66,62 +89,25 @@ def _exp(text: str) -> float:
     return math.exp(log)
 
 
-class _NodeList:
-    """The nodes so far, by their ids. The last is the root."""
+def _chances(text: str) -> tuple[float, float]:
+    """1 - p and p, from log p. The difference itself would be 0 for a logarithm above -1e-16."""
+    if real(text) > 0:
+        raise ValueError("a log-probability is above 0")
+    return abs(math.expm1(real(text))), _exp(text)
 
-    def __init__(self, file: Path, header: str) -> None:
-        self.file, self.header, self.graph = file, header, Graph()
-        self.nodes: dict[int, Node] = {}
-        self.unused: set[Node] = set()  # the sums and products that are nobody's child so far
 
-    def read(self, text: str, read_node: Callable[[list[str], str], tuple[int, Node]]) -> Circuit:
-        """`read_node` takes a line's fields and its name, and gives the node's id and the node."""
-        lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.lstrip()[:1] not in ("", "c")]
-        if len(lines) > MAX_NODES:
-            raise ValueError(f"it has {len(lines):,} lines of nodes, and the limit is {MAX_NODES:,}")
-        root = None
-        for number, line in lines:
-            fields, name = line.split(), f"line {number}"
-            try:
-                if root is None and fields[0].lower() == self.header:
-                    if max(map(whole, fields[1:2]), default=0) > MAX_NODES:
-                        raise ValueError(f"the header counts {fields[1]} nodes, and the limit is {MAX_NODES:,}")
-                    continue
-                key, root = read_node(fields, name)
-                if key in self.nodes:
-                    raise ValueError(f"an earlier line has the id {key} too")
-            except ValueError as error:
-                raise ValueError(f"{name}: {str(error).removeprefix(f'{name}: ')}") from None
-            self.nodes[key] = root
-            if root.children and fields[0] not in ("T", "L", "l"):
-                self.unused.add(root)
-        if root is None:
-            raise ValueError("it holds no nodes")
-        try:
-            circuit = self.graph.circuit(root)
-        except ValueError as error:
-            raise ValueError(f"{error}. The root is the last node, so is the file cut short?") from None
-        if stray := self.unused - {root}:
-            warn(
-                f"{self.file} has {len(stray):,} sums or products that no node uses, first on "
-                f"{min((node.name for node in stray), key=lambda name: (len(name), name))}. They are left out. "
-                "The root is the last node, so is the file cut short?"
-            )
-        return circuit
+def _column(text: str) -> int:
+    if whole(text) < 1:
+        raise ValueError(f"variables are counted from 1, and this is {text}")
+    return whole(text) - 1
 
-    def children(self, ids: list[str]) -> list[Node]:
-        try:
-            children = [self.nodes[whole(text)] for text in ids]
-        except KeyError as error:
-            raise ValueError(f"its child {error} is on no earlier line") from None
-        self.unused.difference_update(children)
-        return children
 
-    def literal(self, text: str, name: str) -> Node:
-        literal = whole(text)
-        if not literal:
-            raise ValueError("a literal is a variable, counted from 1, or its negative, and never 0")
-        return self.graph.indicator(abs(literal) - 1, int(literal > 0), name=name)
+def _literal(text: str) -> tuple[int, int]:
+    """Its column and its value."""
+    literal = whole(text)
+    if not literal:
+        raise ValueError("a literal is a variable, counted from 1, or its negative, and never 0")
+    return abs(literal) - 1, int(literal > 0)
 
 
 def _counted(fields: list[str], place: int, each: int, least: int = 1) -> list[str]:
@@ -141,63 +127,124 @@ def _unknown(fields: list[str], known: str) -> ValueError:
 
 
 def read_psdd(file: Path) -> Circuit:
-    text, nodes = read_text(file), _NodeList(file, "psdd")
-    graph = nodes.graph
+    text = read_text(file)
+    nodes = _NodeList(text, "psdd")
+    graph, count, lines = nodes.graph, nodes.count, len(nodes.lines)
+    name, last = nodes.lines[-1]
+    if count is not None and count > lines and not _may_count_more(nodes, count - lines, text):
+        raise nodes.miscounted()
+    unused: dict[Node, None] = {}  # the sums that are nobody's child so far, in order
 
     def read_node(fields: list[str], name: str) -> tuple[int, Node]:
         if fields[0] == "L" and len(fields) in (3, 4):  # some programs leave the vtree out
-            node = nodes.literal(fields[-1], name)
-        elif fields[0] == "T" and len(fields) in (5, 6):  # some give the false literal's weight too, first
-            variable, weights = whole(fields[3]), [_exp(log) for log in fields[4:]]
-            if max(weights) > 1:
-                raise ValueError("a log-probability is above 0")
-            if len(weights) == 1:
-                weights.insert(0, abs(math.expm1(real(fields[4]))))
-            if variable < 1:
-                raise ValueError(f"variables are counted from 1, and this is {variable}")
-            node = graph.sum([graph.indicator(variable - 1, value, name=name) for value in (0, 1)], weights, name=name)
+            return whole(fields[1]), graph.indicator(*_literal(fields[-1]), name=name)
+        if fields[0] == "T" and len(fields) in (5, 6):  # some give the false literal's weight too, first
+            weights = list(_chances(fields[4])) if len(fields) == 5 else [_chances(log)[1] for log in fields[4:]]
+            children = [graph.indicator(_column(fields[3]), value, name=name) for value in (0, 1)]
         elif fields[0] == "D":
             rest = _counted(fields, 3, 3)
-            pairs = zip(nodes.children(rest[::3]), nodes.children(rest[1::3]), strict=True)
-            node = graph.sum([graph.product(pair, name=name) for pair in pairs], list(map(_exp, rest[2::3])), name=name)
+            primes, subs, weights = nodes.children(rest[::3]), nodes.children(rest[1::3]), list(map(_exp, rest[2::3]))
+            children = [graph.product(pair, name=name) for pair in zip(primes, subs, strict=True)]
+            for child in primes + subs:
+                unused.pop(child, None)
         else:
             raise _unknown(fields, "L with a literal, T with a variable and its log-probability, or D")
+        node = graph.sum(children, weights, name=name)
+        unused[node] = None
         return whole(fields[1]), node
 
-    with reading(file):
-        return nodes.read(text, read_node)
+    root = nodes.read(read_node)
+    with naming(name):
+        if not nodes.ended:
+            _check_last_weight(last.split())
+        if count != lines and (last[0] != "D" or len(unused) > 1):
+            fault = f"no node uses that of {next(iter(unused)).name}" if last[0] == "D" else "it is a leaf"
+            raise ValueError(
+                f"the last node is the root, but {fault}, so the file may be cut short. If it is whole, give it the "
+                f"header 'psdd {lines}'"
+            )
+    return graph.circuit(root)
+
+
+def _may_count_more(nodes: _NodeList, surplus: int, text: str) -> bool:
+    """Whether a PSDD can be whole, although its header counts more nodes than it has lines."""
+    rows = [line.split(maxsplit=4)[:4] for _, line in nodes.lines]
+    if rows[-1][:2] == ["D", "0"]:  # the SDD package gives that id to the root, and other programs to a leaf
+        return True
+    if text.startswith("c this file was saved by ProbabilisticCircuits.jl"):  # whose count is exact
+        return False
+    # The Circuit Model Zoo's headers add 88% to 96% of the elements, and its files list the literals under each T.
+    lists_literals = {row[-1] for row in rows if row[0] == "T"} <= {row[-1] for row in rows if row[0] == "L"}
+    return lists_literals and 0.75 * nodes.elements <= surplus < nodes.elements
+
+
+def _check_last_weight(fields: list[str]) -> None:
+    """LearnPSDD writes no line end after the root, so there the last number must itself show that it is whole."""
+    if fields[0] != "D":
+        raise ValueError(_NO_LINE_END)
+    total = math.fsum(map(_exp, fields[6::3]))
+    if abs(total - 1) > 1e-9:
+        raise ValueError(f"a PSDD's weights add up to 1, and these add up to {total:.10g}. Also, {_NO_LINE_END}")
+    # The sum hardly feels a small weight's last digits. A float64 has 16 or 17, and the 17th is below its rounding.
+    digits = re.fullmatch(r"-?([\d.]+)(e-?\d+)?", fields[-1], re.IGNORECASE)
+    is_full = digits is not None and len(digits[1].replace(".", "").lstrip("0")) >= 16
+    if not is_full and not (fields[3] == "1" and total == 1):
+        raise ValueError(_NO_LINE_END)
 
 
 def read_juice(file: Path) -> Circuit:
-    text, nodes = read_text(file), _NodeList(file, "jpc")
+    nodes = _NodeList(read_text(file), "jpc")
+    nodes.require_whole("jpc")
+    graph, sizes = nodes.graph, _juice_sizes(nodes.lines)
 
     def read_node(fields: list[str], name: str) -> tuple[int, Node]:
-        if fields[0] == "L" and len(fields) == 4:
-            node = nodes.literal(fields[3], name)
-        elif fields[0] == "P":
-            node = nodes.graph.product(nodes.children(_counted(fields, 3, 1)), name=name)
-        elif fields[0] == "S":
+        kind, rest = fields[0], fields[3:]
+        if (kind, len(rest)) in (("L", 1), ("I", 2)):
+            column, value = _literal(rest[0]) if kind == "L" else (_column(rest[0]), whole(rest[1]))
+            node = graph.indicator(column, value, categories=sizes.get(column, 2), name=name)
+        elif kind == "C" and len(rest) > 1:
+            node = graph.categorical(_column(rest[0]), list(map(_exp, rest[1:])), name=name)
+        elif kind == "B" and len(rest) == 3:
+            q, p = _chances(rest[2])
+            node = graph.binomial(_column(rest[0]), whole(rest[1]), p, q=q, name=name)
+        elif kind == "G" and len(rest) == 3:
+            deviation = real(rest[2])
+            node = graph.gaussian(_column(rest[0]), real(rest[1]), deviation * abs(deviation), name=name)
+        elif kind == "P":
+            node = graph.product(nodes.children(_counted(fields, 3, 1)), name=name)
+        elif kind == "S":
             rest = _counted(fields, 3, 2)
-            node = nodes.graph.sum(nodes.children(rest[::2]), list(map(_exp, rest[1::2])), name=name)
+            node = graph.sum(nodes.children(rest[::2]), list(map(_exp, rest[1::2])), name=name)
         else:
-            raise _unknown(fields, "L with a literal, P or S")
+            raise _unknown(fields, "P, S, or a leaf L, I, C, B or G with its numbers")
         return whole(fields[1]), node
 
-    with reading(file):
-        return nodes.read(text, read_node)
+    return graph.circuit(nodes.read(read_node))
+
+
+def _juice_sizes(lines: list[tuple[str, str]]) -> dict[int, int]:
+    """An indicator does not say how many values its variable takes, so that is the most that any of its leaves has."""
+    sizes: dict[int, int] = {}
+    for name, line in lines:
+        if line[0] in "ICB" and len(fields := line.split()) > 4:
+            with naming(name):
+                size = len(fields) - 4 if line[0] == "C" else max(2, whole(fields[4]) + 1)
+                column = _column(fields[3])
+            sizes[column] = max(size, sizes.get(column, 0))
+    return sizes
 
 
 def read_ace(file: Path) -> Circuit:
-    text, nodes = read_text(file), _NodeList(file, "nnf")
-    graph, beside = nodes.graph, file.with_suffix(".LMAP" if file.suffix.isupper() else ".lmap")
-    if not beside.is_file():
-        raise FileNotFoundError(f"{file} needs its map of literals beside it, and there is no {beside}")
-    literals, names = _read_literals(beside, graph)
+    nodes = _NodeList(read_text(file), "nnf")
+    nodes.require_whole("nnf")
+    graph, beside = nodes.graph, _map_beside(file)
+    with naming(beside.name):
+        literals, sizes = _read_literals(beside, graph)
 
     def read_node(fields: list[str], name: str) -> tuple[int, Node]:
         if fields[0] in ("l", "L") and len(fields) == 2:
             if whole(fields[1]) not in literals:
-                raise ValueError(f"{beside.name} has no literal {fields[1]}")
+                raise ValueError(f"{beside.name} has no literal {fields[1]}; is that file cut short?")
             node = literals[whole(fields[1])]
         elif fields[0] in ("*", "A"):
             node = graph.product(nodes.children(_counted(fields, 1, 1, 0)), name=name)
@@ -207,48 +254,67 @@ def read_ace(file: Path) -> Circuit:
             raise _unknown(fields, "l with a literal, * or +")
         return len(nodes.nodes), node
 
-    with reading(file):
-        circuit = nodes.read(text, read_node)
-        if circuit.variables < len(names):
-            raise ValueError(f"{beside.name} has no indicator for its variable {names[circuit.variables]!r}")
-    circuit.columns = Columns(names)
+    root = nodes.read(read_node)
+    # The value does not depend on a variable that the circuit never mentions, so that gets a factor of 1 in each state.
+    held, ones = set(graph.variables(root)), []
+    for column, (variable, size) in enumerate(sizes.items()):
+        if column not in held:
+            ones.append(graph.categorical(column, [1.0] * size, name=f"the smoothing of {variable}"))
+    circuit = graph.circuit(graph.product([root, *ones], name=root.name) if ones else root)
+    circuit.columns = Columns(tuple(sizes))
     return circuit
 
 
-def _read_literals(file: Path, graph: Graph) -> tuple[dict[int, Node], tuple[str, ...]]:
-    """The node of each literal in an .lmap, and the variables' names."""
-    lines = [(n, line.strip().split("$")[1:]) for n, line in enumerate(read_text(file).split("\n"), 1) if "$" in line]
+def _map_beside(file: Path) -> Path:
+    """Either file may be packed without the other."""
+    plain = file.with_suffix("") if file.suffix.lower() == ".gz" else file
+    endings = (".LMAP", ".LMAP.GZ", ".LMAP.gz") if plain.suffix.isupper() else (".lmap", ".lmap.gz")
+    choices = [plain.with_name(plain.stem + ending) for ending in endings]
+    for choice in choices:
+        if choice.is_file():
+            return choice
+    raise FileNotFoundError(f"{file} needs its map of literals beside it, and there is no {choices[0]}")
+
+
+def _read_literals(file: Path, graph: Graph) -> tuple[dict[int, Node], dict[str, int]]:
+    """The node of each literal in an .lmap, and each variable's name and size, in the order of the columns."""
+    text = read_text(file)
+    check_size(text.count("cc$"), text.count("$"))
+    lines = [(n, line.strip().split("$")[1:]) for n, line in enumerate(text.split("\n"), 1) if "cc$" in line]
+    if "cc$" in text.rpartition("\n")[2]:
+        raise ValueError(f"line {lines[-1][0]}: {_NO_LINE_END}")
+    is_older = not any(fields[0] == "K" for _, fields in lines)
     variables: dict[str, tuple[int, int]] = {}  # each one's column and size
     literals: dict[int, Node] = {}
-    weight_of = real
-    with reading(file):
-        for number, (kind, *fields) in sorted(lines, key=lambda line: line[1][0] in ("I", "C")):  # the literals last
-            name = f"line {number} of {file.name}"
-            try:
-                if len(fields) < {"K": 1, "S": 1, "V": 2, "C": 2, "I": 5}.get(kind, 0):
-                    raise ValueError(f"it has too few fields for a line of the kind {kind}")
-                if kind == "K" and fields[0] != "ALWAYS_SUM":
-                    raise ValueError(f"the circuit was compiled for {fields[0]:.40}, and only ALWAYS_SUM has just sums")
-                if kind == "S":
-                    if fields[0] not in ("NORMAL", "LOG_E"):
-                        raise ValueError(f"the weights are in the space {fields[0]:.40}, and not in NORMAL or LOG_E")
-                    weight_of = real if fields[0] == "NORMAL" else _exp
-                if kind == "V":
-                    if fields[0] in variables:
-                        raise ValueError(f"an earlier line has the variable {fields[0]!r:.40} too")
-                    variables[fields[0]] = len(variables), whole(fields[1])
-                if kind in ("I", "C"):
-                    if whole(fields[0]) in literals:
-                        raise ValueError(f"an earlier line has the literal {fields[0]} too")
-                    weight = weight_of(fields[1])
-                    node = graph.constant(weight, name=name)
-                    if kind == "I":
-                        if fields[3] not in variables:
-                            raise ValueError(f"no line of the kind V has the variable {fields[3]!r:.40}")
-                        column, size = variables[fields[3]]
-                        indicator = graph.indicator(column, whole(fields[4]), categories=size, name=name)
-                        node = indicator if weight == 1 else graph.product([node, indicator], name=name)
-                    literals[whole(fields[0])] = node
-            except ValueError as error:
-                raise ValueError(f"line {number}: {str(error).removeprefix(f'{name}: ')}") from None
-    return literals, tuple(variables)
+    weight_of, literal_kinds = real, ("I", "C", "P", "A")  # an indicator, and three names for a constant
+    for number, (kind, *fields) in sorted(lines, key=lambda line: line[1][0] in literal_kinds):
+        with naming(f"line {number}"):
+            if len(fields) < {"K": 1, "S": 1, "V": 2, "C": 2, "P": 2, "A": 2, "I": 5}.get(kind, 0):
+                raise ValueError(f"it has too few fields for a line of the kind {kind}")
+            if kind == "K" and fields[0] != "ALWAYS_SUM":
+                raise ValueError(f"the circuit was compiled for {fields[0]:.40}, and only ALWAYS_SUM has just sums")
+            if kind == "S":
+                if fields[0] not in ("NORMAL", "LOG_E"):
+                    raise ValueError(f"the weights are in the space {fields[0]:.40}, and not in NORMAL or LOG_E")
+                weight_of = real if fields[0] == "NORMAL" else _exp
+            if kind == "V":
+                if fields[0] in variables:
+                    raise ValueError(f"an earlier line has the variable {fields[0]!r:.40} too")
+                size = whole_number("the number of states", whole(fields[1]), most=MAX_CATEGORIES)
+                variables[fields[0]] = len(variables), size
+            if kind not in literal_kinds:
+                continue
+            if whole(fields[0]) in literals:
+                raise ValueError(f"an earlier line has the literal {fields[0]} too")
+            weight, label = weight_of(fields[1]), f"line {number} of {file.name}"
+            node = graph.constant(weight, name=label)
+            if kind == "I":
+                # The older ACE writes the variable and its state's name, and the newer an operation and the variable.
+                variable = fields[2] if is_older and fields[2] in variables else fields[3]
+                if variable not in variables:
+                    raise ValueError(f"no line of the kind V has the variable {variable!r:.40}")
+                column, size = variables[variable]
+                indicator = graph.indicator(column, whole(fields[4]), categories=size, name=label)
+                node = indicator if weight == 1 else graph.product([node, indicator], name=label)
+            literals[whole(fields[0])] = node
+    return literals, {variable: size for variable, (_, size) in variables.items()}

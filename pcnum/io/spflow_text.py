@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.graph import Graph
-from pcnum.circuit.limits import MAX_NODES
 from pcnum.circuit.nodes import Node
-from pcnum.io.node_lists import read_text, reading, real, whole
+from pcnum.io.circuit_text import check_size, naming, read_text, real, whole
 from pcnum.io.tables.columns import Columns
 
 _NODE = re.compile(r"(\w+)[ \t]+(\w+)\(([^()]*)\)")
 _BETWEEN = re.compile(r"[\s{}]*")
 _INNER = ("SumNode", "ProductNode")
 _LEAVES = ("Histogram", "Gaussian", "Bernoulli", "Categorical")
+_OTHERS = "Other programs' formats end in .spn too, and pcnum reads only the text of SPFlow's spn_to_str_ref_graph"
 
 
 class _Definition(NamedTuple):
@@ -34,46 +34,41 @@ class _Definition(NamedTuple):
 
 
 def read_spflow(file: Path) -> Circuit:
-    text = read_text(file)
-    with reading(file):
-        definitions, names = _definitions(text)
-        graph, columns = Graph(), {name: column for column, name in enumerate(names)}
-        root = next(iter(definitions))
-        nodes: dict[str, Node] = {}
-        stack, opened = [root], set()
-        while stack:
-            name = stack[-1]
-            definition, place = definitions[name], f"line {definitions[name].line}"
-            waiting = [child for child in definition.children if child not in nodes]
-            try:
-                for child in waiting:
-                    if child not in definitions:
-                        raise ValueError(f"its child {child!r:.40} is on no line; is the file cut short?")
-                    if child in opened:
-                        raise ValueError(f"its child {child} is also above it, which makes a cycle")
-                if not waiting and name not in nodes:
-                    nodes[name] = _node(graph, definition, nodes, columns, place)
-            except ValueError as error:
-                raise ValueError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
-            if waiting:
-                opened.add(name)
-                stack += waiting
-            else:
-                stack.pop()
-        for name, definition in definitions.items():
-            if name not in nodes:
-                raise ValueError(f"line {definition.line}: {name} is not under the root, which is the first node")
-        circuit = graph.circuit(nodes[root])
-        if circuit.variables < len(names):
-            raise ValueError(f"no leaf holds the column {names[circuit.variables]!r}, which the last line names")
+    definitions, names = _definitions(read_text(file))
+    graph, columns = Graph(), {name: column for column, name in enumerate(names)}
+    root = next(iter(definitions))
+    nodes: dict[str, Node] = {}
+    stack, opened = [root], set()
+    while stack:
+        name = stack[-1]
+        definition, place = definitions[name], f"line {definitions[name].line}"
+        waiting = [child for child in definition.children if child not in nodes]
+        with naming(place):
+            for child in waiting:
+                if child not in definitions:
+                    raise ValueError(f"its child {child!r:.40} is on no line; is the file cut short?")
+                if child in opened:
+                    raise ValueError(f"its child {child} is also above it, which makes a cycle")
+            if not waiting and name not in nodes:
+                nodes[name] = _node(graph, definition, nodes, columns, place)
+        if waiting:
+            opened.add(name)
+            stack += waiting
+        else:
+            stack.pop()
+    for name, definition in definitions.items():
+        if name not in nodes:
+            raise ValueError(f"line {definition.line}: {name} is not under the root, which is the first node")
+    circuit = graph.circuit(nodes[root])
+    if circuit.variables < len(names):
+        raise ValueError(f"no leaf holds the column {names[circuit.variables]!r}, which the last line names")
     circuit.columns = Columns(names) if names else None
     return circuit
 
 
 def _definitions(text: str) -> tuple[dict[str, _Definition], tuple[str, ...]]:
     """Each node by its name, and the columns' names. SPFlow prints a shared node once for each parent."""
-    if text.count("(") > MAX_NODES:
-        raise ValueError(f"it has {text.count('('):,} nodes, and the limit is {MAX_NODES:,}")
+    check_size(text.count("("), text.count(","))
     definitions: dict[str, _Definition] = {}
     line, counted, place = 1, 0, 0
     while True:
@@ -91,7 +86,7 @@ def _definitions(text: str) -> tuple[dict[str, _Definition], tuple[str, ...]]:
         place = found.end()
     rest = text[place:].strip()
     if not definitions or (rest and (rest[0] != "#" or "\n" in rest)):
-        others = "" if definitions else ". Other programs' formats end in .spn too, and pcnum reads only SPFlow's"
+        others = "; is the file cut short?" if definitions else f". {_OTHERS}"
         raise ValueError(
             f"line {line}: expected a named node, as in 'SumNode_0 SumNode(0.5*A, 0.5*B){{', or a last line of "
             f"columns after #, and found {rest[:40]!r}{others}"

@@ -1,20 +1,24 @@
 """Other programs' files: small ones with closed forms, damaged ones, and the published ones if they are at hand."""
 
+import gzip
 import math
 import pickle
 import random
 import re
-import warnings
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from graphs import published, states
+from scipy import stats
 from typer.testing import CliRunner
 
 import pcnum
 from pcnum.cli import app
+from pcnum.io import circuit_text
 
 LOG = {p: repr(math.log(p)) for p in (0.1, 0.2, 0.25, 0.75, 0.8, 0.9)}
 JOINT = [0.75 * 0.9, 0.75 * 0.1, 0.25 * 0.2, 0.25 * 0.8]  # of 00, 01, 10 and 11, in each of the files
@@ -85,6 +89,15 @@ cc$I$1$1.0$+$rain$1
 # rain;cold
 """,
 }
+JUICE_LEAVES = f"""jpc 7
+I 0 0 1 1
+C 1 0 1 {LOG[0.1]} {LOG[0.8]} {LOG[0.1]}
+S 2 0 2 1 {LOG[0.25]} 0 {LOG[0.75]}
+B 3 0 2 4 {LOG[0.2]}
+G 4 0 3 -1.0 2.0
+I 5 0 4 3
+P 6 0 4 2 3 4 5
+"""
 FORMATS = ("psdd", "jpc", "ac", "spn")
 
 
@@ -124,14 +137,14 @@ def test_spflows_gaussians_shared_nodes_and_numbered_columns(tmp_path):
         ("psdd", LOG[0.8], "0.8", "line 5: a log-probability is above 0"),
         ("psdd", LOG[0.25], "-800", "line 7: the log-weight -800"),
         ("psdd", LOG[0.25], "nan", "line 7: 'nan' is not a number"),
-        ("psdd", "psdd 99", "psdd 99999999999", "line 2: the header counts"),
-        ("psdd", "psdd 99", "vtree 3", "line 2: expected L"),
+        ("psdd", "D 0", "D 1", "its header counts 99 nodes, but it has 5"),
+        ("psdd", "psdd 99", "tree 3", "line 2: expected L"),
         ("jpc", "L 0 0 1", "L 0 0 99999999", "line 2: the variable must"),
         ("ac", "l 8", "l 9", "line 11: c.lmap has no literal 9"),
         ("lmap", "$0.75$", "$-0.75$", "c.lmap: line 10: -0.75 is negative"),
         ("lmap", "$0.75$", "$1e-400$", "c.lmap: line 10: 1e-400 is too near to 0"),
         ("lmap", "ALWAYS_SUM", "ALWAYS_MAX", "line 2: .* ALWAYS_MAX"),
-        ("lmap", "cc$V$cold$2", "cc$V$cold$2\ncc$V$wind$3", "no indicator for its variable 'wind'"),
+        ("lmap", "cc$V$cold$2", "cc$V$cold$2\ncc$V$wind$99999999999", "c.lmap: line 6: the number of states must"),
         ("spn", "0.75*", "-0.75*", "line 1: -0.75 is negative.*squared circuits"),
         ("spn", "(C, D)", "(C, Root)", "line 7: .* cycle"),
         ("spn", "(C, D)", "(C, E)", "line 7: its child 'E' is on no line"),
@@ -150,14 +163,167 @@ def test_an_error_names_the_line(suffix, old, new, message, tmp_path):
         pcnum.read_circuit(tmp_path / f"c.{suffix.replace('lmap', 'ac')}")
 
 
-def test_a_file_that_is_cut_short_is_noticed(tmp_path):
-    lines = FILES["jpc"].splitlines(keepends=True)
-    write(tmp_path, jpc="".join(lines[:-1]))
-    with pytest.warns(UserWarning, match="no node uses, first on line 8.*cut short"):
-        pcnum.read_circuit(tmp_path / "c.jpc")
-    write(tmp_path, jpc="".join(lines[:-3]))
-    with pytest.raises(ValueError, match="holds variable 0.*cut short"):
-        pcnum.read_circuit(tmp_path / "c.jpc")
+def assert_no_cut_is_another_circuit(file, places=None, opened=None):
+    """Each cut is refused, or has lost nothing that counts."""
+    whole, opened = file.read_bytes(), opened or file
+    expected = None if places else pcnum.read_circuit(opened).to_arrays()  # a large file is read only if it must be
+    for place in range(len(whole)) if places is None else places:
+        file.write_bytes(whole[:place])
+        try:
+            circuit = pcnum.read_circuit(opened)
+        except ValueError:
+            continue
+        if expected is None:
+            file.write_bytes(whole)
+            expected = pcnum.read_circuit(opened).to_arrays()
+        np.testing.assert_equal(circuit.to_arrays(), expected, err_msg=str(whole[:place][-60:]))
+
+
+# As Juice orders a chain's nodes, its first 1, 3 and 5 are PSDDs too.
+CHAIN = f"psdd 7\nT 0 0 1 {LOG[0.2]}\n" + "".join(
+    f"T {n} 0 {n // 2 + 2} {LOG[0.9]}\nD {n + 1} 0 1 {n - 1} {n} 0.0\n" for n in (1, 3, 5)
+)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        *FILES.items(),
+        ("psdd", CHAIN),
+        ("psdd", FILES["psdd"].replace("psdd 99", "").replace("D 0", "D 20")),
+        ("jpc", JUICE_LEAVES),
+    ],
+    ids=[*FILES, "chain", "no header", "leaves"],
+)
+def test_no_cut_of_a_small_file_is_another_circuit(suffix, text, tmp_path):
+    write(tmp_path, **{suffix: text})
+    assert_no_cut_is_another_circuit(tmp_path / f"c.{suffix}", opened=tmp_path / f"c.{suffix.replace('lmap', 'ac')}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["psdd/little_4var.psdd", "psdd/nltcs.psdd", "juice/mnist_cats8_181.jpc", "spflow/NIPS5.spn"],
+)
+def test_no_cut_of_a_published_file_is_another_circuit(name, tmp_path):
+    file = Path(shutil.copyfile(published(f"circuits/{name}"), tmp_path / Path(name).name))
+    ends = [found.end() for found in re.finditer(b"\n", file.read_bytes())]
+    assert_no_cut_is_another_circuit(file, [*ends[:: len(ends) // 4], *ends[-282:][:1], ends[-2], -1, -2, -9])
+
+
+def test_a_cut_says_what_showed_it(tmp_path):
+    for suffix, text, message in [
+        ("jpc", FILES["jpc"].partition("S 8")[0], "header counts 9 nodes, but it has 8"),
+        ("jpc", FILES["jpc"][:-3], "line 10: it has no line end"),
+        ("jpc", FILES["jpc"].partition("\n")[2], "no header, such as 'jpc 9'"),
+        ("psdd", FILES["psdd"][:-15], "line 7: a PSDD's weights add up to 1, and these add up to 1.00578"),
+        ("psdd", CHAIN.partition("\n")[2].partition("D 6")[0], "line 6: .* it is a leaf.*'psdd 6'"),
+    ]:
+        write(tmp_path, **{suffix: text})
+        with pytest.raises(ValueError, match=message):
+            pcnum.read_circuit(tmp_path / f"c.{suffix}")
+
+
+def test_a_psdd_needs_no_last_line_end_after_a_number_with_all_its_digits(tmp_path):
+    write(tmp_path, str.rstrip)
+    np.testing.assert_allclose(pcnum.read_circuit(tmp_path / "c.psdd")(states((2, 2))).exp().detach(), JOINT)
+
+
+@pytest.mark.parametrize("suffix", [*FORMATS, "safetensors"])
+def test_gzip(suffix, tmp_path):
+    write(tmp_path)
+    pcnum.read_circuit(tmp_path / "c.jpc").save(tmp_path / "c.safetensors")
+    for file in list(tmp_path.iterdir()):
+        file.with_name(file.name + ".gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    packed = tmp_path / f"c.{suffix}.gz"
+    np.testing.assert_allclose(pcnum.read_circuit(packed)(states((2, 2))).exp().detach(), JOINT, rtol=1e-14)
+    for cut in [packed.read_bytes()[:place] for place in range(0, packed.stat().st_size, 3)]:
+        packed.write_bytes(cut)
+        with pytest.raises(ValueError, match="cannot read"):
+            pcnum.read_circuit(packed)
+
+
+def test_the_limit_of_size_holds_for_what_gzip_unpacks(tmp_path):
+    (tmp_path / "c.jpc.gz").write_bytes(gzip.compress(b"c" * 2**20) * 129)
+    with pytest.raises(ValueError, match="the limit of 128 MiB"):
+        pcnum.read_circuit(tmp_path / "c.jpc.gz")
+
+
+@pytest.mark.parametrize("suffix", [*FORMATS, "lmap"])
+@pytest.mark.parametrize("limit", ["MAX_NODES", "MAX_EDGES"])
+def test_the_limits_are_refused_before_any_node_is_made(suffix, limit, tmp_path, monkeypatch):
+    write(tmp_path, ac="nnf 1 0 0\nl 1\n" if suffix == "lmap" else FILES["ac"])
+    monkeypatch.setattr(circuit_text, limit, 1)
+    monkeypatch.setattr(pcnum.Graph, "_add", None)
+    with pytest.raises(ValueError, match="the file passes the limit"):
+        pcnum.read_circuit(tmp_path / f"c.{suffix.replace('lmap', 'ac')}")
+
+
+def test_juices_leaves(tmp_path):
+    write(tmp_path, jpc=JUICE_LEAVES)
+    circuit = pcnum.read_circuit(tmp_path / "c.jpc")
+    assert circuit.leaves.sizes.tolist() == [3, 5, 0, 4]
+    x = np.array([[first, count, 0.5, 3] for first in range(3) for count in range(5)])
+    firsts = 0.25 * np.array([0.1, 0.8, 0.1]) + 0.75 * np.array([0, 1, 0])
+    truth = np.outer(firsts, stats.binom.pmf(range(5), 4, 0.2)).ravel() * stats.norm.pdf(0.5, -1, 2)
+    np.testing.assert_allclose(circuit(x).exp().detach(), truth, rtol=1e-13)
+
+
+def test_a_chance_near_1_keeps_its_complement(tmp_path):
+    write(tmp_path, jpc="jpc 1\nB 0 0 1 3 -1.0e-30\n")
+    assert pcnum.read_circuit(tmp_path / "c.jpc")([[0]]).item() == pytest.approx(3 * math.log(1e-30))
+
+
+def test_the_older_ace_and_variables_that_the_circuit_never_mentions(tmp_path):
+    lmap = """cc$N$4
+cc$V$wind$3$calm$breeze$gale
+cc$V$rain$2$wind$wet
+cc$V$cold$2$no$yes
+cc$T$rain$2
+cc$I$-1$1.0$rain$wind$0
+cc$I$1$1.0$rain$wet$1
+cc$P$2$0.75$rain$0
+cc$A$3$0.25
+"""
+    write(tmp_path, ac="nnf 7 6 4\nL -1\nL 1\nL 2\nL 3\nA 2 0 2\nA 2 1 3\nO 1 2 4 5\n", lmap=lmap)
+    circuit, x = pcnum.read_circuit(tmp_path / "c.ac"), states((3, 2, 2))
+    assert circuit.columns.names == ("wind", "rain", "cold")
+    np.testing.assert_allclose(circuit(x).exp().detach(), np.where(x[:, 1], 0.25, 0.75))
+    assert circuit(x[:1], observed=[False, True, False]).exp().item() == pytest.approx(3 * 0.75 * 2)
+
+
+@pytest.mark.parametrize(("name", "zeros"), [("book", -3.21887582), ("knapsack", -5.30450934)])
+def test_the_older_aces_own_files(name, zeros):
+    circuit = pcnum.read_circuit(published(f"circuits/ace-older/{name}.net.ac"))
+    log_p = circuit(states(tuple(circuit.leaves.sizes.tolist())))
+    assert (log_p[0].item(), log_p.logsumexp(0).item()) == pytest.approx((zeros, 0), abs=1e-8)
+
+
+@pytest.mark.parametrize("name", ["c.txt", "c.spn"])
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"% a comment\nnet \r\n{ \n}\nnode A", "Hugin's format"),
+        (b"network unknown {\n}\nvariable A {", "format BIF"),
+        (b'<?xml version="1.0"?>\n<BIF VERSION="0.3">', "XMLBIF"),
+        (b"BAYES\n3\n", "UAI"),
+        (b"c ids start at 0\nc\nvtree 3\nL 0 1", "a vtree"),
+        (b"sdd 1\nT 0\n", "an SDD"),
+        (FILES["lmap"].encode(), "ACE's map"),
+        (FILES["jpc"].encode(), "must end in .jpc"),
+        (b"(0.4*((Categorical(V0|p=[0.2, 0.8]) * Gaussian(V1|mean=0.0;stdev=1.0))) + ", "text of spn_to_str_ref_graph"),
+        (b"(0.4*((0.5*(Bernoulli(a|p=0.5)) + ", "spn_to_str_equation"),
+        (b"Histogram(V0|[0.,1.];[1.])", "spn_to_str_equation"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"\n<!DOCTYPE html>", "a web page"),
+        (gzip.compress(pickle.dumps({})), "a pickle"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_kind_is_called_that(name, content, kind, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=kind):
+        pcnum.read_circuit(tmp_path / name)
 
 
 def test_what_is_no_circuit_is_refused_by_name(tmp_path):
@@ -180,7 +346,7 @@ def test_what_is_no_circuit_is_refused_by_name(tmp_path):
 
 def test_depth_needs_no_recursion_and_has_a_limit(tmp_path):
     def chains(depth):
-        jpc = "L 0 0 1\n" + "".join(f"S {n + 1} 0 1 {n} -1\n" for n in range(depth))
+        jpc = f"jpc {depth + 1}\nL 0 0 1\n" + "".join(f"S {n + 1} 0 1 {n} -1\n" for n in range(depth))
         spn = (
             "".join(f"N{n} SumNode({math.exp(-1)}*N{n + 1}){{\n" for n in range(depth)) + f"N{depth} Bernoulli(V0|p=1)"
         )
@@ -189,7 +355,7 @@ def test_depth_needs_no_recursion_and_has_a_limit(tmp_path):
 
     for file in chains(1500):
         assert pcnum.read_circuit(file)([[1]]).item() == pytest.approx(-1500, rel=1e-12)
-    with pytest.raises(ValueError, match="line 50002: .*the depth 50,000"):
+    with pytest.raises(ValueError, match="line 50003: .*the depth 50,000"):
         pcnum.read_circuit(chains(50_001)[0])
 
 
@@ -204,11 +370,11 @@ def test_a_damaged_file_gives_a_circuit_or_a_clear_error(suffix, tmp_path):
             changed[rng.randrange(len(changed))] = rng.choice(odd)
         write(tmp_path, **{suffix: "".join(changed[: rng.choice([None, None, rng.randrange(len(changed))])])})
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)
-                circuit = pcnum.read_circuit(tmp_path / f"c.{suffix.replace('lmap', 'ac')}")
+            circuit = pcnum.read_circuit(tmp_path / f"c.{suffix.replace('lmap', 'ac')}")
         except ValueError as error:
-            assert re.search(r"cannot read .*(line \d+|no nodes|no leaf|no indicator)", str(error)), "".join(changed)
+            assert re.search(r"cannot read .*(line \d+|no nodes|no leaf|no header|it is |must end)", str(error)), (
+                "".join(changed)
+            )
             outcomes.add("error")
         else:
             assert circuit(np.zeros((1, circuit.variables))).item() < math.inf
