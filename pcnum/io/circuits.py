@@ -9,11 +9,12 @@ from torch import Tensor
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import LAYERS
 from pcnum.circuit.leaves import restore_leaves
+from pcnum.circuit.limits import NotEnoughMemory
 from pcnum.circuit.structures import Tree
 from pcnum.io.files import StrPath, read_tensors, write_tensors
 from pcnum.io.tables.columns import Columns
 
-FORMAT, VERSION = "pcnum circuit", 2
+FORMAT, VERSION = "pcnum circuit", 3
 AnyCircuit = TypeVar("AnyCircuit", bound=Circuit)
 
 
@@ -36,7 +37,10 @@ def save_circuit(circuit: Circuit, path: StrPath) -> None:
         header["columns"] = asdict(circuit.columns.fitting(circuit.variables, circuit.leaves.sizes))
     if not circuit.normalised:
         header["normalised"] = [layer.normalised for layer in circuit.layers]
-    write_tensors(path, FORMAT, 1 if circuit.normalised else VERSION, tensors, header)  # the oldest that holds it
+    version = 1 if circuit.normalised else 2  # the oldest that holds the circuit
+    if list(circuit.leaves.logits.shape) != circuit.leaves.padded_shape:
+        version = 3
+    write_tensors(path, FORMAT, version, tensors, header)
 
 
 def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
@@ -57,5 +61,7 @@ def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
             circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.leaves.sizes)
         circuit.check_parameters()
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, NotEnoughMemory) or "allocate memory" in str(error):  # torch's has no class of its own
+            raise
         raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
     return circuit

@@ -131,8 +131,8 @@ def test_foreign_files_are_refused(saved):
 
 def test_a_newer_file_is_refused(saved):
     tensors, header = read_tensors(saved, "pcnum circuit", 1)
-    write_tensors(saved, "pcnum circuit", 3, tensors, header)
-    refused(saved, "format version 3")
+    write_tensors(saved, "pcnum circuit", 4, tensors, header)
+    refused(saved, "format version 4")
     write_tensors(saved, "pcnum circuit", 1, tensors, header | {"kinds": ["poisson", "elementwise"]})
     refused(saved, "poisson")
 

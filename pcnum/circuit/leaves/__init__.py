@@ -10,7 +10,7 @@ from pcnum.circuit.leaves.binomial import BinomialLeaves, Binomials
 from pcnum.circuit.leaves.categorical import CategoricalLeaves, CategoricalRegions, Categoricals
 from pcnum.circuit.leaves.gaussian import GaussianLeaves, Gaussians, StandardisedLeaves
 from pcnum.circuit.leaves.histogram import HistogramLeaves, Histograms
-from pcnum.circuit.leaves.mixed import MixedLeaves
+from pcnum.circuit.leaves.mixed import MixedLeaves, shares
 
 __all__ = [
     "CategoricalRegions",
@@ -51,9 +51,6 @@ def restore_leaves(kind: str, logits: Tensor, correction: Tensor | None, setting
         return classes[kind](logits, correction, **settings)
     if kind != MixedLeaves.kind:
         raise ValueError(f"this release does not know leaves of the kind {kind!r}")
-    parts, start = [], 0
-    for name, (regions, parameters), own in settings["parts"]:
-        share = slice(start, start + regions), slice(parameters)
-        parts.append(restore_leaves(name, logits[share], None if correction is None else correction[share], own))
-        start += regions
-    return MixedLeaves(parts)
+    names, shapes, owns = zip(*settings["parts"], strict=True)
+    corrections = [None] * len(names) if correction is None else shares(correction, shapes)
+    return MixedLeaves(list(map(restore_leaves, names, shares(logits, shapes), corrections, owns)))

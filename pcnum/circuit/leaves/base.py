@@ -30,7 +30,8 @@ class Leaves(WeightTable):
     `logits` is [regions, parameters, components], and `scopes` is [regions, width], padded with -1. A subclass
     defines `weights()`, or inherits them from `SoftmaxTable`. The other methods take those weights as an argument, so
     that the caller decides whether autograd follows them. Their `codes` are inputs [batch, variables], in which
-    `missing` stands for a marginalised variable.
+    `missing` stands for a marginalised variable. A region's parameters need not lie in its own row of the logits, so
+    other code finds them with `rows`.
     """
 
     arrays_type: ClassVar[type]
@@ -82,6 +83,23 @@ class Leaves(WeightTable):
     @abstractmethod
     def draw(self, chosen: Tensor, rng: torch.Generator) -> Tensor:
         """Float64 draws [regions, count, width], from the chosen components' weights [regions, count, parameters]."""
+
+    def draw_components(self, weights: Tensor, chosen: Tensor, rng: torch.Generator) -> Tensor:
+        """The same, from the `chosen` component [regions, count] of each region."""
+        return self.draw(weights[torch.arange(len(chosen), device=chosen.device)[:, None], :, chosen], rng)
+
+    def rows(self, table: Tensor) -> list[Tensor]:
+        """Each region's view [parameters, components] of a table that is shaped like the logits."""
+        return list(table)
+
+    @property
+    def padded_shape(self) -> list[int]:
+        """The shape of the logits, if every region had its own row."""
+        return list(self.logits.shape)
+
+    def repacked(self, table: Tensor, padding: int = 0) -> Tensor:
+        """A stored table of the `padded_shape`, in the shape of the logits. Any other stays as it is."""
+        return table
 
     @abstractmethod
     def modes(self, weights: Tensor) -> Modes: ...
