@@ -91,6 +91,8 @@ def _definitions(text: str) -> tuple[dict[str, _Definition], tuple[str, ...]]:
             f"line {line}: expected a named node, as in 'SumNode_0 SumNode(0.5*A, 0.5*B){{', or a last line of "
             f"columns after #, and found {rest[:40]!r}{others}"
         )
+    if text.count("{", 0, place) > text.count("}", 0, place):  # a line of names may have followed
+        raise ValueError(f"line {line}: a brace is never closed; is the file cut short?")
     names = tuple(name.strip() for name in rest[1:].split(";")) if rest else ()
     if len(set(names)) < len(names):
         raise ValueError(f"line {line}: two columns have the same name")

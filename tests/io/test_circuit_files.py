@@ -150,6 +150,7 @@ def test_spflows_gaussians_shared_nodes_and_numbered_columns(tmp_path):
         ("spn", "(C, D)", "(C, E)", "line 7: its child 'E' is on no line"),
         ("spn", "(C, D)", "(C)", "line 1: it is not smooth.* line 7 lacks variable 1"),
         ("spn", "Bernoulli", "Poisson", "line 8: pcnum has no Poisson"),
+        ("spn", "    }\n\n# rain;cold", "", "a brace is never closed"),
         ("spn", "# rain;cold", "", "no last line"),
         ("spn", "# rain;cold", "# rain;cold;wind", "no leaf holds the column 'wind'"),
         ("spn", FILES["spn"], "##NODES##\n0,SUM\n", "line 1: .*Other programs' formats end in .spn too"),
@@ -350,7 +351,7 @@ def test_depth_needs_no_recursion_and_has_a_limit(tmp_path):
         spn = (
             "".join(f"N{n} SumNode({math.exp(-1)}*N{n + 1}){{\n" for n in range(depth)) + f"N{depth} Bernoulli(V0|p=1)"
         )
-        write(tmp_path, jpc=jpc, spn=spn)
+        write(tmp_path, jpc=jpc, spn=spn + "}" * depth)
         return tmp_path / "c.jpc", tmp_path / "c.spn"
 
     for file in chains(1500):
