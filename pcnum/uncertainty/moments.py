@@ -17,10 +17,9 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows, one_of, require_memory
 from pcnum.uncertainty import taylor
 from pcnum.uncertainty.error_estimate import ErrorEstimate
-from pcnum.uncertainty.extended_moments import ExtendedTreatment
 from pcnum.uncertainty.fast_paths import choose_moments
 from pcnum.uncertainty.masks import Dropout, working_dtype
-from pcnum.uncertainty.treatments import TREATMENTS, Exact, LeafPrior, Moments, Treatment
+from pcnum.uncertainty.treatments import TREATMENTS, Exact, ExtendedTreatment, LeafPrior, Moments, Treatment
 
 _BLOCKS_PER_GROUP = 16  # the leaves and the error estimate of so many blocks are computed together
 _EXTENDED_WORDS = 8  # a mantissa, and the digits of its exponent at an input of 1e30

@@ -19,15 +19,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pcnum.arithmetic.extended import Extended, ExtendedRange, normalised, relative_logs
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
-from pcnum.arithmetic.trusted import Tolerance
+from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance
+from pcnum.arithmetic.values import map_parts
 from pcnum.arithmetic.walk import walk
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
 from pcnum.uncertainty.masks import Dropout, FactoredProducts
 
+_EXTENDED = ExtendedRange()
 _CANCELLED = 2.0**-40  # the share of a variance that rounding can leave when another is subtracted from it
 
 
@@ -120,7 +123,7 @@ class Treatment(FactoredProducts, ABC):
         terms = stored.weights[:, None] + (nodes.log_mean - shift).to(stored.weights.dtype)[:, :, None]
         total = terms.logsumexp(3)
         shares = terms.sub_(total.masked_fill(total == -math.inf, 0)[..., None])  # a sum of 0 has shares of 0
-        spread = self.spread(shares, nodes.spread, log_odds_of(stored.p), partitions)
+        spread = self.spread(shares, nodes.spread, _log_odds(stored.p), partitions)
         return Moments(total + shift + math.log1p(-stored.p), spread)
 
     @abstractmethod
@@ -132,7 +135,7 @@ class Treatment(FactoredProducts, ABC):
         """The spread of every pair of components."""
 
 
-def log_odds_of(p: float) -> float:
+def _log_odds(p: float) -> float:
     return math.log(p) - math.log1p(-p) if p else -math.inf
 
 
@@ -300,3 +303,61 @@ def _inherited(terms: Tensor, factors: Sequence[Moments]) -> Tensor:
 
 
 TREATMENTS: dict[str, type[Treatment]] = {"exact": Exact, "upper": Upper, "lower": Lower, "ignored": Ignored}
+
+
+class ExtendedMoments(NamedTuple):
+    """`Moments` whose mean is an `Extended` value."""
+
+    mantissa: Tensor
+    exponent: Tensor
+    spread: Tensor
+
+    @property
+    def mean(self) -> Extended:
+        """The mantissa and the exponent together."""
+        return Extended(self.mantissa, self.exponent)
+
+
+class ExtendedTreatment(FactoredProducts):
+    """What `treatment` defines, with an exponent for each mean: the slowest way, which no far input can spoil.
+
+    The means' ratios are then exact. The shares and spreads are the treatment's own, in float64.
+    """
+
+    def __init__(self, circuit: Circuit, treatment: Treatment) -> None:
+        self.circuit, self.treatment, self.evaluator = circuit, treatment, ExtendedEvaluator(circuit)
+
+    def root(self, codes: Tensor, spread: Tensor | None) -> ExtendedMoments:
+        """The heads' moments, from the inputs and the leaves' log(1 + R)."""
+        mantissa, exponent = self.evaluator.leaves(self.evaluator.stored[0], codes)
+        spread = self.treatment.independent(torch.zeros_like(mantissa) if spread is None else spread)
+        leaves = ExtendedMoments(mantissa, exponent, spread)
+        layers = zip(self.evaluator.stored[1:], self.treatment.dropout.rates(self.circuit), strict=True)
+        *_, root = walk(self.circuit, self, leaves, layers)
+        return ExtendedMoments(*(part[0] for part in root))
+
+    def product(self, children: Sequence[ExtendedMoments]) -> ExtendedMoments:
+        spread = torch.stack([child.spread for child in children]).sum(0)
+        return ExtendedMoments(*_EXTENDED.product([child.mean for child in children]), spread)
+
+    def layer_sums(self, stored: tuple[Extended, float], products: Any) -> ExtendedMoments:
+        (weights, p), partitions = stored, self.partitions(products)
+        nodes = _EXTENDED.concatenate([_EXTENDED.outer([factor.mean for factor in factors]) for factors in partitions])
+        weights = map_parts(lambda part: part.transpose(1, 2)[:, None], weights)
+        terms = _EXTENDED.product([weights, map_parts(lambda part: part[:, :, None], nodes)])
+        rounded = [
+            [Moments(_EXTENDED.read(factor.mean), factor.spread) for factor in factors] for factors in partitions
+        ]
+        total, log_shares = _total(terms)
+        spread = self.treatment.spread(log_shares, self.treatment.nodes(rounded).spread, _log_odds(p), rounded)
+        return ExtendedMoments(*normalised(total.mantissa * (1 - p), total.exponent), spread)
+
+
+def _total(terms: Extended) -> tuple[Extended, Tensor]:
+    """The sums along the last axis, and the logarithms of the terms' shares. A sum of 0 has shares of 0."""
+    logs = relative_logs(terms)
+    first, place = logs.max(3, keepdim=True)
+    logs -= first.masked_fill(first == -math.inf, 0)
+    times = logs.exp().sum(3, keepdim=True).clamp_min(1)  # the largest term, unless all are 0
+    exponent = terms.exponent.take_along_dim(place[..., None], 3)
+    return normalised((terms.mantissa.gather(3, place) * times)[..., 0], exponent[:, :, :, 0]), logs - times.log()

@@ -141,7 +141,7 @@ class Passes(Pair):
                 )
             origin = {"source": sets.source, "hardware": pcnum.describe(device)}
         draws = pd.DataFrame(rows).groupby(["method", "passes"], sort=False)
-        errors = draws[["distance_in", "distance_out"]].sem().fillna(0).add_suffix("_error")
+        errors = draws[["distance_in", "distance_out"]].sem().add_suffix("_error")
         return {self.table: draws.mean().join(errors).reset_index().assign(**origin)}
 
 
