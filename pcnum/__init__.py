@@ -46,8 +46,7 @@ from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.spflow import from_spflow
 from pcnum.io.tables import Data, circuit_for, read_data
-from pcnum.io.tables.changes import DataWarning
-from pcnum.io.tables.columns import Columns
+from pcnum.io.tables.columns import Columns, DataWarning
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.narrowest import Narrowest

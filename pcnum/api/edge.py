@@ -21,7 +21,7 @@ def taking_tables(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             given = signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
             raise TypeError(f"{function.__name__}() {error}") from None
-        if given["circuit"] is None and function.__name__ == "audit":  # which then has no columns to read a table by
+        if given["circuit"] is None:  # there are no columns to read a table by, and the function says what it needs
             return function(*arguments, **keywords)
         masks = {name: given[name] for name in ("observed", "given") if name in given}
         return function(**given | as_arrays(given["circuit"], given["x"], **masks))  # type: ignore[call-arg]

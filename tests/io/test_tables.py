@@ -220,10 +220,12 @@ def test_mixed_leaves_take_labels_for_some_columns(tmp_path, mixed):
     ("content", "names", "rows"),
     [
         (",a,b\n0,x,u\n1,y,v\n2,z,w\n", ("a", "b"), 3),
-        ("label,0,1,2\n" + "m,0,1,2\nf,1,2,0\n" * 15, ("label", "0", "1", "2"), 30),
+        ("pet,tame\n" + "dog,yes\ncat,no\n" * 5, ("pet", "tame"), 10),
+        ("dog,yes\ncat,no\ndog,no\ncat,yes\n", None, 4),
+        ("|1x3 Cross validator\n25, Private, 7\n38, Private, 9\n", None, 2),
         ("a,,1\n" * 10 + "b,first,7\n" + "a,c,0\nb,d,1\n" * 25, None, 61),
     ],
-    ids=["index", "numbered names", "gaps first"],
+    ids=["index", "words", "words without names", "title without names", "gaps first"],
 )
 def test_no_row_is_taken_for_another_kind(tmp_path, content, names, rows):
     data = pcnum.read_data(write(tmp_path, content))
@@ -251,31 +253,69 @@ def test_numbered_columns_go_by_their_numbers_and_bare_arrays_hold_no_labels():
         pcnum.circuit_for(2 * BITS - 1)
 
 
-def test_doubtful_labels_get_a_warning():
-    with pytest.warns(UserWarning, match="'aa' is read as 'Aa'"):
-        assert pcnum.read_data(genes := pd.DataFrame({"gene": ["Aa", "aa"]})).x.tolist() == [[0], [0]]
-    assert pcnum.read_data(genes, match_case=True).columns.labels == (("Aa", "aa"),)
-    with pytest.warns(UserWarning, match="row 1, column 'n': 'n.a.' stands among numbers"):
-        pcnum.read_data(pd.DataFrame({"n": [1, "n.a."]}))
+@pytest.mark.parametrize("separator", [";", "\t", "|", " "])
+@pytest.mark.parametrize("minus", ["-", "\u2212"])
+@pytest.mark.parametrize("header", ["", "a;b;c\n"])
+def test_decimal_commas_are_neither_separators_nor_a_header(tmp_path, separator, minus, header):
+    numbers = np.r_[[[0.12, -1.5, 2.25]], np.random.default_rng(0).normal(size=(49, 3)).round(2)]
+    text = header + pd.DataFrame(numbers).to_csv(index=False, header=False, sep=";", decimal=",")
+    data = pcnum.read_data(write(tmp_path, text.replace(";", separator).replace("-", minus)))
+    assert data.x.tolist() == numbers.tolist() and data.changes.empty
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "value", "rows"),
+    [
+        ("kg\n1,5\n2,25\n", "separator", ";", [[1.5], [2.25]]),
+        ("kg\n1,5\n2\n3\n4\n", "separator", ";", [[1.5], [2], [3], [4]]),
+        ("1,5\n2,25\n", "separator", ";", [[1.5], [2.25]]),
+        ("1,5\n2,25\n", "separator", ",", [[1, 5], [2, 25]]),
+        ("a,b;1\na,b;0\n", "separator", ";", [["a,b", "1"], ["a,b", "0"]]),
+        ("n kind\n1 x\n", "separator", " ", [["1", "x"]]),
+        ("n;x\n1;1.200\n0;2,5\n", "decimal", ",", [["1", 1200], ["0", 2.5]]),
+        ("n;x\n1;1.200\n0;900\n", "decimal", ".", [["1", 1.2], ["0", 900]]),
+        ("n;x\n1;1,200\n0;900\n", "decimal", ".", [["1", "1200"], ["0", "900"]]),
+        ("n;x\n1;1 200,5\n0;2 000\n", "decimal", ",", [["1", 1200.5], ["0", 2000]]),
+        ("pet,tame\ndog,yes\n", "header", 1, [["dog", "yes"]]),
+        ("dog,yes\ncat,no\n", "header", 0, [["dog", "yes"], ["cat", "no"]]),
+        ("0,1,2\n1,0,0\n", "header", 1, [[1, 0, 0]]),
+        ("0,1,2\n3,4,5\n", "header", 0, [[0, 1, 2], [3, 4, 5]]),
+        ("n.a.,4\n1.5,4\n", "header", 1, [[1.5, "4"]]),
+        ("a,n\nx,1\nx,0\ny,\n", "header", 1, [["x", "1"], ["x", "0"], ["y", None]]),
+        ('a,n\n"x,1\ny",0\n', "header", 1, [["x,1\ny", "0"]]),
+        ("n,m\n1,1\n-,0\n", "missing", "-", [["1", "1"], [None, "0"]]),
+        ("n,m\n1,1\n2+,0\n", "missing", "", [["1", "1"], ["2+", "0"]]),
+        ("land,n\nDE,1\nNA,0\n", "missing", "", [["DE", "1"], ["NA", "0"]]),
+        ("name,n\nSmith,1\nNull,0\n", "missing", "null", [["Smith", "1"], [None, "0"]]),
+        ("gene,n\nAa,1\naa,0\n", "match_case", True, [["Aa", "1"], ["aa", "0"]]),
+        ("ok,n\nY,1\ny,0\n", "match_case", False, [["Y", "1"], ["Y", "0"]]),
+    ],
+)
+def test_what_is_in_doubt_names_the_option_that_settles_it(tmp_path, content, option, value, rows):
+    file = write(tmp_path, content)
+    with pytest.raises(ValueError, match=f"{option}="):
+        pcnum.read_data(file)
+    frame = pcnum.read_data(file, **{option: value}).frame().astype(object)
+    assert frame.where(frame.notna(), None).to_numpy().tolist() == rows
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "empty"),
-        (HEADER, "no rows"),
+        (HEADER, "could be a header or data"),
         (CLEAN + "red,2\n", f"line {len(FRAME) + 2} has 2 cells, but the table has 4"),
         (CLEAN + "red,2,1999,no,1\n", "has 5 cells"),
         (CLEAN + '"red,2,1999,no\n', "stray quote"),
-        (CLEAN + 'red,2,"1,999",no\n', "column 'year': '1,999' is not a finite number"),
+        (CLEAN + 'red,2,"1,999",no\n', "column 'year': '1,999' has a mark that may be decimal"),
         (CLEAN + "Total,120,,\n", "row of totals"),
         (CLEAN.replace("legs", "YEAR"), "2 columns are named"),
         (CLEAN.replace("legs", ""), "column 1, counting from 0, has values but no name"),
-        ("a,b,c,d\n" + CLEAN, "lines 1 and 2 both look like a header"),
-        ("x,p\n" + "y,p\nz,q\n" * 9, "line 1 could be a header or data"),
-        ("0,1\n" + pd.DataFrame(BITS).to_csv(index=False, header=False), "line 1 has 2 cells"),
+        ("a,b,c,d\n" + CLEAN, "line 1 .* could be a header or data"),
+        ("x,p\n" + "y,p\nz,q\n" * 9, "line 1 .* could be a header or data"),
+        ("0,1\n" + pd.DataFrame(BITS).to_csv(index=False, header=False), "line 1 could be a title or data"),
         ("1,2,3,4,5\n" + pd.DataFrame(RNG.integers(1, 6, (99, 5))).to_csv(index=False, header=False), "could be a"),
-        ("2019,2020\n" + "0,1\n1,1\n" * 9, "could be a header"),
+        ("2019;2020\n" + "0;1\n1;1\n" * 9, "could be a header"),
         (CLEAN.encode("utf-16"), "UTF-8"),
         (CLEAN.replace("red", "röd").encode("cp1252"), "UTF-8"),
         (gzip.compress(CLEAN.encode())[:-9], "cut off"),
@@ -306,9 +346,7 @@ def test_a_second_file_that_does_not_fit_gets_its_cause(tmp_path, circuit, conte
         pcnum.log_likelihood(circuit, write(tmp_path, content))
 
 
-def test_options_settle_what_is_unclear(tmp_path):
-    file = write(tmp_path, "x,p\n" + "y,p\nz,q\n" * 9)
-    assert [len(pcnum.read_data(file, header=line)) for line in (0, 1)] == [19, 18]
+def test_options_choose_an_array_and_its_columns(tmp_path):
     file = write(tmp_path, saved(np.savez, train=BITS, test=BITS[:3]))
     data = pcnum.read_data(file, array="test", categories=7, drop=[0])
     assert data.x.tolist() == BITS[:3, 1:].tolist() and data.categories == 7
@@ -331,7 +369,7 @@ def zipped(content):
         lambda: gzip.compress(b"\n" * (limits.MAX_ROWS + 1)),
         lambda: "0," * limits.MAX_COLUMNS + "1",
         lambda: "a" * (limits.MAX_LINE + 1),
-        lambda: "n\n" + "\n".join(map("n{}".format, range(limits.MAX_CATEGORIES + 1))),
+        lambda: "n,m\n" + "\n".join(map("n{},1".format, range(limits.MAX_CATEGORIES + 1))),
         lambda: npy_header((10**9, 784)),
         lambda: zipped(npy_header((2, limits.MAX_VARIABLES + 1))),
         lambda: bytes([0, 0, 8, 3]) + struct.pack(">3I", 10**6, 1000, 1000),

@@ -56,10 +56,10 @@ def test_a_clean_table_gives_no_warning(csv, text):
 
 
 def test_missing_cells_are_counted_by_column_in_one_warning(csv):
-    frame = pd.DataFrame({"element": ["Na"] * 24 + ["K", "Cl"] * 33, "charge": [None, "?", "0"] + ["1"] * 87})
+    frame = pd.DataFrame({"element": ["NA"] * 24 + ["K", "Na"] * 33, "charge": [None, "?", "0"] + ["1"] * 87})
     for source in (frame, csv(frame.to_csv(index=False))):
         data, (message,) = said(pcnum.read_data, source)
-        assert "26 cells are read as missing: 24 in column 'element' ('Na'); 2 in column 'charge'" in message
+        assert "26 cells read as missing: 24 in column 'element' ('NA'); 2 in column 'charge'" in message
         assert counts(data) == {("missing", "element"): 24, ("missing", "charge"): 2}
         circuit = pcnum.circuit_for(data, 2)
         assert said(log_p, circuit, source)[1] == [message]
@@ -73,7 +73,7 @@ def test_a_wide_array_gives_one_short_warning_and_every_count():
     assert counts(data) == {("missing", str(column)): column for column in range(1, 300)}
 
 
-@pytest.mark.parametrize("options", [{"match_case": True}, {"missing": ["nan"]}])
+@pytest.mark.parametrize("options", [{}, {"match_case": True}, {"missing": ["nan"]}])
 def test_sodium_can_be_a_label_and_stays_one(csv, tmp_path, options):
     file = csv("element,charge\n" + "Na,1\nK,1\nCl,nan\n" * 9)
     data, _ = said(pcnum.read_data, file, **options)
@@ -88,8 +88,6 @@ def test_sodium_can_be_a_label_and_stays_one(csv, tmp_path, options):
 SPELLINGS = {
     "case": ("red", "RED"),
     "inner spaces": ("dark red", "dark  red"),
-    "space before": ("red", " red"),
-    "space after": ("red", "red "),
     "Unicode": ("\u00e9", "e\u0301"),
     "zero": ("1", "01"),
     "point": ("1", "1.0"),
@@ -108,14 +106,13 @@ def test_merged_spellings_are_counted_in_a_first_and_a_later_table(csv, kind, in
 
     first, (message,) = read([usual] * 5 + [other] * 3)
     assert f"3 in column 'a' ({other!r} is read as {usual!r})" in message and len(set(first.x[:8, 1].tolist())) == 1
-    later, (message,) = read([other] * 2, pcnum.circuit_for(first, 2))
-    assert counts(later) == {("merged", "a"): 2} and later.x[0, 1] == first.x[0, 1]
+    later, _ = read([other, usual], pcnum.circuit_for(first, 2))
+    assert counts(later) == {("merged", "a"): 1} and later.x[:2, 1].tolist() == first.x[:2, 1].tolist()
 
 
 def test_true_and_one_are_kept_apart_or_counted():
     mixed = pd.DataFrame({"a": [True, 1, 1, False]})
-    data, (message,) = said(pcnum.read_data, mixed)
-    assert data.frame()["a"].tolist() == ["True", "1", "1", "False"] and "among numbers" in message
+    assert pcnum.read_data(mixed).frame()["a"].tolist() == ["True", "1", "1", "False"]
     for first, number in ((pd.DataFrame({"a": [True, False]}), 2), (pd.DataFrame({"a": [1, 0]}), 2)):
         later, _ = said(pcnum.read_data, mixed, pcnum.circuit_for(first, 2))
         assert later.x.flatten().tolist() == [1, 1, 1, 0] and counts(later) == {("merged", "a"): number}
@@ -157,11 +154,11 @@ def test_columns_that_the_first_release_merged_read_to_the_same_codes():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Pets\n\nCounted in May\n" + CSV, "lines 1, 3 are left out as 2 titles"),
+        ("Pets\n\nCounted in May\n" + CSV, "left out above the table: lines 1, 3"),
         (CSV.replace("4\n", "4\n,\n\n", 2), "4 empty rows (lines 3, 4, 7, 8)"),
-        (CSV.replace("4\n", "4\npet,legs\n", 2), "the header, which is repeated 2 times (lines 3, 6)"),
-        (PETS.to_csv(), "column 0, counting from 0, as an index: it has no name, and its 30 cells all differ"),
-        (CSV.replace(",", ",,"), "column 1, counting from 0, whose 30 cells are empty"),
+        (CSV.replace("4\n", "4\npet,legs\n", 2), "2 repeats of the header (lines 3, 6)"),
+        (PETS.to_csv(), "column 0, counting from 0, an index with no name"),
+        (CSV.replace(",", ",,"), "column 1, counting from 0, which is empty"),
     ],
     ids=range(5),
 )
@@ -172,31 +169,12 @@ def test_what_is_left_out_of_a_file_is_counted(csv, text, message):
 
 
 def test_a_named_index_and_other_arrays_are_named(tmp_path):
-    with pytest.warns(DataWarning, match="the 30 cells of the index 'pet'"):
+    with pytest.warns(DataWarning, match="left out: the index 'pet'"):
         pcnum.read_data(PETS.set_index("pet"))
     np.savez(tmp_path / "a.npz", x=np.eye(3), y=np.ones(3))
     with pytest.warns(DataWarning, match="every array but 'x': 'y'"):
         pcnum.read_data(tmp_path / "a.npz")
     assert len(pcnum.read_data(tmp_path / "a.npz", array="x")) == 3
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_a_first_row_of_data_is_never_lost_in_silence(csv, seed):
-    rng = np.random.default_rng(seed)
-    rows, width = rng.choice([3, 30, 300]), rng.integers(1, 5)
-    kinds = rng.choice(["text", "text", "number"], width)
-    table = np.stack([rng.choice(["a", "b", "c"] if kind == "text" else ["0", "1"], rows) for kind in kinds], 1)
-    table = table.astype(object)
-    for column in rng.permutation(width)[: rng.integers(1, width + 1)]:
-        table[0, column] = f"rare{column}" if kinds[column] == "text" else str(7 + column)
-    file = csv("".join(",".join(row) + "\n" for row in table))
-    try:
-        data, messages = said(pcnum.read_data, file)
-    except ValueError as error:
-        assert "line 1" in str(error) and "--header" in str(error)
-    else:
-        assert len(data) == rows or any("line 1" in message for message in messages)
-    assert len(said(pcnum.read_data, file, header=0)[0]) == rows
 
 
 def test_a_short_later_file_of_known_labels_has_no_header(csv):
@@ -206,10 +184,10 @@ def test_a_short_later_file_of_known_labels_has_no_header(csv):
 
 def test_unseen_labels_are_counted_before_and_after_they_are_lost():
     circuit, later = pcnum.circuit_for(PETS, 2), PETS.assign(pet=PETS["pet"] + ".", legs=[4] * 28 + [9, 8])
-    lost = r"all 30 in column 'pet' \('cat.', 'dog.'\); 2 in column 'legs' \(9, 8\)"
+    lost = r"30 in column 'pet' \('cat.', 'dog.'\); 2 in column 'legs' \(9, 8\)"
     with pytest.raises(ValueError, match=f"unseen='missing'.* would lose 32 of the 60 cells: {lost}"):
         pcnum.read_data(later, circuit)
-    with pytest.warns(DataWarning, match=f"32 cells are unknown to the circuit, and read as missing: {lost}"):
+    with pytest.warns(DataWarning, match=f"32 cells unknown to the circuit, and read as missing: {lost}"):
         assert pcnum.read_data(later, circuit, unseen="missing").observed.sum() == 28
     with pytest.warns(DataWarning, match="1 in column '1'"):
         pcnum.read_data([[0, 5]], pcnum.circuit_for(np.eye(2), 2), unseen="missing")
@@ -220,20 +198,17 @@ def test_unseen_labels_are_counted_before_and_after_they_are_lost():
     [([-1, 0, 1], {}), (pd.Categorical([0, 1, 2], [2, 1, 0]), {}), ([0, 1, 2], {"missing": 0})],
     ids=["signs", "declared order", "a number as a mark"],
 )
-def test_a_bare_array_that_means_something_else_as_a_frame_gets_one_warning(column, options):
+def test_a_bare_array_that_could_hold_labels_or_categories_is_refused(column, options):
     data, _ = said(pcnum.read_data, pd.DataFrame({"a": column, "b": [1, 1, 1]}), **options)
     circuit, rows = pcnum.circuit_for(data, 2), np.array([[0, 1], [1, 1]])
-    frame = pd.DataFrame(rows, columns=["a", "b"])
-    as_array, (message,) = said(log_p, circuit, rows)
-    assert "bare array" in message and "in column 'a'" in message and "'b'" not in message
-    table, _ = said(pcnum.read_data, rows, circuit)
-    assert as_array != said(log_p, circuit, frame)[0] == log_p(circuit, table)
-    given = np.array([False, True])
-    for call in (
-        lambda x: pcnum.conditional_log_likelihood(circuit, x, given=given, dtype=torch.float64),
-        lambda x: pcnum.error_bound(circuit, x),
-    ):
-        assert [len(said(call, x)[1]) for x in (table, torch.tensor(rows))] == [0, 1]
+    with pytest.raises(ValueError, match="labels or categories' numbers, and these differ in 'a'; give"):
+        log_p(circuit, rows)
+    as_labels = log_p(circuit, said(pcnum.read_data, rows, circuit)[0])
+    assert as_labels == said(log_p, circuit, pd.DataFrame(rows, columns=["a", "b"]))[0]
+    as_categories, (message,) = said(log_p, circuit, torch.as_tensor(rows))
+    assert "is read as categories" in message
+    circuit.columns = None
+    assert as_labels != as_categories == log_p(circuit, rows)
 
 
 @pytest.mark.parametrize("values", [[-1, 1], [300, 400], [-1, 0, 1]])
@@ -245,20 +220,20 @@ def test_samples_are_scored_without_a_warning_and_labels_are_refused_with_the_re
         log_p(circuit, [[values[0], values[0]]])
 
 
-def test_a_mask_follows_its_names_or_the_user_is_told():
+def test_a_mask_follows_its_names_and_needs_them_if_columns_move():
     circuit, turned = pcnum.circuit_for(PETS, 2), PETS.iloc[:, ::-1]
     expected = log_p(circuit, PETS, observed=[True, False])
     for mask in (pd.Series({"legs": False, "pet": True}), turned.assign(legs=False, pet=True)):
         assert log_p(circuit, turned, observed=mask) == log_p(circuit, PETS, observed=mask) == expected
-    with pytest.warns(DataWarning, match="`observed` has no names"):
-        assert log_p(circuit, turned, observed=[True, False]) == expected
+    with pytest.raises(ValueError, match="`observed` has no names"):
+        log_p(circuit, turned, observed=[True, False])
 
 
-def test_a_mask_with_other_names_or_other_rows_is_not_taken_in_silence():
+def test_a_mask_with_other_names_or_other_rows_is_refused():
     circuit = pcnum.circuit_for(PETS, 2)
     with pytest.raises(ValueError, match="cannot match `observed`.* lacks the circuit's columns 'pet'"):
         log_p(circuit, PETS, observed=pd.Series({"legs": False, "pets": True}))
-    with pytest.warns(DataWarning, match="paired in order"):
+    with pytest.raises(ValueError, match="paired in order or by their index"):
         log_p(circuit, PETS, observed=PETS.notna().iloc[::-1])
 
 
@@ -275,7 +250,7 @@ def test_a_table_that_was_read_alone_gets_the_circuits_marks():
     array = np.array([[0, 9], [1, 1], [9, 0]])
     circuit = pcnum.circuit_for(said(pcnum.read_data, array, missing=9, categories=10)[0], 2)
     found, (message,) = said(log_p, circuit, pcnum.read_data(array))
-    assert "2 cells are read as missing" in message and found == log_p(circuit, array % 9, observed=array != 9)
+    assert "2 cells read as missing" in message and found == log_p(circuit, array % 9, observed=array != 9)
 
 
 def test_a_mark_is_found_as_float32_holds_it():
@@ -284,9 +259,13 @@ def test_a_mark_is_found_as_float32_holds_it():
         assert said(pcnum.read_data, source, circuit, missing=-99.9)[0].observed.tolist() == [[True, False, True, True]]
 
 
-def test_a_short_files_numbered_header_is_not_taken_as_data_in_silence(csv):
-    with pytest.warns(DataWarning, match="line 1 .* is taken as data, but could be a header"):
-        pcnum.read_data(csv(pd.DataFrame(np.eye(3, dtype=int)).to_csv(index=False)))
+def test_one_stray_spelling_is_merged_and_sodium_is_no_mark():
+    data, _ = said(pcnum.read_data, pd.DataFrame({"ion": ["Na", "K", "k", "Na"], "charge": [1, 1, "Null", 1]}))
+    assert data.x[:, 0].tolist() == [1, 0, 0, 1] and counts(data) == {("merged", "ion"): 1, ("missing", "charge"): 1}
+
+
+def test_a_name_as_it_is_written_drops_only_its_own_column():
+    assert pcnum.read_data(pd.DataFrame({"x": [0], "X": [1]}), drop="x").columns.names == ("X",)
 
 
 def test_a_column_that_the_circuit_needs_cannot_be_dropped():

@@ -151,7 +151,7 @@ def test_real_numbers_as_users_save_them(tmp_path):
     assert pcnum.circuit_for(np.array([[0.5, 1.0], [1.5, 0.0]]), 2).leaves.sizes.tolist() == [0, 2]
     assert pcnum.circuit_for(np.array([[0.5, 1.25], [1.5, -3.0]]), 2).leaves.sizes.tolist() == [0, 0]
     for cells, message in {
-        ("1,000", "2,500"): "'1,000' is not a finite number",
+        ("1,000", "2,500"): "'1,000' has a mark that may be decimal or for thousands",
         ("1.5", "2.5", "lots"): "row 2.*'lots'",
     }.items():
         with pytest.raises(ValueError, match=message):

@@ -1,13 +1,11 @@
 """Users' own data: CSV, NPY, NPZ and IDX files, and data frames.
 
-A file becomes an array or a data frame of text (`files`, `text`, `header`). Its columns are matched to a circuit's
-variables (`matching`), a first table gives them their labels (`labels`), and the cells become numbers (`codes`).
-`encoder` takes a table through those three steps, and `changes` counts what they alter.
+A file becomes an array or a data frame of text (`files`). Its cells get labels and become numbers (`labels`). `read`
+takes a table through both steps to a `Data` (`columns`), and `circuits` brings that together with a circuit.
 """
 
-from pcnum.io.tables.circuits import circuit_for, set_columns, training_data
-from pcnum.io.tables.data import SOURCES, Data
-from pcnum.io.tables.inputs import as_arrays
+from pcnum.io.tables.circuits import as_arrays, circuit_for, set_columns, training_data
+from pcnum.io.tables.columns import SOURCES, Data
 from pcnum.io.tables.read import read_data
 
 __all__ = ["SOURCES", "Data", "as_arrays", "circuit_for", "read_data", "set_columns", "training_data"]

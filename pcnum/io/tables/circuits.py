@@ -1,22 +1,24 @@
-"""Circuits that fit a table, and remember its columns."""
+"""Where a table meets a circuit: a circuit that fits it, and the arrays that a query takes in its place."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
+from pcnum.circuit.arrays import TableValues, as_numpy
 from pcnum.circuit.chow_liu import CHOW_LIU, chow_liu_tree
 from pcnum.circuit.circuit import Circuit, check_circuit
+from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import default_device
 from pcnum.circuit.leaves import CategoricalRegions, Leaves, MixedLeaves, StandardisedLeaves
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_REAL, one_of
+from pcnum.circuit.notices import warn
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES, Tree, image_tree, table_tree
-from pcnum.io.tables.columns import Columns, as_number
-from pcnum.io.tables.data import SOURCES, Data
-from pcnum.io.tables.matching import is_numbering
-from pcnum.io.tables.read import read_data
+from pcnum.io.tables.columns import SOURCES, Columns, Data, DataWarning, as_number, is_numbering, quoted
+from pcnum.io.tables.read import read_data, variable_places
 
 VARIANCE_FLOOR = 1e-3  # of a real column's own variance
 _WIDER = 2.0  # a Chow-Liu tree's uniform logits are multiplied by it. From [0, 1), its components stay alike
@@ -100,7 +102,7 @@ def set_columns(circuit: Circuit, columns: Columns | None) -> None:
     """Give a circuit its first columns, and take all mass from the categories that have no label."""
     if columns and not circuit.columns:
         circuit.columns, leaves = columns, circuit.leaves
-        for logits, variable in zip(leaves.logits.detach(), leaves.scopes[:, 0].tolist(), strict=True):
+        for logits, variable in zip(leaves.rows(leaves.logits.detach()), leaves.scopes[:, 0].tolist(), strict=True):
             if labels := columns.labels_of(variable):
                 logits[len(labels) : leaves.sizes[variable]] = -math.inf
 
@@ -121,3 +123,60 @@ def training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
         data = read_data(x, circuit)
     columns = data.columns.fitting(circuit.variables, circuit.leaves.sizes)
     return replace(data, columns=replace(columns, labels=None)), columns
+
+
+def as_arrays(circuit: Circuit, x: Any, **masks: Any) -> dict[str, Any]:
+    """`x` and the masks, by their names. Arrays and tensors pass as they are, and a table's gaps become its mask."""
+    columns, reordered, values = check_circuit(circuit).columns or Columns(), False, x
+    if isinstance(x, SOURCES):
+        data = read_data(x, circuit)
+        columns, reordered = data.columns, data.reordered and data is not x
+        present = None if data.observed is None else as_numpy(data.observed, "observed")
+        values = TableValues(as_numpy(data.x, "x"), present)
+    for name, mask in masks.items():
+        both_frames = isinstance(x, pd.DataFrame) and isinstance(mask, pd.DataFrame)
+        if both_frames and not x.index.equals(mask.index) and x.index.isin(mask.index).all():
+            raise ValueError(
+                f"the rows of x and `{name}` could be paired in order or by their index, which differs; "
+                f"give {name}.set_axis(x.index) for the first, or {name}.loc[x.index] for the second"
+            )
+        if isinstance(mask, pd.DataFrame | pd.Series) and not is_numbering(names := list(map(str, mask.axes[-1]))):
+            try:
+                places = variable_places(names, columns, circuit.variables)
+            except ValueError as error:
+                raise ValueError(f"cannot match `{name}` to the variables: {error}") from error
+            masks[name] = (mask.iloc[:, places] if isinstance(mask, pd.DataFrame) else mask.iloc[places]).to_numpy()
+        elif reordered and mask is not None and np.diff(np.atleast_1d(as_numpy(mask, name))).any():
+            raise ValueError(
+                f"x has its columns in another order than the circuit, and `{name}` has no names, so it could be in "
+                "either order; give it as a data frame or a Series with the columns' names"
+            )
+    if x is not None and not isinstance(values, TableValues) and columns.has_two_readings:
+        _check_bare_array(x, Evidence(circuit, x, masks.get("observed")), columns)
+    return {"x": values, **masks}
+
+
+def _check_bare_array(x: Any, evidence: Evidence, columns: Columns) -> None:
+    """Refuse a NumPy array that is valid both as categories and as labels, and means something else as each.
+
+    A data frame's `to_numpy` gives labels. pcnum gives categories as tensors, so a tensor or a list holds those.
+    """
+    cells = evidence.x.reshape(len(evidence), evidence.variables)
+    observed = np.ones(cells.shape, bool) if evidence.observed is None else evidence.observed.reshape(cells.shape)
+    marks = [number for number in map(as_number, columns.missing) if number is not None]
+    names = []
+    for place in range(evidence.variables):
+        values, labels = cells[observed[:, place], place], columns.labels_of(place)
+        codes = {number: code for code, number in enumerate(map(as_number, labels)) if number is not None}
+        if labels and not np.isin(values, [*codes, *marks]).all():
+            return  # no table of labels holds this column
+        moved = [number for number, code in codes.items() if number != code]
+        if np.isin(values, moved + marks).any():
+            names.append(columns.name(place))
+    if names and isinstance(x, np.ndarray):
+        raise ValueError(
+            f"x is a bare array that could hold labels or categories' numbers, and these differ in {quoted(names)}; "
+            "give pcnum.read_data(x, circuit) for labels, or torch.as_tensor(x) for categories"
+        )
+    if names:
+        warn(f"x is read as categories' numbers, which differ from the labels in {quoted(names)}", DataWarning)
