@@ -25,12 +25,14 @@ def far_leaves(leaves: Leaves, weights: Tensor, codes: Tensor, dtype: torch.dtyp
     if not far.any():
         return scheme.leaf_from_log(logs, dtype)
     places = region, row, component = far.nonzero().unbind(1)
-    parameters, values = weights.detach()[region, :, component], leaves.inputs(codes.detach())[region, row]
+    own, values = leaves.rows(weights.detach().cpu()), leaves.inputs(codes.detach())[region, row]
     halvings, rests = [], []
     with decimal.localcontext(decimal.Context(prec=_DECIMALS)):
         log_2 = Decimal(2).ln()
-        for *leaf, rounded in zip(*(t.tolist() for t in (region, parameters, values, logs.detach()[far])), strict=True):
-            precise = leaves.precise_log(*leaf)
+        for r, c, x, rounded in zip(
+            *(t.tolist() for t in (region, component, values, logs.detach()[far])), strict=True
+        ):
+            precise = leaves.precise_log(r, own[r][:, c].tolist(), x)
             if precise is None and rounded < -_RESOLVED:
                 raise ValueError(f"a leaf's logarithm is {rounded:.3g}, and {leaves.kind} leaves have no precise_log")
             count, rest = divmod(-(Decimal(rounded) if precise is None else precise), log_2)

@@ -97,7 +97,7 @@ def _draw(
         return draw_outcome(relative_logs(terms), rng)
 
     chosen, reached = descend(circuit, len(codes), head, pick)
-    return fill_in(circuit, codes, circuit.leaves.draw(rows(0, chosen), rng), reached)
+    return fill_in(circuit, codes, circuit.leaves.draw_components(evaluator.stored[0], chosen, rng), reached)
 
 
 def descend(circuit: Circuit, count: int, head: int, pick: Callable[[int, Tensor], Tensor]) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ import torch
 from tqdm import tqdm
 
 from pcnum.bench.workload import DATASET, SIDE
-from pcnum.circuit.hardware import describe
 from pcnum.datasets import load_dataset
+from pcnum.referee.timing import conditions
 
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint", "klaycircuits")
@@ -70,7 +70,7 @@ def stamp(table: pd.DataFrame, device: torch.device, *shapes: tuple[int, int]) -
             versions.append(f"{name} {metadata.version(name)}")
     others = " and ".join(f"{height}x{width}" for height, width in shapes if (height, width) != (SIDE, SIDE))
     return table.astype({name: "Int64" for name in ("images", "batch", "samples") if name in table}).assign(
-        hardware=describe(device),
+        hardware=conditions(device),
         device=device.type,
         threads=torch.get_num_threads(),
         versions=", ".join(versions),

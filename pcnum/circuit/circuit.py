@@ -302,9 +302,11 @@ class Circuit(nn.Module):
             return self
         return copy.deepcopy(self, {id(part): part.to(target) for part in (*self.parameters(), *self.buffers())})
 
-    def check_parameters(self) -> None:
-        """Raise a ValueError that names the region, if some logits define no distribution.
+    def check_parameters(self, *, in_range: bool = True) -> None:
+        """Raise a ValueError that names the place, if some logits define no distribution.
 
+        Args:
+            in_range: Whether float64 must also hold every weight. A file needs only the logits.
         Example:
             >>> pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).check_parameters()
         """
@@ -313,6 +315,11 @@ class Circuit(nn.Module):
             if bad.any():
                 region, row = bad.nonzero()[0].tolist()
                 raise ValueError(f"region {self.starts[number] + region} (layer {number}), row {row}: {table.fault}")
+            if in_range and table.loses_weights():
+                raise ValueError(
+                    f"a logit of layer {number} stands for a weight below 1e-308, which float64 cannot hold. "
+                    "If that weight is meant to be 0, set its logit to -inf"
+                )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch calls this for every cast and move. One that is refused changes nothing."""

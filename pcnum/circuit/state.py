@@ -47,6 +47,9 @@ def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: 
     mark, marked = structure_mark(leaves, layers), prefix + MARK in state
     if marked:
         _check_mark(state[prefix + MARK], mark)
+    for key, padding in ((f"{prefix}leaves.logits", 0), (f"{prefix}leaves.correction", 1)):
+        if isinstance(state.get(key), Tensor):
+            state[key] = leaves.repacked(state[key], padding)
     _check_tables(state, prefix, tables)
     if not marked and any(name + "logits" in state for name in tables):
         warn(
@@ -66,10 +69,16 @@ def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: 
 def _check_mark(given: Any, own: Tensor) -> None:
     if not isinstance(given, Tensor) or given.shape != own.shape:
         raise StateMismatch(f"the state dict's {MARK} is not the mark of a circuit's structure; nothing was loaded")
-    intact, *same = (given.cpu().double().round() == own.cpu()).all(1).tolist()
-    if not intact:  # a program has scaled every tensor, say
-        warn(f"the state dict's {MARK} has been altered, so its structure cannot be checked")
-    elif not all(same):
+    # A program may have scaled and shifted every tensor. The row of fixed digits shows how.
+    digits = given.cpu().double()
+    digits = ((digits - digits[0, 0]) / (digits[0, -1] - digits[0, 0]) * 15).round()
+    intact, *same = (digits == own.cpu()).all(1).tolist()
+    if not intact:
+        raise StateMismatch(
+            f"the state dict's {MARK} has been altered, so its structure cannot be checked, and nothing was loaded. "
+            "Leave that tensor as it is"
+        )
+    if not all(same):
         differing = " and ".join(aspect for aspect, equal in zip(_ASPECTS, same, strict=True) if not equal)
         raise StateMismatch(
             f"the state dict is from a circuit that differs in its {differing}, so nothing was loaded. "

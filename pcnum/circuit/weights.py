@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ SIGNED = (
     "pcnum takes no negative weights, and so no squared circuits: its schemes and bounds rely on sums that never "
     "cancel, and normalising cannot remove a sign"
 )
+_SAFE_GAP = -690.0  # between two logits. Even among millions of others, the smaller weight is then a normal float64
+_FEW_DIGITS = 2.0**-1054  # below this, float64 is off by more than a millionth
 
 
 class WeightTable(nn.Module, ABC):
@@ -54,6 +56,10 @@ class WeightTable(nn.Module, ABC):
     def invalid(self) -> Tensor:
         """[regions, components]: True where the logits define no distribution."""
         return ~self.weights().detach().isfinite().all(1)
+
+    def loses_weights(self) -> bool:
+        """Whether some logit stands for a weight that is not 0, but too small for `weights()` to hold."""
+        return False
 
     def holding(self, logits: Tensor, correction: Tensor | None) -> Self:
         """A shallow copy that reads these tensors, so that its gradients flow back to them."""
@@ -101,13 +107,34 @@ class SoftmaxTable(WeightTable):
     def invalid(self) -> Tensor:
         return ~self.logits.detach().amax(1).isfinite()
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+    def loses_weights(self) -> bool:
+        logits = self.logits.detach()
+        low, high = map(float, logits.nan_to_num(neginf=0).aminmax())
+        if low - max(high, 0) > _SAFE_GAP:
+            return False
+        # A subnormal number has few digits. That is no loss in a table that was made from those very numbers.
+        least = _FEW_DIGITS if self.correction is None else 0
+        return bool(((self.weights().detach() <= least) & (logits > -math.inf)).any())
+
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Any) -> None:
         """See `Leaves.maximise`. A weight of 0 stays 0, and a row without any count keeps its weights."""
         old = self.logits.detach()
         earlier = (uses[:, None] - flows.sum(1, keepdim=True)).clamp_min(0)
-        new = (earlier * old.softmax(1) + flows + pseudo_count / old.shape[1]).masked_fill(old == -math.inf, 0)
-        total = new.sum(1, keepdim=True)
-        old.copy_(torch.where(total > 0, (new / total).log(), old))
+        new = earlier * old.softmax(1, dtype=flows.dtype) + flows + pseudo_count / old.shape[1]
+        set_to_counts(old, new.masked_fill_(old == -math.inf, 0))
+
+
+def set_to_counts(logits: Tensor, counts: Tensor) -> Tensor:
+    """Give the logits the normalised counts, which are used up, and return the totals. A row without any stays."""
+    total = counts.sum(1, keepdim=True)
+    counts.div_(total)
+    if counts.dtype == torch.float64:  # a circuit's weights end where float64's digits do
+        counts.masked_fill_(counts < torch.finfo(torch.float64).tiny, 0)
+    if total.all():
+        torch.log(counts, out=logits)
+    else:
+        logits.copy_(torch.where(total == 0, logits, counts.log_()))
+    return total
 
 
 def to_logits(weights: np.ndarray, first_region: int, place: str, normalised: bool = True) -> tuple[Tensor, Tensor]:

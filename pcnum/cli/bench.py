@@ -23,13 +23,14 @@ class Suite(StrEnum):
     depth = "depth"
     sparse = "sparse"
     trace = "trace"
+    epoch = "epoch"
 
 
 def bench(
     suite: Annotated[Suite, Argument(help="What to measure.")] = Suite.compare,
     out: Annotated[Path | None, Option(help="The CSV file to write; by default bench-SUITE.csv.")] = None,
     components: Annotated[int | None, Option(help="One size, in place of the usual ones.")] = None,
-    repeats: Annotated[int, Option(help="Timed turns for each, in compare, scaling, dropout, sparse and trace.")] = 5,
+    repeats: Annotated[int, Option(help="Timed turns for each, except in startup, references and depth.")] = 5,
     noise: Annotated[bool, Option("--noise", help="Use uniform noise for images, in compare.")] = False,
     cirkit: Annotated[bool, Option(help="Include libcirkit in compare, if it is installed.")] = True,
     compile_cirkit: Annotated[bool, Option(help="Also try cirkit under torch.compile, which takes minutes.")] = False,
@@ -38,6 +39,7 @@ def bench(
     circuit: Annotated[list[Path] | None, Option(help="A file for sparse, in place of the published PSDDs.")] = None,
     compile_klay: Annotated[bool, Option(help="Also try KLay under torch.compile, which takes minutes.")] = False,
     *,
+    dataset: Annotated[str, Option(help="The images for epoch.")] = "fashion-mnist-sample",
     overwrite: Overwrite = False,
 ) -> None:
     """Time the fast path against the plain one, libcirkit and the machine's limits. Run it on an idle machine."""
@@ -77,6 +79,8 @@ def bench(
         if device != "cpu":
             raise ValueError("trace is timed on the CPU, so leave out --device")
         table = bench.trace_cost(size, repeats=repeats)
+    elif suite is Suite.epoch:
+        table = bench.epoch_cost(size, dataset=dataset, repeats=repeats, device=device, progress=not quiet)
     elif suite is Suite.depth:
         table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
     elif suite is Suite.startup:

@@ -1,6 +1,5 @@
 """The commands that reproduce the two papers."""
 
-import os
 import shlex
 import sys
 import textwrap
@@ -45,7 +44,6 @@ def reproduce(
 
     if not only:
         _check_figures(folder / "figures", overwrite)
-    os.environ["PCNUM_COMPILE_QUIETLY"] = "1"  # for the notebooks, whose outputs should not depend on a cache
     for line in reproduce(folder, only or ()):
         print(line, flush=True)
 

@@ -19,7 +19,7 @@ AnyCircuit = TypeVar("AnyCircuit", bound=Circuit)
 
 
 def save_circuit(circuit: Circuit, path: StrPath) -> None:
-    circuit.check_parameters()
+    circuit.check_parameters(in_range=False)
     tensors = {}
     for number, layer in enumerate(circuit.layers, start=1):
         tensors[f"{number}.children"] = torch.tensor(layer.child_regions, device="cpu")
@@ -59,7 +59,7 @@ def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
         circuit.notes = dict(notes)
         if columns is not None:
             circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.leaves.sizes)
-        circuit.check_parameters()
+        circuit.check_parameters(in_range=False)
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, NotEnoughMemory) or "allocate memory" in str(error):  # torch's has no class of its own
             raise

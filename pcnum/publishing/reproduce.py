@@ -82,7 +82,7 @@ def _compiling_kernels() -> Iterator[None]:
     This only saves time. If it fails, a notebook meets the same error and shows it.
     """
     command = [sys.executable, "-P", "-c", _USE_EVERY_KERNEL]  # -P imports nothing from the current folder
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     try:
         yield
         process.wait()
@@ -95,6 +95,7 @@ def _run_all(files: Sequence[Path], copies: Path) -> Iterator[tuple[Chapter, flo
     """Share torch's threads out among several notebooks at a time. Yield each in order, with its seconds."""
     at_once = min(torch.get_num_threads(), len(files), _MOST_AT_ONCE)
     environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(torch.get_num_threads() // at_once))
+    environment["PCNUM_COMPILE_QUIETLY"] = "1"  # a notebook's outputs should not depend on a cache
     kernels, abandoned = {file: _new_kernel() for file in files}, Event()
 
     def run(file: Path) -> tuple[Chapter, float]:

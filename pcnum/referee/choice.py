@@ -18,11 +18,10 @@ from pcnum.arithmetic.queries import log_likelihood
 from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, PowerOfTwo, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.hardware import describe
 from pcnum.circuit.limits import positive_number, whole_number
 from pcnum.referee.bounds import error_bound
 from pcnum.referee.probe import listed
-from pcnum.referee.timing import quartiles, race, timed
+from pcnum.referee.timing import conditions, quartiles, race, timed
 from pcnum.reference.truth import Truth, true_log_likelihood
 
 _CHEAP = 10**7  # operations, which the certified reference does in about a second
@@ -128,7 +127,7 @@ def choose_precision(
     seconds |= race(circuit.device, {n: partial(calls[n], observed=observed) for n in contenders}, [[x]] * repeats)[0]
     times = pd.DataFrame(map(quartiles, seconds.values())).drop(columns="unit").rename(columns={"value": "ms"})
     table = pd.DataFrame(rows).join(times).sort_values(["meets", "ms"], ascending=[False, True])
-    table = table.assign(inputs=len(x), reference=reference, reference_error=doubt, hardware=describe(circuit.device))
+    table = table.assign(inputs=len(x), reference=reference, reference_error=doubt, hardware=conditions(circuit.device))
     chosen = plan[table.index[0]] if first else (None, None)
     return Choice(chosen[0], chosen[1], tolerance, table.reset_index(drop=True))
 

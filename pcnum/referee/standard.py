@@ -1,7 +1,7 @@
 """What every scheme is held against: the true values and gradients for a set of inputs."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -53,11 +53,12 @@ def establish(circuit: Circuit, x: np.ndarray, reference: str, bits: int, progre
     require_memory(size, f"probing {len(x):,} inputs")
     arrays = circuit.to_arrays()
     weights = [table.weights().detach() for table in circuit.tables]
-    counts, blocks = [np.zeros(table.mT.shape) for table in weights], []
+    counts, blocks = [np.zeros(weights[0].shape).mT, *(np.zeros(table.mT.shape) for table in weights[1:])], []
+    of_leaves: Any = [row.numpy().T for row in circuit.leaves.rows(torch.from_numpy(counts[0].mT))]  # views
     with tqdm(total=len(x), desc=reference, unit="input", disable=not progress) as bar:
         for block in input_blocks(circuit, x, bits):
             truths = true_layers(arrays, block, reference, bits)
-            flows = true_flows(arrays, block, truths, counts)
+            flows = true_flows(arrays, block, truths, [of_leaves, *counts[1:]])
             blocks.append([(t.high, t.low, *t.binary(), flow) for t, flow in zip(truths, flows, strict=True)])
             bar.update(len(block))
     layers = [

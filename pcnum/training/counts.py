@@ -84,7 +84,7 @@ def _sharing(circuit: Circuit, take: TakeShares, factor: float) -> Circuit:
 
     def log_values(weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
         logs = circuit.leaves.log_values(weights, codes, dtype)
-        logs.register_hook(lambda gradient: take(codes, gradient * factor))
+        logs.register_hook(lambda gradient: take(codes, gradient.double() * factor))
         return logs
 
     twin, leaves = copy.copy(circuit), copy.copy(circuit.leaves)

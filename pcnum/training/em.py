@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.limits import positive_number
-from pcnum.circuit.weights import SoftmaxTable
+from pcnum.circuit.leaves.base import Leaves, Sample
+from pcnum.circuit.limits import MEDIUM, block_rows, positive_number
+from pcnum.circuit.weights import SoftmaxTable, set_to_counts
 from pcnum.training.adam import Adam
 from pcnum.training.counts import Counter
 from pcnum.training.normalising import keep_normalised
@@ -93,21 +94,29 @@ class EmStepper:
         step = em.first_step * (em.last_step / em.first_step) ** (self.state.steps / max(1, self.last))
         for total in counts:
             total.mul_(1 - step)
-        loss = self.counter.add(codes, counts, step * self.inputs)
+        leaves = self.circuit.leaves
+        tally = _Tally(leaves, counts[0])
+        if not leaves.all_discrete:
+            tally.others += _leaf_uses(self.circuit, counts)[:, None]
+        loss = self.counter.add(codes, counts, step * self.inputs, None if leaves.all_discrete else tally.add)
         if not math.isfinite(loss):
             return loss
-        leaves = self.circuit.leaves
-        for number, (table, total) in enumerate(zip(self.circuit.tables, counts, strict=True)):
-            if table is leaves and not leaves.tabulated:
-                continue
-            if not self.state.steps:  # the mean starts from the circuit's own weights, with each row's total
-                total.addcmul_(table.logits.softmax(1), total.sum(1, keepdim=True), value=(1 - step) / step)
+        first = 0 if leaves.tabulated else 1  # other leaves keep no counts: their weights stand for the earlier batches
+        tables = list(enumerate(self.circuit.tables))[first:]
+        if not self.state.steps:  # the mean starts from the circuit's own weights, with each row's total
+            starts = list(counts)
+            for number, table in tables:
+                totals = counts[number].sum(1, keepdim=True) * ((1 - step) / step)
+                starts[number] = table.logits.softmax(1, dtype=totals.dtype).mul_(totals)
+                counts[number] += starts[number]
+            if not leaves.all_discrete:
+                tally.others += _leaf_uses(self.circuit, starts)[:, None]
+        for number, table in tables:
             if table.logits.requires_grad:
-                self._maximise(number, table.logits, total, step)
-        if not leaves.tabulated:  # their weights stand for the earlier batches, so no counts are kept
-            self.finite &= bool(counts[0].isfinite().all())
+                self._maximise(number, table.logits, counts[number], step)
+        if not leaves.tabulated:
             if leaves.logits.requires_grad and self.finite:
-                leaves.maximise(counts[0], _leaf_uses(self.circuit, counts), step * em.pseudo_count)
+                leaves.maximise(counts[0], _leaf_uses(self.circuit, counts), step * em.pseudo_count, tally.sample)
             counts[0].zero_()
         self.state.steps += 1
         return loss
@@ -123,12 +132,7 @@ class EmStepper:
             new = self.spread(piece).add_(prior) if self.spread and number == 0 else piece + prior
             if self.has_zeros[number]:
                 new.masked_fill_(old == -math.inf, 0)
-            total = new.sum(1, keepdim=True)
-            self.finite &= bool(total.isfinite().all())
-            if total.all():
-                torch.log(new.div_(total), out=old)
-            else:
-                old.copy_(torch.where(total == 0, old, new.div_(total).log_()))
+            self.finite &= bool(set_to_counts(old, new).isfinite().all())
 
     def _priors(self, number: int, counts: Tensor, step: float) -> Tensor:
         """What is added to a region's counts. With sharing, there is one such table for each group of regions."""
@@ -145,6 +149,30 @@ class EmStepper:
         shared = (self.sharing.leaves if is_leaves else self.sharing.sums) * means
         remembered = self.batch_size * (2 - step) / step  # so many inputs give a mean as steady as the running one
         return torch.where(members.sum(1)[:, None, None] > 1, shared, prior) * max(1, self.inputs / remembered)
+
+
+class _Tally:
+    """Gathers a `Sample` block by block, each about its own mean (Chan, Golub and LeVeque, 1979)."""
+
+    def __init__(self, leaves: Leaves, like: Tensor) -> None:
+        self.leaves, width = leaves, 0 if leaves.all_discrete else leaves.scopes.shape[1]
+        moments = like.new_zeros(4, len(like), width, like.shape[2], dtype=torch.float64)
+        self.count, self.mean, self.squares, self.others = self.sample = Sample(*moments)
+
+    def add(self, codes: Tensor, shares: Tensor) -> None:
+        """A `TakeShares`."""
+        size = block_rows(self.count.numel(), shares.device, MEDIUM)
+        for some, weights in zip(codes.to(shares.device).split(size), shares.split(size, 1), strict=True):
+            x = self.leaves.inputs(some).mT
+            seen, x = (~x.isnan()).double(), x.nan_to_num(0)
+            count = seen @ weights
+            mean = (x @ weights / count).nan_to_num_(0)
+            squares = ((x[..., None] - mean[:, :, None]).square_() * seen[..., None] * weights[:, None]).sum(2)
+            share = (count / (self.count + count)).nan_to_num_(0)
+            self.squares += squares + self.count * share * (mean - self.mean).square()
+            self.mean += share * (mean - self.mean)
+            self.count += count
+            self.others += (1 - seen) @ weights
 
 
 def _leaf_uses(circuit: Circuit, counts: list[Tensor]) -> Tensor:

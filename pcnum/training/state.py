@@ -137,6 +137,7 @@ class Run:
         done, epochs = len(header["history"]), self.plan.epochs
         if done > epochs:
             raise ValueError(f"the checkpoint {path} holds {done} epochs, more than epochs={epochs}")
+        saved |= {name: self.plan.circuit.leaves.repacked(saved[name]) for name in saved if name.startswith("0.")}
         kept = [saved[name] for name in _named("kept", self.logits)]
         if self.start not in (header["start"], _fingerprint(kept)):
             warn(f"the checkpoint {path} began from other weights than this circuit's, and replaces them")
@@ -178,7 +179,8 @@ def is_checkpoint_of(path: Path, circuit: Circuit) -> bool:
 def _structure(circuit: Circuit) -> str:
     wiring = {str(n): torch.tensor(layer.child_regions, device="cpu") for n, layer in enumerate(circuit.layers)}
     wiring |= circuit.leaves.fingerprint()
-    sizes = ", ".join(f"{dtype_name(table.logits.dtype)} {list(table.logits.shape)}" for table in circuit.tables)
+    shapes = [circuit.leaves.padded_shape, *(list(layer.logits.shape) for layer in circuit.layers)]
+    sizes = ", ".join(f"{dtype_name(t.logits.dtype)} {shape}" for t, shape in zip(circuit.tables, shapes, strict=True))
     return f"{sizes}, on the tree {checksum(wiring)}"
 
 

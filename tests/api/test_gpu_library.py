@@ -142,8 +142,7 @@ def crowded_gpu(monkeypatch):
 
 
 @each("call", LARGE_CALLS)
-def test_blocks_fit_the_free_memory(call, crowded_gpu, monkeypatch):
-    monkeypatch.setattr("pcnum.training.loop._ALWAYS_CHECKED", 0)  # the check runs kernels, which are slow to pretend
+def test_blocks_fit_the_free_memory(call, crowded_gpu):
     LARGE_CALLS[call]()
     assert 0 < crowded_gpu() <= FREE
 
@@ -264,7 +263,7 @@ def audited(circuit):
 
 
 def coin(folder):
-    (folder / "coin.psdd").write_text("T 0 0 1 -1.0")
+    (folder / "coin.psdd").write_text("psdd 1\nT 0 0 1 -1.0\n")
     return pcnum.read_circuit(folder / "coin.psdd")
 
 

@@ -242,3 +242,25 @@ def test_score_is_right_by_default_and_says_what_a_named_scheme_lost(tmp_path):
     np.save(tmp_path / "x.npy", [[0, 0], [0, 1]])
     with pytest.warns(UserWarning, match="probability 0 to 1 of 2 rows, first to row 1"):
         CliRunner().invoke(app, command)
+
+
+@pytest.mark.parametrize("logit", [-744.0, -1000.0, -1e9])
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("call", [pcnum.log_likelihood, pcnum.reference_log_likelihood, pcnum.fit])
+def test_a_weight_that_is_not_zero_never_becomes_zero(call, layer, logit, tmp_path):
+    circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2)
+    circuit.leaves.logits.data[0, 1, 0] = -math.inf  # so the input needs the other component
+    circuit.tables[layer].logits.data[0, 1, -1] = logit
+    circuit.save(tmp_path / "kept")
+    with pytest.raises(ValueError, match=f"layer {layer} stands for a weight below 1e-308"):
+        call(pcnum.Circuit.load(tmp_path / "kept"), [[1, 1], [1, 0]])
+
+
+@each_path
+def test_a_loss_that_no_sum_depends_on_is_no_reason_for_doubt(path):
+    leaves = np.tile([[[0.5, 0.5], [1e-30, 1.0]]], (3, 1, 1))
+    layers = [([[0, 1]], [np.eye(2)]), ([[3, 2]], [[[0.5, 0.5]]])]  # the second sum of the first layer underflows
+    circuit = pcnum.Circuit.from_arrays(leaves, layers).float()
+    query = Query(circuit, Evidence(circuit, [[0, 0, 0]]), None, torch.float32, path)
+    assert_right(query.run()[:, 0], [math.log(0.5**4)])
+    assert [answer.dtype for answer in query.answers] == [torch.float32]

@@ -118,12 +118,16 @@ def test_states_can_be_cast_and_averaged(dtype):
     assert torch.equal(ours.leaves.logits, mean["leaves.logits"].float())
 
 
-def test_a_state_whose_every_tensor_was_scaled_loads_with_a_warning():
+@pytest.mark.filterwarnings("error")
+def test_a_state_whose_every_tensor_was_scaled_is_still_checked():
     ours = on_tree("cross")
-    doubled = {name: 2 * tensor for name, tensor in ours.state_dict().items()}
-    with pytest.warns(UserWarning, match="cannot be checked"):
-        ours.load_state_dict(doubled)
-    assert torch.equal(ours.leaves.logits, doubled["leaves.logits"])
+    scaled = {name: 0.3 * tensor + 1 for name, tensor in ours.state_dict().items()}
+    ours.load_state_dict(scaled)
+    assert torch.equal(ours.leaves.logits, scaled["leaves.logits"])
+    with pytest.raises(ValueError, match="differs in its tree"):
+        on_tree("neighbor").load_state_dict(scaled)
+    with pytest.raises(ValueError, match="has been altered"):
+        ours.load_state_dict({name: tensor.square() for name, tensor in scaled.items()})
 
 
 def test_functional_call_takes_a_state_dict_and_leaves_the_circuit_alone():

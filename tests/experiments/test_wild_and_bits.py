@@ -36,7 +36,7 @@ def test_the_wild_job_finds_where_plain_probabilities_end(coins, tmp_path):
 
 
 def test_the_front_job_records_a_choice_that_holds(coins, tmp_path):
-    coins.write_text(f"T 0 0 1 {math.log(0.3)}")
+    coins.write_text(f"psdd 1\nT 0 0 1 {math.log(0.3)}\n")
     sweep([Front("dna.psdd", draws=20)], tmp_path, Place(tmp_path, progress=False))
     (chosen,) = pcnum.read_results(tmp_path / "fronts.csv").query("chosen").itertuples()
     found = pcnum.read_circuit(coins)([[0], [1]], getattr(pcnum, chosen.scheme)(), chosen.dtype)

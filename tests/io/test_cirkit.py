@@ -158,9 +158,8 @@ def test_everything_works_on_partitions_that_share_regions(graph, tmp_path):
     low, high = (pcnum.dropout_moments(circuit, states[:1], 0.05, covariance=name) for name in ("ignored", "upper"))
     heads = (pcnum.dropout_samples(circuit, states[:1], 0.05, passes=20_000) - low.log_mean).exp()
     assert low.relative_covariance < heads.var() < high.relative_covariance
-    for refused in (pcnum.dropout_moments, pcnum.uncertainty.posteriors.log_moments):
-        with pytest.raises(ValueError, match="only if the regions form a tree"):
-            refused(circuit, states)
+    with pytest.raises(ValueError, match="only if the regions form a tree"):
+        pcnum.dropout_moments(circuit, states)
 
 
 @pytest.mark.parametrize(

@@ -189,3 +189,35 @@ def normal(mean=0.0):
 def test_a_gradient_whose_square_adam_cannot_hold_is_refused():
     with pytest.raises(pcnum.NonFiniteLoss, match="too large for float32.*standardise"):
         pcnum.fit(normal().float(), [[1e12], [2e12]], epochs=1, **ALL_ROWS)
+
+
+@pytest.mark.parametrize("scheme", [None, pcnum.LogSumExp()])
+@pytest.mark.parametrize("mean", [1e3, 1.7e9])
+def test_one_step_of_em_gives_the_variance_however_far_the_mean_moves(mean, scheme, monkeypatch):
+    monkeypatch.setattr("pcnum.training.em.MEDIUM", 64)  # so that blocks are joined
+    circuit, x = normal(), np.random.default_rng(0).normal(mean, 1, (200, 1))
+    pcnum.fit(circuit, x, scheme, batch_size=200, epochs=1, em=CLASSICAL, **ALL_ROWS)
+    _, means, variances = circuit.to_arrays()[0]
+    assert (means.item(), variances.item()) == pytest.approx((x.mean(), x.var()), rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Gaussian leaves collapse")
+@pytest.mark.parametrize("dtype", [torch.float32, pcnum.Float(8, 23), pcnum.Float(14, 23)])
+def test_em_fits_the_variance_to_the_mean_that_float32_holds(dtype):
+    circuit, x = normal().float(), np.random.default_rng(0).normal(1.7e9 + 40, 1, (200, 1))
+    pcnum.fit(circuit, x, pcnum.LogSumExp(), batch_size=200, epochs=1, em=CLASSICAL, dtype=dtype, **ALL_ROWS)
+    _, means, variances = circuit.to_arrays()[0]
+    assert means.item() == np.float32(x.mean())
+    assert variances.item() == pytest.approx(np.mean((x - means.item()) ** 2), rel=1e-5)
+
+
+def test_em_separates_far_clusters_beside_other_leaves_and_missing_values():
+    x = np.random.default_rng(0).normal(size=(40, 2)) + np.repeat([[-1e9, 0], [1e9, 0]], 20, 0)
+    x[:, 1], observed = x[:, 1] > 0, np.ones((40, 2), bool)
+    observed[::4, 1] = False
+    leaves = [pcnum.Gaussians([[0]], [[[-1.0], [1.0]]], [[[1.0], [1.0]]]), pcnum.Binomials([1], 1, [[0.5, 0.5]])]
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[0.5, 0.5]]])])
+    pcnum.fit(circuit, x, observed=observed, epochs=1, em=CLASSICAL, **ALL_ROWS)
+    gaussians, binomials = circuit.to_arrays()[0]
+    np.testing.assert_allclose(gaussians.variances.ravel(), x[:, 0].reshape(2, 20).var(1), rtol=1e-6)
+    np.testing.assert_allclose(binomials.p.ravel(), np.where(observed[:, 1], x[:, 1], 0.5).reshape(2, 20).mean(1))

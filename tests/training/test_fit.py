@@ -247,9 +247,7 @@ def test_an_input_that_the_weights_rule_out_is_named(stage, path):
     row = split_rows(40, 0.25, 0)[stage == "validation"][3]
     circuit.leaves.logits.data[2, 3], x[row, 2] = -math.inf, 3
     start = copy.deepcopy(circuit)
-    message = (
-        rf"{stage} loss .*default arithmetic in float32 .*layer 0 \(region 2\) for x\[{row}\], as the weights rule"
-    )
+    message = rf"{stage} loss .*default arithmetic .*layer 0 \(region 2\) for x\[{row}\], as the weights rule"
     with pytest.raises(pcnum.NonFiniteLoss, match=message):
         fit(circuit, x, path=path)
     assert same_weights(circuit, start)

@@ -24,6 +24,18 @@ class Modes(NamedTuple):
     heights: Tensor
 
 
+class Sample(NamedTuple):
+    """A batch's values as each component saw them, weighted by its share in each input: [regions, width, components].
+
+    `others` counts what else the component explains: the earlier batches, and the values that are missing.
+    """
+
+    count: Tensor
+    mean: Tensor
+    squares: Tensor  # summed about the mean
+    others: Tensor
+
+
 class Leaves(WeightTable):
     """Layer 0. Each region holds some distributions, its components, over the variables of its scope.
 
@@ -80,9 +92,9 @@ class Leaves(WeightTable):
         """The same for each variable, [regions, batch, width, components]. A kind with wider scopes needs its own."""
         return self.log_values(weights, codes, dtype)[:, :, None]
 
-    @abstractmethod
     def draw(self, chosen: Tensor, rng: torch.Generator) -> Tensor:
         """Float64 draws [regions, count, width], from the chosen components' weights [regions, count, parameters]."""
+        raise NotImplementedError
 
     def draw_components(self, weights: Tensor, chosen: Tensor, rng: torch.Generator) -> Tensor:
         """The same, from the `chosen` component [regions, count] of each region."""
@@ -112,11 +124,11 @@ class Leaves(WeightTable):
         """[batch]: the unit roundoffs that other code may lose, if it computes these logarithms in its own dtype."""
         return weights.new_zeros(len(codes))
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
         """EM's step, in place. A `SoftmaxTable` has one already.
 
         `uses` [regions, components] counts the inputs that each component explains. `flows` come from the newest of
-        those, and the present weights stand for the others.
+        those, and the present weights stand for the others. Leaves for real numbers also get those inputs' `sample`.
         """
         raise ValueError(f"{self.kind} leaves have no step for EM")
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.arrays import as_numpy
-from pcnum.circuit.leaves.base import U64, Leaves, Modes
+from pcnum.circuit.leaves.base import U64, Leaves, Modes, Sample
 from pcnum.circuit.limits import CACHED, MAX_REAL, block_rows, positive_number
 from pcnum.circuit.weights import select
 
@@ -109,12 +109,21 @@ class GaussianLeaves(Leaves):
             flows.chunk(2, 1)[1].mul_((high - low) * free.sigmoid() * (-free).sigmoid() / self._variances(free))
         return flows.to(self.logits.dtype)
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
-        """The pseudo-count stands for inputs that are distributed as the component is now."""
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
+        """The pseudo-count stands for inputs that are distributed as the component is now.
+
+        The flows are moments about the present mean, whose squares would cancel if the inputs lie far from it. Here
+        every term of the variance is positive.
+        """
         means, variances = self.weights().detach().chunk(2, 1)
-        pulls, widenings = (flows.double() / (uses[:, None] + pseudo_count)).nan_to_num(0, 0, 0).chunk(2, 1)
-        shifts = variances * pulls
-        self._set(means + shifts, variances * (1 + 2 * widenings) - shifts.square())
+        others = sample.others + pseudo_count
+        total = sample.count + others
+        new, old = (sample.count / total).nan_to_num(0), (others / total).nan_to_num(1)
+        centres = new * sample.mean + old * means
+        spread = (sample.squares / total).nan_to_num(0) + old * variances + new * old * (sample.mean - means).square()
+        self._set(centres, spread)
+        # The parameters' dtype may hold no mean so near. The best variance is then the one about the mean that it holds.
+        self._set(centres, spread + (self.weights().detach().chunk(2, 1)[0] - centres).square())
 
     def _set(self, means: Tensor, variances: Tensor) -> None:
         """Take these weights, as far as the limits of a variance allow."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pcnum.circuit.leaves.base import Leaves, Modes
+from pcnum.circuit.leaves.base import Leaves, Modes, Sample
 
 _MOST_PADDING = 2**16  # values that a table may spend on padding, if that is more than its own
 
@@ -86,9 +86,13 @@ class MixedLeaves(Leaves):
     def gradient(self, flows: Tensor) -> Tensor:
         return self._join(part.gradient(share) for part, share in self.split(flows))
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float) -> None:
-        for (part, share), used in zip(self.split(flows), uses.tensor_split(self.starts[1:-1]), strict=True):
-            part.maximise(share, used, pseudo_count)
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
+        for (part, share), start, end in zip(self.split(flows), self.starts, self.starts[1:], strict=False):
+            own = Sample(*(moment[start:end, : part.scopes.shape[1]] for moment in sample))
+            part.maximise(share, uses[start:end], pseudo_count, own)
+
+    def loses_weights(self) -> bool:
+        return any(part.loses_weights() for (part,) in self.split())
 
     def can_collapse(self) -> np.ndarray:
         return np.concatenate([part.can_collapse() for part in self.parts])
@@ -108,9 +112,6 @@ class MixedLeaves(Leaves):
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
         number = bisect_right(self.starts, region) - 1
         return self.parts[number].precise_log(region - self.starts[number], parameters, values)
-
-    def draw(self, chosen: Tensor, rng: torch.Generator) -> Tensor:
-        return _stack(part.draw(share.mT, rng).mT for part, share in self.split(chosen.mT)).mT
 
     def draw_components(self, weights: Tensor, chosen: Tensor, rng: torch.Generator) -> Tensor:
         parts = zip(self.split(weights), chosen.tensor_split(self.starts[1:-1]), strict=True)

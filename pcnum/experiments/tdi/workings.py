@@ -18,7 +18,7 @@ from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.tdi.outliers import Pair
 from pcnum.experiments.tdi.run import LONG_RUN, MASKS, MONTE_CARLO, PASSES, PLAIN, TDI, Classifier
 from pcnum.experiments.tdi.tables import training_names
-from pcnum.referee.timing import timed
+from pcnum.referee.timing import conditions, timed
 from pcnum.uncertainty import scores
 from pcnum.uncertainty.masks import MASKS as BOTH_MASKS
 from pcnum.uncertainty.masks import Dropout
@@ -139,7 +139,7 @@ class Passes(Pair):
                         "distance_out": scores.total_variation(mean[count:], truth[count:]),
                     }
                 )
-            origin = {"source": sets.source, "hardware": pcnum.describe(device)}
+            origin = {"source": sets.source, "hardware": conditions(device)}
         draws = pd.DataFrame(rows).groupby(["method", "passes"], sort=False)
         errors = draws[["distance_in", "distance_out"]].sem().add_suffix("_error")
         return {self.table: draws.mean().join(errors).reset_index().assign(**origin)}

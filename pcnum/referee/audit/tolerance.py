@@ -95,7 +95,7 @@ def _sizes(circuit: Circuit) -> tuple[int, int]:
 
     A sparse circuit has very many, and only those under one child of each sum add up their errors.
     """
-    shapes = [table.logits.shape for table in circuit.tables]
+    shapes = [circuit.leaves.padded_shape, *(list(layer.logits.shape) for layer in circuit.layers)]
     if not circuit.is_sparse:
         return sum(shape[0] for shape in shapes), sum(shape[0] * shape[1] for shape in shapes)
     counts = np.zeros((circuit.starts[-1] + 1, 2), np.int64)  # the last row serves the padding
