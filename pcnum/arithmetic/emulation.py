@@ -76,6 +76,8 @@ class FormatMode(TorchDispatchMode):
     `generator` gives the source of stochastic rounding's draws for a format's seed.
     """
 
+    supports_higher_order_operators = True  # so that they come here to be refused
+
     def __init__(
         self, precision: Precision, format: Format | None, generator: Callable[[int], torch.Generator]
     ) -> None:
@@ -84,6 +86,8 @@ class FormatMode(TorchDispatchMode):
         self.is_wide = precision.is_wide
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(operator, torch._ops.HigherOrderOperator):
+            raise ValueError(f"torch's {operator.name()} is not emulated in a format; write its control flow in Python")
         if operators.is_composite(operator):
             with self:
                 return operators.take_apart(operator, args, kwargs or {})
@@ -187,7 +191,9 @@ def _computes_nothing(operator: Any, arguments: tuple[Any, ...], options: dict[s
         return (options.get("dtype") or arguments[0].dtype).is_floating_point or not arguments[0].is_floating_point()
     if operator_name(operator) in _FILLING or operator in (aten.normal_.default, aten.bernoulli_.float):
         return True
-    return not tensors_in(arguments) or operators.only_allocates(operator) or only_moves(operator, arguments)
+    if all(tensor.is_meta for tensor in tensors_in(arguments)):  # or has none; autograd finds shapes on meta tensors
+        return True
+    return operators.only_allocates(operator) or only_moves(operator, arguments)
 
 
 def _floats_read(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[int, Tensor]:

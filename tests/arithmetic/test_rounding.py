@@ -68,6 +68,7 @@ REFUSED = {
     "a.nextafter_(b)": "nextafter_",
     "torch._scaled_dot_product_flash_attention_for_cpu(x, x, x)": "_scaled_dot_product_flash_attention_for_cpu",
     "a.bfloat16().exp()": "exp",
+    "torch.ops.higher_order.cond(a.sum() > 0, torch.exp, torch.sin, (a,))": "cond",
 }
 
 
@@ -176,6 +177,12 @@ def test_a_training_step_is_rounded_too(foreach):
     found = step(pcnum.rounding(EXACT_SUMS))
     assert torch.equal(FORMAT.round(found).float(), found)
     torch.testing.assert_close(found, step(nullcontext()), rtol=0, atol=0.01)
+
+
+def test_a_hessian_is_rounded_too():
+    with pcnum.rounding(E5M2):
+        found = torch.func.hessian(lambda x: x.exp().sum())(torch.tensor([1.0, 2.0]))
+    assert found.tolist() == [[2.5, 0], [0, 7]]
 
 
 def test_tensors_from_inference_mode_and_whole_numbers_and_limits():
