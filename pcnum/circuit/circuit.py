@@ -324,9 +324,7 @@ class Circuit(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch calls this for every cast and move. One that is refused changes nothing."""
         sample = fn(self.leaves.logits.detach().new_empty(0))
-        dtypes = [torch.float64, torch.float32, torch.float16]
-        if self.is_categorical_elementwise or not self.is_sparse:  # a graph's kernel reads its parameters in NumPy
-            dtypes.append(torch.bfloat16)
+        dtypes = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
         if sample.dtype not in dtypes and sample.dtype != self.leaves.logits.dtype:
             raise ValueError(
                 f"this circuit's parameters can be {', '.join(map(str, dtypes))}, and not {sample.dtype}; "

@@ -188,10 +188,15 @@ def test_type_casts_the_parameters_and_leaves_the_wiring(dtype):
         assert torch.equal(circuit(x, path="plain"), twin.to(dtype)(x, path="plain"))
 
 
+def test_a_graph_in_bfloat16_gives_the_truth_for_its_rounded_weights():
+    graph = kinds()[-1].bfloat16()
+    assert graph([[0, 0, 0]]).item() == pytest.approx(float(pcnum.reference_log_likelihood(graph, [[0, 0, 0]])[0]))
+
+
 def test_a_cast_or_a_device_that_cannot_serve_is_refused_and_changes_nothing():
     graph = kinds()[-1]
     before = graph.to_arrays()
-    for dtype in (torch.bfloat16, torch.float8_e5m2, torch.complex64, torch.int64):
+    for dtype in (torch.float8_e5m2, torch.complex64, torch.int64):
         with pytest.raises(ValueError, match=f"parameters can be .*, and not {dtype}"):
             graph.type(dtype)
     np.testing.assert_equal(graph.to_arrays(), before)

@@ -122,7 +122,7 @@ class GaussianLeaves(Leaves):
         centres = new * sample.mean + old * means
         spread = (sample.squares / total).nan_to_num(0) + old * variances + new * old * (sample.mean - means).square()
         self._set(centres, spread)
-        # The parameters' dtype may hold no mean so near. The best variance is then the one about the mean that it holds.
+        # The parameters' dtype may hold no mean so near. The best variance is the one about the mean that it holds.
         self._set(centres, spread + (self.weights().detach().chunk(2, 1)[0] - centres).square())
 
     def _set(self, means: Tensor, variances: Tensor) -> None:

@@ -89,6 +89,7 @@ _PROGRAMS: WeakKeyDictionary[Circuit, _Program] = WeakKeyDictionary()
 def sparse_log_likelihood(circuit: Circuit, evidence: Evidence) -> Tensor:
     """Float64 [batch, 1]. Each of the circuit's layers must hold either sums or products."""
     parts = [part for table in circuit.tables for part in (table.logits, table.correction) if part is not None]
+    parts = [part.float() if part.dtype == torch.bfloat16 else part for part in parts]  # which NumPy lacks
     # In NumPy, since torch's own threads would go on spinning, on the cores that the kernel is about to need.
     parameters, program = np.concatenate([part.detach().numpy().ravel() for part in parts]), _PROGRAMS.get(circuit)
     if program is None or not np.array_equal(program.parameters, parameters):
