@@ -1,10 +1,11 @@
 """Long lists of jobs whose results are kept in CSV files, so that a sweep can be killed and started again."""
 
 import gc
+import hashlib
 import shutil
 import subprocess
 import traceback
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -12,11 +13,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 
+from pcnum.arithmetic.schemes import SCHEMES, Scheme
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of
 from pcnum.experiments.recorded import RESULTS, SHIPPED
 from pcnum.io.files import StrPath
 from pcnum.io.results import read_results, write_results
@@ -43,6 +47,7 @@ class Place:
         work: The folder for checkpoints and trained circuits.
         device: The device that trains and evaluates.
         progress: Whether to show progress bars.
+        given: A notebook's parameters, for what a job's settings can only name: the reader's schemes and arrays.
         circuit: A trained circuit, which a job then takes in place of training its own.
     Example:
         >>> from pathlib import Path
@@ -55,6 +60,12 @@ class Place:
     device: str = "cpu"
     progress: bool = True
     circuit: Circuit | None = field(default=None, kw_only=True)
+    given: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def scheme(self, name: str, known: Iterable[Scheme] = SCHEMES) -> Scheme:
+        """The scheme of that name, among the reader's own and the `known` ones."""
+        schemes = {scheme.name: scheme for scheme in (*known, *self.given.get("SCHEMES", ()))}
+        return schemes[one_of("a scheme", name, schemes)]
 
 
 @dataclass(frozen=True)
@@ -102,20 +113,24 @@ class Job:
     def name(self) -> str:
         return "-".join(map(str, (self.table, *self.settings.values())))
 
-    @staticmethod
-    def upgrade(table: pd.DataFrame) -> pd.DataFrame:
-        """The table, with the settings filled in that an earlier release did not record."""
-        return table
-
     def matches(self, table: pd.DataFrame) -> pd.Series:
         """Which rows are this job's."""
-        return (self.upgrade(table).reindex(columns=list(self.settings)) == pd.Series(self.settings)).all(axis=1)
+        return (table.reindex(columns=list(self.settings)) == pd.Series(self.settings)).all(axis=1)
 
 
 def read_table(results: StrPath, name: str) -> pd.DataFrame:
     """A table in a folder of results, which is empty if nothing has been recorded."""
     path = Path(results) / f"{name}.csv"
-    return read_results(path) if path.exists() else pd.DataFrame()
+    return _with_init(read_results(path)) if path.exists() else pd.DataFrame()
+
+
+def _with_init(table: pd.DataFrame) -> pd.DataFrame:
+    """The first release did not record the start of a NoFlo run, which was always uniform."""
+    if not {"dataset", "tree", "scheme", "recipe", "pixels", "categories"} <= set(table):
+        return table
+    if "init" not in table:
+        table.insert(list(table).index("categories") + 1, "init", "uniform")
+    return table.assign(init=table["init"].astype(object).fillna("uniform").infer_objects())
 
 
 def unfinished(jobs: Iterable[Job], results: StrPath) -> list[Job]:
@@ -195,7 +210,7 @@ def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()
         last = getattr(job, "table", "")  # it marks the job as finished
         for name in sorted(tables, key=lambda name: name == last):
             new = pd.DataFrame(job.settings, index=tables[name].index).join(tables[name])
-            old = job.upgrade(read_table(results, name))
+            old = read_table(results, name)
             old = old[~job.matches(old)]
             after = pd.Series(False, old.index)
             for other in later:
@@ -203,22 +218,38 @@ def record(job: Job, tables: Tables, results: StrPath, later: Sequence[Job] = ()
             write_results(pd.concat([old[~after], new, old[after]], ignore_index=True), Path(results) / f"{name}.csv")
 
 
-def train_once(name: str, place: Place, fit: Callable[[Path], tuple[Circuit, pd.DataFrame]]) -> Circuit:
+def train_once(
+    name: str, place: Place, fit: Callable[[Path], tuple[Circuit, pd.DataFrame]], *, data: Sequence[Any] = ()
+) -> Circuit:
     """Train, resume from a checkpoint, or read the finished circuit, whichever `place.work` allows.
 
     `fit` takes the checkpoint's path, and returns the circuit and its history. The history and the origin go into
-    the circuit's notes.
+    the circuit's notes. `data` are the arrays that it learns from: a circuit of other data is neither used nor lost.
     """
     if place.circuit is not None:
         return place.circuit.on(place.device)
+    digest = checksum(data)
     file, checkpoint = place.work / f"{name}.safetensors", place.work / f"{name}.checkpoint"
     with FileLock(place.work / "locks" / file.name):
         if not file.exists():
             circuit, history = fit(checkpoint)
-            circuit.notes |= {"history": history.to_dict("list"), "origin": origin(place.device)}
+            circuit.notes |= {"history": history.to_dict("list"), "origin": origin(place.device), "data": digest}
             circuit.save(file)
         checkpoint.unlink(missing_ok=True)
-    return Circuit.load(file).to(place.device)
+    circuit = Circuit.load(file)
+    if circuit.notes.get("data", digest) != digest:
+        return train_once(f"{name}-{digest}", place, fit, data=data)
+    return circuit.to(place.device)
+
+
+def checksum(arrays: Iterable[Any]) -> str:
+    """A short name for the shapes, the dtypes and the numbers of some arrays or tensors."""
+    digest = hashlib.sha256()
+    for values in arrays:
+        array = np.ascontiguousarray(values.detach().cpu() if isinstance(values, torch.Tensor) else values)
+        digest.update(f"{array.dtype} {array.shape}".encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:16]
 
 
 def origin(device: str) -> dict[str, Any]:

@@ -1,22 +1,42 @@
-"""What all figures share: a colour for each scheme and method, titles, and saving."""
+"""What all figures share: the printed size and type, a colour for each scheme and method, captions, and saving."""
 
+import html
 import io
 import math
 import textwrap
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import matplotlib as mpl
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from PIL import Image
+from matplotlib.ticker import LogFormatterSciNotation
+from PIL import Image, ImageDraw, ImageOps
+from tueplots import axes as tue_axes
 
 from pcnum.io.files import StrPath, atomic
 
+COLUMN, PAGE = 3.25, 6.75
+"""The widths, in inches, of one column and of both in the papers' format."""
+_PRINT = {
+    **tue_axes.lines(),
+    **tue_axes.spines(right=False, top=False),
+    **tue_axes.legend(frameon=False),
+    **dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize", "figure.labelsize", "figure.titlesize"], 8),
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize", "legend.title_fontsize"], 7.5),
+    "font.family": ["STIXGeneral", "DejaVu Sans"],  # like Times, and both come with matplotlib
+    "mathtext.fontset": "stix",
+    "text.usetex": False,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse the default, Type 3
+    "savefig.bbox": "standard",  # "tight" would change the width
+}
 _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "Linear": ("#999999", "v"),
     "LogSumExp": ("#0072B2", "o"),
@@ -39,12 +59,13 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "relative": ("#009E73", "D"),
     "printed": ("#D55E00", "^"),
 }
-_OTHERS = [(colour, marker) for colour in ("#CC79A7", "#000000", "#6A3D9A", "#8C510A") for marker in "P*hp<>"]
-POINT: dict[str, Any] = {"linestyle": "", "markersize": 7}
+_OTHER_COLOURS = ("#8C510A", "#B2182B", "#808000", "#004D40", "#E7298A", "#1A237E", "#00BFC4")
+_OTHER_MARKERS = "P*hp<>"
+POINT: dict[str, Any] = {"linestyle": "", "markersize": 4}
 HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
-_NOTEBOOK_DPI = 90
-_WIDEST_PAIR = 17  # inches
+_NOTEBOOK_DPI = 130
+_WIDEST_PAIR = 7  # inches
 
 
 class NothingToDraw(ValueError):
@@ -55,11 +76,102 @@ class FormerTitle(str):
     """A default title of the first release. It stays in its signature and is never drawn, since it may not fit."""
 
 
+@contextmanager
+def printed() -> Iterator[None]:
+    """The style for print, for a block or, as a decorator, for a function. Afterwards matplotlib is as it was."""
+    with mpl.rc_context(_PRINT):  # type: ignore[arg-type]
+        yield
+
+
+class _PlainPowers(LogFormatterSciNotation):
+    """A logarithmic axis's labels as 1e−6, since a raised exponent would be smaller than 7 points."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        if not super().__call__(x, pos):
+            return ""
+        if x == 0 or 1e-3 <= abs(x) < 1e5:
+            return self.fix_minus(f"{x:g}")
+        mantissa, exponent = f"{x:.2e}".split("e")
+        return self.fix_minus(f"{float(mantissa):g}e{int(exponent)}")
+
+
 class Picture(Figure):
-    """A figure that a notebook can show without pyplot."""
+    """A figure that pyplot does not own. It keeps the style for print wherever it is drawn, shown or saved."""
+
+    def draw(self, renderer: Any) -> None:
+        with printed():  # ticks are made only now
+            super().draw(renderer)
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        for axis in (axis for panel in self.axes for axis in (panel.xaxis, panel.yaxis)):
+            for formatter in (axis.get_major_formatter(), axis.get_minor_formatter()):
+                if type(formatter) is LogFormatterSciNotation:
+                    formatter.__class__ = _PlainPowers  # it keeps its base, and its choice of the ticks to label
+        with printed():
+            super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
         return _png(self)
+
+    def _ipython_display_(self) -> None:
+        _display(_png(self), [self])
+
+
+def _display(png: bytes, figures: Sequence[Figure]) -> None:
+    """Show a picture in a notebook, with the figures' captions below it."""
+    from IPython.display import Image, display
+
+    display(Image(png))
+    if captions := [figure.get_suptitle() for figure in figures if figure.get_suptitle()]:
+        page = "".join(f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(text)}</p>' for text in captions)
+        display({"text/html": page, "text/plain": "\n".join(captions)}, raw=True)
+
+
+def captioned(figure: Figure, caption: str) -> Figure:
+    """Give the figure a caption, which `get_suptitle` returns and a notebook shows, but which is not drawn."""
+    figure.suptitle(caption, visible=False, in_layout=False, parse_math=False)
+    return figure
+
+
+def titled(figure: Figure, title: str | None) -> Figure:
+    """Draw a user's own title, if there is one, in place of the caption."""
+    if title:
+        with printed():
+            figure.suptitle(title, visible=True, in_layout=True, parse_math=False, wrap=True, fontweight="bold")
+    return figure
+
+
+def picture(width: float = COLUMN, height: float = 2.1) -> Picture:
+    """An empty figure, of a size in inches."""
+    return Picture((width, height), layout="constrained")
+
+
+def facets(
+    table: pd.DataFrame,
+    by: str,
+    *,
+    width: float = PAGE,
+    height: float = 2.1,
+    wrap: int = 4,
+    sharex: bool = False,
+    sharey: bool = False,
+) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
+    """A figure with a titled panel for each value in the column `by`, and each panel with its rows.
+
+    `height` is that of one row of at most `wrap` panels. Seaborn's `FacetGrid` would hand the figure to pyplot.
+    """
+    require(table, by)
+    groups = table.groupby(by, sort=False, observed=True)
+    columns = min(wrap, len(groups))
+    rows = math.ceil(len(groups) / columns)
+    figure = picture(width, rows * height)
+    axes = figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False).ravel()
+    for unused in axes[len(groups) :]:
+        unused.remove()
+    for panel, (value, _) in zip(axes, groups, strict=False):
+        panel.set_title(textwrap.fill(literal(value), int(16 * width / columns)))
+        panel.tick_params(labelbottom=True)
+    return figure, [(panel, part) for panel, (_, part) in zip(axes, groups, strict=False)]
 
 
 def _png(figure: Figure) -> bytes:
@@ -69,14 +181,14 @@ def _png(figure: Figure) -> bytes:
 
 
 class SideBySide:
-    """Two figures as one picture for a notebook. If they are too wide to read so, the second goes under the first.
+    """Two labelled figures as one picture for a notebook. If they are wide, the second goes under the first.
 
     A line of text may stand in for a figure.
     """
 
-    def __init__(self, first: Figure | str, second: Figure | str) -> None:
-        self.figures = [_notice(side) if isinstance(side, str) else side for side in (first, second)]
-        one, two = (Image.open(io.BytesIO(_png(figure))) for figure in self.figures)
+    def __init__(self, sides: Sequence[tuple[str, Figure | str]]) -> None:
+        self.figures = [_notice(side) if isinstance(side, str) else side for _, side in sides]
+        one, two = (_labelled(figure, label) for figure, (label, _) in zip(self.figures, sides, strict=True))
         x, y = (one.width + 20, 0) if one.width + two.width <= _WIDEST_PAIR * _NOTEBOOK_DPI else (0, one.height + 20)
         both = Image.new("RGB", (max(one.width, x + two.width), max(one.height, y + two.height)), "white")
         both.paste(one, (0, 0))
@@ -88,20 +200,37 @@ class SideBySide:
     def __repr__(self) -> str:
         return " | ".join(figure.get_suptitle().strip() for figure in self.figures)
 
-    def _repr_png_(self) -> bytes:
-        return self.png
+    def _ipython_display_(self) -> None:
+        _display(self.png, self.figures)
+
+
+def _labelled(figure: Figure, label: str) -> Image.Image:
+    image = ImageOps.expand(Image.open(io.BytesIO(_png(figure))).convert("RGB"), (0, 24, 0, 0), "white")
+    ImageDraw.Draw(image).text((4, 2), label, "black", font_size=16)
+    return image
 
 
 def _notice(text: str) -> Figure:
-    figure = Picture((5, 0.5))
-    figure.suptitle(literal(text), fontweight="bold", y=0.85)
-    return figure
+    figure = picture(COLUMN, 0.4)
+    figure.text(0.5, 0.5, "not run", ha="center", va="center", color=PAPER)
+    return captioned(figure, text)
 
 
 def style(scheme: object) -> dict[str, Any]:
-    """A scheme's colour and marker. A user's scheme keeps its own too, by its name."""
-    colour, marker = _STYLES.get(str(scheme)) or _OTHERS[zlib.crc32(str(scheme).encode()) % len(_OTHERS)]
-    return {"color": colour, "marker": marker, "markersize": 4}
+    """A scheme's or a method's colour and marker. A user's scheme keeps its own too, in every figure."""
+    name = str(scheme)
+    if name not in _STYLES:
+        first = zlib.crc32(name.encode())  # so that it mostly has the same look in another process
+        colours = [_OTHER_COLOURS[(first + step) % len(_OTHER_COLOURS)] for step in range(len(_OTHER_COLOURS))]
+        taken = [colour for colour, _ in _STYLES.values()]
+        _STYLES[name] = min(colours, key=taken.count), _OTHER_MARKERS[first % len(_OTHER_MARKERS)]
+    colour, marker = _STYLES[name]
+    return {"color": colour, "marker": marker, "markersize": 3}
+
+
+def palette(schemes: Iterable[Any]) -> dict[Any, str]:
+    """The schemes' colours, for seaborn's `palette`."""
+    return {scheme: style(scheme)["color"] for scheme in schemes}
 
 
 def literal(text: object) -> str:
@@ -126,7 +255,7 @@ def panels(
     """
     width = max(8, count * size[0])
     figure = Picture((width, rows * size[1] + 1.2), layout="constrained")
-    caption = textwrap.wrap(_origin(table), int(13 * width), max_lines=2) or [""]
+    caption = textwrap.wrap(origin(table), int(13 * width), max_lines=2) or [""]
     figure.suptitle(literal(title) + "\n" * len(caption), fontweight="bold")
     figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(caption)), ha="center", va="top", size=9)
     axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
@@ -140,8 +269,8 @@ def panels(
     return figure, axes
 
 
-def _origin(table: pd.DataFrame) -> str:
-    """The data, the reference and the hardware that the table names, each once."""
+def origin(table: pd.DataFrame) -> str:
+    """The data, the reference and the hardware that the table names, each once, for a caption."""
     parts = []
     if "source" in table:
         sources = table["source"].dropna().astype(str).str.split(" against ").explode()
@@ -181,25 +310,25 @@ def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any
         units=(~finite).groupby(table[by]).cumsum().rename("stretch"),  # or a line would bridge a NaN or an infinity
         estimator=None,
         sort=False,
-        palette={name: style(name)["color"] for name in names},
+        palette=palette(names),
         markers={name: style(name)["marker"] for name in names},
         dashes=False,
         legend=False,
         ax=panel,
-        **{"markersize": 4, "markeredgecolor": "auto", "markeredgewidth": 1} | look,
+        **{"markersize": 3, "markeredgecolor": "auto", "markeredgewidth": 0.6} | look,
     )
     panel.set(xlabel="", ylabel="")
 
 
-def legend(figure: Figure, schemes: Iterable[str], extras: dict[str, dict[str, Any]]) -> None:
-    """The schemes, then the meaning of some kinds of line."""
+def legend(figure: Figure, schemes: Iterable[str], extras: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+    """One legend below all panels: the schemes, then the meaning of some kinds of line."""
     entries = {literal(scheme): style(scheme) for scheme in schemes}
-    entries |= {name: {"color": "black"} | line for name, line in extras.items()}
+    entries |= {name: {"color": "black", **line} for name, line in (extras or {}).items()}
     handles = [Line2D([], [], **line) for line in entries.values()]
-    columns = len(entries)
-    if sum(0.65 + 0.07 * len(name) for name in entries) > figure.get_figwidth():  # inches that one row would take
-        columns = min(columns, int(figure.get_figwidth() / 2.3))
-    figure.legend(handles, list(entries), loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+    inches = [0.36 + 0.052 * len(name) for name in entries]
+    columns = len(entries) if sum(inches) <= figure.get_figwidth() else int(figure.get_figwidth() / max(inches))
+    spacing: dict[str, Any] = {"handlelength": 1.6, "handletextpad": 0.4, "columnspacing": 1.0}
+    figure.legend(handles, list(entries), loc="outside lower center", ncols=max(1, columns), **spacing)
 
 
 def save(figure: Figure, path: StrPath) -> None:
@@ -216,4 +345,4 @@ def save(figure: Figure, path: StrPath) -> None:
     """
     dated = {"CreationDate": None} if Path(path).suffix == ".pdf" else None  # the same figure gives the same bytes
     with atomic(path) as temporary:
-        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120, metadata=dated)
+        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=200, metadata=dated)

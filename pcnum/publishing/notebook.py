@@ -1,151 +1,195 @@
-"""What the notebooks on the papers share: a reader's own run, shown beside the recorded results."""
+"""What the notebooks share: a reader's own run of an experiment, shown beside the recorded one."""
 
-from functools import partial, update_wrapper
+import hashlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from pcnum import plots
+from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.hardware import describe
-from pcnum.experiments.profiles import select
+from pcnum.experiments import experiment
+from pcnum.experiments.catalog import EXPERIMENTS, named
+from pcnum.experiments.checks import CHECKS, DEFAULTS, checked, is_ours, naming
 from pcnum.experiments.recorded import results_in
-from pcnum.experiments.sweep import Job, Place, origin, perform, read_table, record, sweep
+from pcnum.experiments.sweep import Job, Place, origin, perform, record
 from pcnum.io.files import StrPath, atomic
 from pcnum.io.results import write_results
-from pcnum.plots.style import SideBySide
-from pcnum.publishing import gallery
-from pcnum.publishing.kept import Fit, fit_once, folder_for, is_ours
+from pcnum.plots.style import NothingToDraw, SideBySide, captioned, save, titled
+
+__all__ = ["Results", "Yours", "check"]
 
 
-class Results:
+def _hash_of_code() -> str:
+    digest = hashlib.sha256(f"{torch.__version__} {np.__version__}".encode())
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+_CODE = _hash_of_code()  # as it is on import, since a later edit does not change what runs
+
+
+def check(**parameters: Any) -> dict[str, Any]:
+    """Check a notebook's parameters. A refusal names the parameter, the cause and all the choices.
+
+    Args:
+        parameters: By their names in the notebook, such as `DATASET`, `C`, `SCHEMES`, `DTYPE`, `EPOCHS` and `SEED`.
+    Returns:
+        The parameters, with names spelt as in the result tables.
+    Example:
+        >>> pcnum.notebook.check(C=8, DTYPE=torch.float64)
+        {'C': 8, 'DTYPE': 'float64'}
+    """
+    added = {name: test for each in EXPERIMENTS.values() for name, test in each.checks.items()}
+    return checked(parameters, added | CHECKS)
+
+
+class Results(experiment.Results):
     """A folder of result tables: `results["density"]` reads a table, and `results.show("gap")` draws a figure.
 
     Args:
         folder: The folder. The default is the checkout's `data/results`, seen from `notebooks/`, or else the
             results that come with the package.
-        label: The word that begins each figure's title.
+        label: The words that begin each figure's caption.
     Example:
-        >>> from pcnum.publishing.notebook import Results
-        >>> sorted(set(Results()["slips"]["dataset"]))
-        ['fashion-mnist', 'mnist']
+        >>> sorted(set(pcnum.notebook.Results()["wild"]["dtype"]))
+        ['float16', 'float32', 'float64']
     """
 
     def __init__(self, folder: StrPath | None = None, label: str = "Recorded") -> None:
-        self.folder, self.label = Path(folder or results_in("..")), label
-
-    def __getitem__(self, table: str) -> pd.DataFrame:
-        return read_table(self.folder, table)
+        super().__init__(folder or results_in(".."))
+        self.label = label
 
     def show(self, name: str, title: str | None = None) -> Figure | str:
-        """Draw a figure from these results, with their label in front of its title.
+        """Draw a figure from these results. A notebook shows its caption below it.
 
         Args:
             name: The name of a file in `figures/`, without its suffix.
-            title: A title of your own.
+            title: A title of your own, which is drawn in the picture and replaces the caption.
         Returns:
             The figure, or a line that says that its runs are missing.
         Example:
-            >>> from pcnum.publishing.notebook import Results
-            >>> Results(".").show("gap")
-            'Recorded, gap: not run'
+            >>> pcnum.notebook.Results(".").show("wild")
+            'Recorded, wild: not run'
         """
-        figure = gallery.draw(name, self.folder, title=title or None)
+        figure = named(name).figure(self)
         if figure is None:
             return f"{self.label}, {name}: not run"
-        figure.suptitle(f"{self.label}: {figure.get_suptitle()}", fontweight="bold")
-        return figure
+        captioned(figure, f"{self.label}: {figure.get_suptitle()}")
+        return titled(figure, title and f"{self.label}: {title}")
 
-
-class Live(Results):
-    """Results that are computed now, by the `quick` profile's jobs, in a temporary folder.
-
-    Args:
-        tables: The names of the tables whose jobs are run.
-        figures: The folder into which `show` also saves each figure.
-        device: Where the jobs run. The default is a GPU if there is one.
-    Example:
-        >>> from pcnum.publishing.notebook import Live
-        >>> sorted(set(Live("convergence", figures=".", device="cpu")["convergence"]["masks"]))
-        ['edge', 'node']
-    """
-
-    def __init__(self, *tables: str, figures: StrPath = "../figures/quick", device: str | None = None) -> None:
-        self._temporary, self.figures = TemporaryDirectory(), Path(figures)
-        super().__init__(self._temporary.name, "Live")
-        self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        sweep(select("quick", self.device, tables=tables), self.folder, Place(self.folder, self.device, progress=False))
-
-    def __repr__(self) -> str:
-        return f"A quick run on the bundled sample, on {describe(self.device)}"
-
-    def show(self, name: str, title: str | None = None) -> Figure | str:
-        """Draw a figure from the live results, and save it as a PNG file in the folder `figures`.
+    def table(self, name: str) -> pd.DataFrame | str:
+        """The table that goes with a figure, as `pcnum figures` writes it in LaTeX.
 
         Args:
-            name: The name of a file in the project's `figures/`, without its suffix.
-            title: A title of your own.
+            name: The figure's name.
         Returns:
-            The figure, or a line that says that its runs are missing.
+            The table, or a line that says that its runs are missing.
         Example:
-            >>> from pcnum.publishing.notebook import Live
-            >>> Live("convergence", figures=".", device="cpu").show("gap")
-            'Live, gap: not run'
+            >>> pcnum.notebook.Results(".").table("wild")
+            'Recorded, wild: not run'
         """
-        figure = super().show(name, title)
-        if isinstance(figure, Figure):
-            plots.save(figure, self.figures / f"{name}.png")
-        return figure
+        make = named(name).table
+        if make is None:
+            others = ", ".join(each.name for each in EXPERIMENTS.values() if each.table)
+            raise ValueError(f"the figure {name} has no table; these have one: {others}")
+        try:
+            return make(self)
+        except NothingToDraw:
+            return f"{self.label}, {name}: not run"
 
 
 class Yours(Results):
-    """A reader's own results, which start empty: `add` rows or `run` jobs, and draw them `beside` the recorded ones.
+    """A reader's own results, which start empty: `run` an experiment, and draw it `beside` the recorded one.
 
-    The tables are temporary, and never touch the recorded ones. Trained circuits are kept.
+    The tables are temporary, and never touch the recorded ones. Trained circuits are kept, and one is used again only
+    for the same settings, data, code and hardware. One that a scheme or a job of your own trains is never kept.
 
     Args:
         device: Where jobs run. The default is a GPU if there is one.
-        figures: The folder into which `beside` also saves each picture.
+        figures: The folder into which `beside` and `save` write.
         kept: The folder for trained circuits. It may be deleted at any time.
+        parameters: The notebook's parameters, such as `C=8`, which are checked at once.
     Example:
-        >>> from pcnum.publishing.notebook import Yours
-        >>> Yours(device="cpu")["density"].empty
+        >>> pcnum.notebook.Yours(device="cpu", C=8)["density"].empty
         True
     """
 
     def __init__(
-        self, *, device: str | None = None, figures: StrPath = "../figures/quick", kept: StrPath = "../build/kept"
+        self,
+        *,
+        device: str | None = None,
+        figures: StrPath = "../figures/quick",
+        kept: StrPath = "../build/kept",
+        **parameters: Any,
     ) -> None:
+        self.parameters = DEFAULTS | check(**parameters)
+        self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self.hardware = naming(describe)("DEVICE", self.device)
         self._temporary, self.figures, self.kept = TemporaryDirectory(), Path(figures), Path(kept)
         super().__init__(self._temporary.name, "Your run")
-        self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-        self.hardware = describe(self.device)
 
     def __repr__(self) -> str:
         return f"Your run, on {self.hardware}"
 
-    def remembering(self, fit: Fit) -> Fit:
-        """Make a training function that does not train the same circuit twice, even in a later run of the notebook.
-
-        Weights are reused only if the start, the data, every option, pcnum's code and the hardware are the same.
-        A call that warns always trains, and so does one with your own scheme, a file, a data frame or a checkpoint.
+    def run(self, *experiments: str | Job, **parameters: Any) -> None:
+        """Run experiments with your parameters, and add their rows. Each job replaces its earlier rows.
 
         Args:
-            fit: `pcnum.fit` or `pcnum.fit_classifier`.
-        Returns:
-            A function with the same arguments and result. It also puts the history into the circuit's `notes`.
+            experiments: Figures' names, or single jobs.
+            parameters: Parameters that differ for this call.
         Example:
-            >>> from pcnum.publishing.notebook import Yours
-            >>> fit = Yours(kept="kept").remembering(pcnum.fit)
-            >>> circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2)
-            >>> len(fit(circuit, [[0, 1], [1, 1]], epochs=3, validation=0, progress=False))
-            3
+            >>> yours = pcnum.notebook.Yours(device="cpu", kept="kept", C=2, SCHEMES=[pcnum.NoFlo()])
+            >>> yours.run("error-by-layer", IMAGES=1)
+            >>> set(yours["precision"]["scheme"])
+            {'NoFlo'}
         """
-        return update_wrapper(partial(fit_once, fit, self.kept), fit)
+        given = self._given(parameters)
+        jobs = [
+            job for each in experiments for job in ([each] if isinstance(each, Job) else named(each).own_jobs(given))
+        ]
+        with TemporaryDirectory() as unkept:
+            for job in dict.fromkeys(jobs):
+                record(job, perform(job, self._place(job, given, unkept)), self.folder)
+
+    def circuit(self, name: str, **parameters: Any) -> Circuit:
+        """The trained circuit of an experiment's first job, with your parameters. It is trained only once.
+
+        Args:
+            name: The figure's name.
+            parameters: Parameters that differ for this call.
+        Returns:
+            The circuit, on your device. Its `notes["history"]` has the columns of the table that `fit` returned.
+        Example:
+            >>> pcnum.notebook.Yours(device="cpu", kept="kept", C=2).circuit("error-by-layer").variables
+            784
+        """
+        given = self._given(parameters)
+        for job in named(name).own_jobs(given):
+            if hasattr(job, "train"):
+                with TemporaryDirectory() as unkept:
+                    return job.train(self._place(job, given, unkept)).circuit
+        raise ValueError(f"the experiment {name} trains no circuit")
+
+    def _given(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return self.parameters | check(**parameters) | {"DEVICE": self.device.partition(":")[0]}
+
+    def _place(self, job: Job, given: dict[str, Any], unkept: str) -> Place:
+        """Where the job runs. If code of the reader's own trains its circuit, that goes into the folder `unkept`."""
+        scheme = getattr(job, "scheme", None)
+        schemes = [each for each in (scheme, *given["SCHEMES"]) if isinstance(each, Scheme)]
+        code = [job, *(each for each in schemes if each is scheme or each.name == scheme)]
+        if all(is_ours(type(each)) for each in code):
+            work = self.kept / hashlib.sha256(f"{_CODE} {self.hardware}".encode()).hexdigest()[:12]
+        else:
+            work = Path(unkept)
+        return Place(work, self.device, progress=False, given=given)
 
     def add(self, table: str, rows: Any, job: Job | None = None) -> None:
         """Put rows that you computed into one of the result tables.
@@ -153,16 +197,14 @@ class Yours(Results):
         Args:
             table: The table's name, such as "density". The recorded table of that name shows its columns.
             rows: A data frame, a list of dictionaries, or one dictionary for one row. The column `source` names the
-                data under a figure's title.
+                data in a figure's caption.
             job: A job that only labels the rows: its settings become columns, and it is not run. The rows replace
                 that job's earlier ones, or the whole table if there is no job.
         Example:
-            >>> from pcnum.experiments.noflo.run import Run
-            >>> from pcnum.publishing.notebook import Yours
-            >>> yours = Yours()
-            >>> yours.add("density", {"test_bpd": 1.5}, Run("mnist", components=8))
-            >>> yours["density"][["dataset", "components", "test_bpd"]].values.tolist()
-            [['mnist', 8, 1.5]]
+            >>> yours = pcnum.notebook.Yours()
+            >>> yours.add("squares", {"side": 3, "area": 9})
+            >>> yours["squares"][["side", "area"]].values.tolist()
+            [[3, 9]]
         """
         rows = pd.DataFrame([rows] if isinstance(rows, dict) else rows).reset_index(drop=True)
         rows = rows.assign(**{column: value for column, value in origin(self.device).items() if column not in rows})
@@ -175,43 +217,37 @@ class Yours(Results):
                 raise ValueError(f"the job has {column} = {job.settings[column]!r}, and the rows have another {column}")
         record(job, {table: rows.drop(columns=repeated)}, self.folder)
 
-    def run(self, *jobs: Job, circuit: Circuit | None = None) -> None:
-        """Perform jobs of either paper, as `pcnum sweep` would, and add their rows.
-
-        Args:
-            jobs: The jobs. Each replaces its earlier rows.
-            circuit: A circuit that a `remembering` function trained. The jobs then score it and train nothing, and
-                their settings only label the rows. Without it, a job trains its own circuit, which is kept.
-        Example:
-            >>> from pcnum.experiments.noflo.ablation import Mass
-            >>> from pcnum.publishing.notebook import Yours
-            >>> yours = Yours(device="cpu", kept="kept")
-            >>> yours.run(Mass("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=2))
-            >>> round(yours["mass"]["total_mass"][0].item(), 5)
-            1.0
-        """
-        if circuit is not None and "history" not in circuit.notes:
-            raise ValueError("jobs need the circuit's history, so train it with a function from `remembering`")
-        for job in jobs:
-            with TemporaryDirectory() as unkept:
-                work = folder_for(self.kept, self.device) if is_ours(type(job)) else Path(unkept)
-                record(job, perform(job, Place(work, self.device, progress=False, circuit=circuit)), self.folder)
-
     def beside(self, name: str, title: str | None = None, *, other: Results | None = None) -> SideBySide:
-        """Draw one figure twice, from your results and from the recorded ones, and save both as one PNG file.
+        """Draw one figure twice, first from your results and then from the recorded ones, and save both as one PNG.
 
         Args:
-            name: The name of a file in the project's `figures/`, without its suffix.
+            name: The figure's name.
             title: A title of your own, for both.
             other: The results to compare with. The default is the recorded ones.
         Returns:
             The picture, whose `figures` are yours and the other. A side that lacks its runs says "not run".
         Example:
-            >>> from pcnum.publishing.notebook import Yours
-            >>> Yours(figures=".").beside("mass").figures[0].get_suptitle()
-            'Your run, mass: not run'
+            >>> pcnum.notebook.Yours(figures=".").beside("wild").figures[0].get_suptitle()
+            'Your run, wild: not run'
         """
-        picture = SideBySide(self.show(name, title), (other or Results()).show(name, title))
+        sides = [self, other or Results()]
+        picture = SideBySide([(results.label, results.show(name, title)) for results in sides])
         with atomic(self.figures / f"{name}.png") as temporary:
             temporary.write_bytes(picture.png)
         return picture
+
+    def save(self, name: str, figure: Figure | None = None) -> None:
+        """Write a figure of your run alone into the folder `figures`, as a PDF that is ready to print.
+
+        Args:
+            name: The figure's name, which is also the file's.
+            figure: A figure that you drew yourself, to save under that name.
+        Example:
+            >>> yours = pcnum.notebook.Yours(figures=".")
+            >>> yours.add("wild", pcnum.notebook.Results()["wild"])
+            >>> yours.save("wild")
+        """
+        figure = figure or named(name).figure(self)
+        if figure is None:
+            raise ValueError(f"your results lack the runs of {name}; call run({name!r}) first")
+        save(figure, self.figures / f"{name}.pdf")
