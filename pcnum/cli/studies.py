@@ -3,17 +3,17 @@
 import shlex
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import pcnum
+from pcnum.circuit.files import atomic
 from pcnum.cli.options import Device, Quiet
 from pcnum.cli.outputs import Overwrite, check_outputs, is_claims_page, is_figure
 from pcnum.experiments.recorded import RESULTS, results_in
-from pcnum.io.files import atomic
 from pcnum.publishing.shipping import copy_out
 
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]
@@ -55,7 +55,7 @@ def sweep(
         Option(help="The tables' folder: data/results, or build/results for quick, or a new one for changed settings."),
     ] = None,
     work: Annotated[Path, Option(help="The folder for checkpoints and trained circuits.")] = Path("build/runs"),
-    study: Annotated[str | None, Option(help="Only one study's jobs: noflo, tdi, wild or bits.")] = None,
+    study: Annotated[str | None, Option(help="Only one study's jobs: precision, noflo, tdi, wild or bits.")] = None,
     table: Annotated[
         list[str] | None, Option(help=f"Only the jobs for this table; repeat it for several. {_TABLES}")
     ] = None,
@@ -87,16 +87,17 @@ def sweep(
 
         pcnum sweep quick --table ablation --components 8
     """
-    from pcnum.experiments import parameters, profiles, sweep
+    from pcnum.experiments import profiles, sweep
 
     given: dict[str, list[Any]] = {"train-on": [train_on], "tree": [tree], "components": components or []}
     given.update(start=[start], lr=[lr], p=[p], sums=[sums], recipe=[recipe], epochs=[epochs], seed=seed or [])
-    changed = parameters.checked(given)
-    results = _sweeps_folder(results, profile, parameters.label(changed))
+    changed = profiles.checked(given)
+    label = "-".join(str(word) for name, values in changed.items() for word in (name, *values))
+    results = _sweeps_folder(results, profile, label)
     hardware = pcnum.describe("cpu" if scheduler and not dry_run else device)  # only the workers need the device
     planned = profiles.select(profile, device, study=study, tables=table or (), datasets=dataset or ())
     if changed:
-        chosen, planned = planned, parameters.vary(planned, changed)
+        chosen, planned = planned, profiles.vary(planned, changed)
         if untouched := [name for name in _tables(chosen) if name not in _tables(planned)]:
             print(f"Left out, since the changes do not apply to them: {', '.join(untouched)}.")
     todo = sweep.unfinished(planned, results)
@@ -151,30 +152,35 @@ def figures(
     results: Results = None,
     out: Annotated[Path | None, Option(help="The folder: figures, or build/figures for other results.")] = None,
     *,
+    only: Annotated[list[str] | None, Option(help="Only the figure of this name; repeat it for several.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Redraw every figure from the results, as PNG and PDF."""
+    """Redraw the figures from the results, as PNG and as PDF at their printed size, and write their tables as LaTeX."""
     from pcnum.publishing.gallery import redraw
 
     results = results or results_in(".")
     recorded = results.resolve() == results_in(".").resolve()
     out = out or Path("figures" if recorded else "build/figures")
-    _check_figures(out, overwrite)
+    _check_figures(out, overwrite, only or ())
     missing = []
-    for name, drawn in redraw(results, out):
+    for name, drawn in redraw(results, out, only or ()):
         if drawn:
             print(f"Wrote {out / name}.png and .pdf")
         else:
             missing.append(name)
+    if missing and only:
+        raise ValueError(f"{results} lacks the runs of {', '.join(missing)}")
     if missing:
         print(textwrap.fill(f"Not run, and so left out: {', '.join(missing)}.", 100, break_on_hyphens=False))
 
 
-def _check_figures(folder: Path, overwrite: bool) -> None:
-    from pcnum.publishing.gallery import FIGURES, STRUCTURES
+def _check_figures(folder: Path, overwrite: bool, only: Sequence[str] = ()) -> None:
+    from pcnum.publishing.gallery import LATEX_HEADER, files
 
-    files = [folder / f"{name}.{suffix}" for name in (*STRUCTURES, *FIGURES) for suffix in ("png", "pdf")]
-    check_outputs(*((file, is_figure) for file in files), overwrite=overwrite)
+    def is_ours(file: Path) -> bool:
+        return is_figure(file) or file.read_bytes().startswith(LATEX_HEADER.strip().encode())
+
+    check_outputs(*((file, is_ours) for file in files(folder, only)), overwrite=overwrite)
 
 
 def claims(

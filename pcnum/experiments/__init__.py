@@ -1,5 +1,5 @@
-"""Experiments. Each function returns a tidy table that says which data it comes from."""
+"""The studies, with one file for each figure, and a few functions that return a tidy table of a user's circuit."""
 
-from pcnum.experiments.precision import error_by_components, error_by_depth, magnitudes
+from pcnum.experiments.precision import error_by_components, error_by_depth, magnitudes, nodes_by_depth
 
-__all__ = ["error_by_components", "error_by_depth", "magnitudes"]
+__all__ = ["error_by_components", "error_by_depth", "magnitudes", "nodes_by_depth"]

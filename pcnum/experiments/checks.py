@@ -5,6 +5,7 @@ from typing import Any
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name
 from pcnum.arithmetic.schemes import SCHEMES, LogSumExp, NoFlo, Scheme, check_scheme
+from pcnum.circuit.circuit import check_circuit
 from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, share, whole_number
 from pcnum.circuit.structures import IMAGE_TREES
 from pcnum.datasets.catalog import SAMPLE, canonical_name
@@ -79,6 +80,8 @@ CHECKS: dict[str, Check] = {
     "EPOCHS": whole_number,
     "SEED": lambda name, value: whole_number(name, value, 0, MAX_SEED),
     "P": share,
+    "PROBED": whole_number,
+    "CIRCUIT": naming(check_circuit),
 }
 DEFAULTS = {
     "DATASET": SAMPLE,
@@ -92,6 +95,7 @@ DEFAULTS = {
     "EPOCHS": 1,
     "SEED": 0,
     "P": 0.2,
+    "PROBED": 4,
 }
 
 

@@ -12,8 +12,8 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
+from pcnum.circuit.files import StrPath
 from pcnum.experiments.sweep import read_table
-from pcnum.io.files import StrPath
 
 REPRODUCED, PARTLY, INCONCLUSIVE, NOT_REPRODUCED = "reproduced", "partly", "inconclusive", "not reproduced"
 NOT_RUN = "not run"

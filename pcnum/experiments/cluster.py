@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from pcnum.circuit.files import StrPath
 from pcnum.experiments.sweep import Job, JobsFailed, Place, Tables, attempt, record, unfinished
-from pcnum.io.files import StrPath
 
 _ONE_AT_A_TIME = threading.Lock()  # in a worker, however many threads it was given
 

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pcnum.circuit.files import StrPath
 from pcnum.experiments.checks import Check
 from pcnum.experiments.sweep import Job, read_table
-from pcnum.io.files import StrPath
 from pcnum.plots.style import NothingToDraw, captioned, printed
 
 REPRODUCED, PARTLY, INCONCLUSIVE, NOT_REPRODUCED = "reproduced", "partly", "inconclusive", "not reproduced"

@@ -1,9 +1,10 @@
-"""How small a circuit's values get, and how rounding error grows with its size."""
+"""Tables of one circuit: its shape, how small its values get, and how rounding error grows with its size."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -11,6 +12,7 @@ from pcnum.arithmetic.queries import layer_values
 from pcnum.arithmetic.schemes import EdgeLogSumExp, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.hardware import resolve_device
+from pcnum.circuit.layers import MixtureLayer
 from pcnum.circuit.limits import whole_number
 from pcnum.circuit.structures import image_tree
 from pcnum.datasets import Dataset
@@ -19,6 +21,24 @@ from pcnum.referee.probe import examine
 from pcnum.training.fit import fit
 
 STABLE = (LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())
+
+
+def nodes_by_depth(circuit: Circuit) -> pd.DataFrame:
+    """Count a graph's nodes at each depth.
+
+    Args:
+        circuit: A circuit from `read_circuit` or `Graph`.
+    Returns:
+        A row for each `depth` and `kind`, which is "leaves", "products" or "sums", with its number of `nodes`.
+    Example:
+        >>> graph = pcnum.Graph()
+        >>> circuit = graph.circuit(graph.sum([graph.indicator(0, 0), graph.indicator(0, 1)]))
+        >>> pcnum.experiments.nodes_by_depth(circuit).values.tolist()
+        [[0, 'leaves', 2], [1, 'sums', 1]]
+    """
+    kinds = ["leaves", *("sums" if isinstance(layer, MixtureLayer) else "products" for layer in circuit.layers)]
+    table = pd.DataFrame({"depth": circuit.depths(), "kind": kinds, "nodes": np.diff(circuit.starts)})
+    return table.groupby(["depth", "kind"], as_index=False).sum()
 
 
 def magnitudes(circuit: Circuit, x: Any, *, source: str = "unspecified") -> pd.DataFrame:

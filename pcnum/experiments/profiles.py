@@ -1,21 +1,35 @@
-"""The jobs of both reproductions, and of our own studies of others' circuits, at three sizes."""
+"""The experiments' jobs at three sizes: which of them a sweep takes, with which settings, and for how long."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
 
 import pandas as pd
 
-from pcnum.circuit.limits import one_of
-from pcnum.datasets.catalog import canonical_name
-from pcnum.datasets.circuits import BINARY_SETS
-from pcnum.datasets.photos import PHOTOS
-from pcnum.experiments.bits import jobs as bits
-from pcnum.experiments.noflo import profiles as noflo
+from pcnum.circuit.limits import one_of, positive_number, whole_number
+from pcnum.experiments.catalog import STUDIES
+from pcnum.experiments.checks import CHECKS, Check, choice, dataset_name
+from pcnum.experiments.noflo.profiles import training_hours as noflo_hours
 from pcnum.experiments.sweep import Job
-from pcnum.experiments.tdi import profiles as tdi
-from pcnum.experiments.wild import profiles as wild
+from pcnum.experiments.tdi.profiles import training_hours as tdi_hours
+from pcnum.experiments.tdi.recipes import RECIPES
 
 PROFILES = ("quick", "full", "paper")
-STUDIES = {"noflo": noflo.jobs, "tdi": tdi.jobs, "wild": wild.jobs, "bits": bits.jobs}
+Changes = Mapping[str, Sequence[Any]]
+"""The values of each of the sweep's options, by its name."""
+_OPTIONS: dict[str, tuple[str, Check]] = {  # the setting that each changes, and its check
+    "train-on": ("dataset", CHECKS["DATASET"]),
+    "tree": ("tree", CHECKS["TREE"]),
+    "components": ("components", CHECKS["C"]),
+    "start": ("init", CHECKS["START"]),
+    "lr": ("lr", positive_number),
+    "p": ("p", CHECKS["P"]),
+    "sums": ("sums", whole_number),
+    "recipe": ("recipe", choice(*RECIPES)),
+    "epochs": ("max_epochs", CHECKS["EPOCHS"]),
+    "seed": ("seed", CHECKS["SEED"]),
+}
 
 
 def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Job]:
@@ -23,13 +37,9 @@ def jobs(profile: str, device: str = "cpu", study: str | None = None) -> list[Jo
     if profile not in PROFILES:
         raise ValueError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
     names = [one_of("the study", study.lower(), STUDIES)] if study else STUDIES
+    experiments = [experiment for name in names for experiment in STUDIES[name]]
     device_type = device.partition(":")[0]
-    return list(dict.fromkeys(job for name in names for job in STUDIES[name](profile, device_type)))
-
-
-def dataset_name(name: str) -> str:
-    """A data set's name as the jobs spell it."""
-    return name.lower() if name.lower() in (*PHOTOS, *BINARY_SETS) else canonical_name(name)
+    return list(dict.fromkeys(job for experiment in experiments for job in experiment.jobs(profile, device_type)))
 
 
 def select(
@@ -54,6 +64,47 @@ def select(
     return chosen
 
 
+def checked(changes: Changes) -> dict[str, list[Any]]:
+    """The options that have a value, each of which is valid and spelt as in the tables."""
+    given = {name: [value for value in values if value is not None] for name, values in changes.items()}
+    return {name: [_OPTIONS[name][1](f"--{name}", each) for each in values] for name, values in given.items() if values}
+
+
+def vary(chosen: Sequence[Job], changes: Changes) -> list[Job]:
+    """The jobs to which some option applies, with every combination of the values, and each once.
+
+    An option that applies to none of them is a mistake.
+    """
+    changes = checked(changes)
+    for name, values in changes.items():
+        if not any(_new_settings(job, name, values[0]) for job in chosen):
+            tables = ", ".join(dict.fromkeys(job.table for job in chosen))
+            raise ValueError(f"--{name} applies to none of the chosen jobs, whose tables are {tables}")
+    varied = []
+    for values, job in product(product(*changes.values()), chosen):
+        settings: dict[str, Any] = {}
+        for name, value in zip(changes, values, strict=True):
+            settings |= _new_settings(job, name, value)
+        if settings:
+            varied.append(replace(job, **settings))
+    return list(dict.fromkeys(varied))
+
+
+def _new_settings(job: Job, name: str, value: Any) -> dict[str, Any]:
+    """The job's settings that one option sets, which are none if it does not apply."""
+    field, settings = _OPTIONS[name][0], job.settings
+    if name in ("start", "lr") and ("init" not in settings or settings.get("recipe", "paper") != "paper"):
+        return {}  # the other recipes have their own
+    if name == "recipe" and "train_p" not in settings:
+        return {}  # it names a classifier's recipes
+    new = {field: value} if field in settings else {}
+    if name == "p" and settings.get("train_p"):  # a circuit that is trained without dropout stays so
+        new["train_p"] = value
+    if name == "train-on" and settings.get("outliers") == value:
+        new["outliers"] = settings["dataset"]
+    return new
+
+
 def with_data(todo: Sequence[Job]) -> tuple[list[Job], list[str]]:
     """The jobs whose data can be loaded, and the reasons for the others."""
     reasons: dict[tuple[str, ...], str] = {}
@@ -74,7 +125,7 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
 
     `hours_at_most` assumes that no run stops early. Jobs that share a circuit count once. Scoring is left out.
     """
-    rows = [*noflo.training_hours(todo, device), *tdi.training_hours(todo, device)]
+    rows = [*noflo_hours(todo, device), *tdi_hours(todo, device)]
     table = pd.DataFrame(rows, columns=["dataset", "components", "hours", "hours_at_most"]).assign(runs=1)
     groups = table.groupby(["dataset", "components"], as_index=False, sort=False)
     return groups[["runs", "hours", "hours_at_most"]].sum()

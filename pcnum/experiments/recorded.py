@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pcnum.io.files import StrPath
+from pcnum.circuit.files import StrPath
 
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent

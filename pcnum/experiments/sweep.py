@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 
 from pcnum.arithmetic.schemes import SCHEMES, Scheme
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of
 from pcnum.experiments.recorded import RESULTS, SHIPPED
-from pcnum.io.files import StrPath
 from pcnum.io.results import read_results, write_results
 from pcnum.referee.timing import conditions
 

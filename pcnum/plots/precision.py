@@ -1,23 +1,22 @@
 """Figures of rounding and underflow."""
 
 import math
-import textwrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pcnum.arithmetic.precision import as_format, dtype_name
-from pcnum.plots.style import FormerTitle, legend, literal, panels, require, style
+from pcnum.plots.style import COLUMN, PAGE, described, facets, legend, literal, picture, printed, require, style
 
-_BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": ""}
-_LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 6}
+_BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 0.6, "marker": ""}
+_LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 3.5, "markeredgewidth": 0.8}
 
 
+@printed()
 def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
     """Draw the largest error in each layer beside its bound, with a panel for each dtype.
 
@@ -37,16 +36,17 @@ def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | Non
     """
     column = "max_local_error" if local else "max_error"
     require(table, "scheme", "dtype", "layer", column, column.replace("max", "max_finite"), "bound")
-    heading = "The error that each layer adds" if local else "Error against depth, beside its a priori bound"
+    x, rows = "layer", table
     if "depth" in table and table["depth"].lt(table["layer"]).any():
         _require_one_run(table, "layer")
-        worst = dict.fromkeys([column, column.replace("max", "max_finite"), "bound"], "max")
-        origin = {name: "first" for name in ("source", "inputs", "reference", "hardware") if name in table}
-        table = table.groupby(["scheme", "dtype", "depth"], sort=False, as_index=False).agg(worst | origin)
-        return _errors(table, "depth", column, title or heading, "depth (0 = leaves)")[0]
-    return _errors(table, "layer", column, title or heading, "layer (0 = leaves)")[0]
+        errors = [column, column.replace("max", "max_finite"), "bound"]
+        x, rows = "depth", table.groupby(["scheme", "dtype", "depth"], sort=False, as_index=False)[errors].max()
+    figure = _errors(rows, x, column, f"{x} (0 = leaves)")
+    caption = "The error that each layer adds" if local else "The error in each layer, beside its a priori bound"
+    return described(figure, caption, table, title)
 
 
+@printed()
 def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> Figure:
     """Draw the largest error of log p against a size, such as the depth.
 
@@ -57,42 +57,40 @@ def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> F
     Returns:
         The figure.
     Example:
-        >>> from pcnum.publishing.notebook import Results
-        >>> table = Results()["precision"].query("dtype == 'float32'")
+        >>> table = pcnum.notebook.Results()["precision"].query("dtype == 'float32'")
         >>> figure = pcnum.plots.error_growth(table, "layer")
     """
     require(table, "scheme", "dtype", by, "max_error", "max_finite_error", "bound")
-    figure, axes = _errors(table, by, "max_error", title or f"The error of log p against {by}", by)
-    sizes = table[by].unique()
-    for panel in axes:
+    figure, sizes = _errors(table, by, "max_error", by), table[by].unique()
+    for panel in figure.axes:
         if sizes.max() > 10 * sizes.min() > 0:
             panel.set_xscale("log", base=2)
         panel.set_xticks(sizes, list(map(str, sizes)))
-    return figure
+    return described(figure, f"The error of log p against {by}", table, title)
 
 
-def _errors(table: pd.DataFrame, x: str, column: str, title: str, label: str) -> tuple[Figure, list[Axes]]:
+def _errors(table: pd.DataFrame, x: str, column: str, label: str) -> Figure:
     _require_one_run(table, x)
-    figure, axes = panels(table, title, table["dtype"].nunique(), (3.2, 3.6))
+    figure, panels = facets(table, "dtype", width=COLUMN if table["dtype"].nunique() == 1 else PAGE, height=2.6)
     accumulated, schemes = column == "max_error", table["scheme"].unique().tolist()
-    for panel, (dtype, part) in zip(axes, table.groupby("dtype", sort=False), strict=True):
-        panel.set(title=textwrap.fill(literal(dtype), 30), xlabel=literal(label), yscale="log")
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for panel, part in panels:
+        panel.set(xlabel=literal(label), yscale="log")
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
-            look, lost = style(str(scheme)), rows[x][rows[column] == math.inf]
+            look, lost = style(scheme), rows[x][rows[column] == math.inf]
             panel.plot(rows[x], _drawable(rows[column.replace("max", "max_finite")]), **look)
             if accumulated:
                 panel.plot(rows[x], _drawable(rows["bound"]), **look | _BOUND)
-            height = np.full(len(lost), 0.98 - 0.03 * schemes.index(scheme))
+            height = np.full(len(lost), 0.98 - 0.035 * schemes.index(scheme))
             panel.plot(lost, height, transform=panel.get_xaxis_transform(), **look | _LOST)
         if (part[column] == math.inf).any():  # room for the crosses
             low, high = np.log10(panel.get_ylim())
-            panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.04 * (len(schemes) + 1)))
+            panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.045 * (len(schemes) + 1)))
         panel.grid(alpha=0.25)
-    axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest finite local error (nats)")
-    extras = {"bound, where it is finite": _BOUND} if accumulated else {}
+    figure.axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest finite local error (nats)")
+    extras = {"finite bound": _BOUND} if accumulated else {}
     legend(figure, schemes, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
-    return figure, axes
+    return figure
 
 
 def _require_one_run(table: pd.DataFrame, *axes: str) -> None:
@@ -106,6 +104,7 @@ def _drawable(errors: pd.Series) -> pd.Series:
     return errors.where((errors > 0) & (errors < math.inf))
 
 
+@printed()
 def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, title: str | None = None) -> Figure:
     """Draw where in the image the error of log p arises, with a picture for each scheme on its own scale.
 
@@ -126,49 +125,45 @@ def error_map(table: pd.DataFrame, dtype: torch.dtype | str = torch.float32, *, 
     table = table[table["dtype"] == name]
     if table.empty:
         raise ValueError(f"the table has no rows for {name}")
-    heading = title or f"Where in the image the error arises, in {name}"
-    figure, axes = panels(table, heading, table["scheme"].nunique(), (2.7, 2.9))
-    for panel, (scheme, rows) in zip(axes, table.groupby("scheme", sort=False), strict=True):
-        picture = rows.pivot(index="row", columns="column", values="contribution")
-        drawn = panel.imshow(picture, cmap="magma", vmin=0, aspect="equal" if len(picture) > 1 else "auto")
+    width = COLUMN if table["scheme"].nunique() <= 2 else PAGE
+    figure, panels = facets(table, "scheme", width=width, height=2.0, wrap=5)
+    for panel, rows in panels:
+        image = rows.pivot(index="row", columns="column", values="contribution")
+        drawn = panel.imshow(image, cmap="magma", vmin=0, aspect="equal" if len(image) > 1 else "auto")
         note = "\n(log p itself is lost)" if rows["root_failed"].any() else ""
-        panel.set_title(literal(scheme) + note, color=style(str(scheme))["color"], fontsize=10)
+        panel.set_title(panel.get_title() + note, color=style(rows["scheme"].iloc[0])["color"])
         panel.set_axis_off()
         figure.colorbar(
             drawn, ax=panel, location="bottom", shrink=0.8, label="nats a pixel", format="%.2g", ticks=MaxNLocator(2)
         )
-    return figure
+    return described(figure, f"Where in the image the error arises, in {name}", table, title)
 
 
-def magnitudes(
-    table: pd.DataFrame, *, title: str = FormerTitle("Probabilities fall out of every format's range")
-) -> Figure:
+@printed()
+def magnitudes(table: pd.DataFrame, *, title: str | None = None) -> Figure:
     """Draw the range of the true log-probabilities in each layer, beside each dtype's smallest number.
 
     Args:
         table: What `experiments.magnitudes` returns.
-        title: A title of your own. The default is replaced by one that names what is drawn.
+        title: A title of your own.
     Returns:
         The figure.
     Example:
         >>> circuit = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2)
         >>> figure = pcnum.plots.magnitudes(pcnum.experiments.magnitudes(circuit, [[0, 1, 1, 0]]))
     """
-    if isinstance(title, FormerTitle):
-        title = "True probabilities beside each format's smallest number"
     require(table, "layer", "smallest", "largest")
-    figure, (panel,) = panels(table, title, 1, (8, 3.6))
+    figure = picture(COLUMN, 2.4)
+    panel = figure.subplots()
     panel.fill_between(table["layer"], table["smallest"], table["largest"], color="black", alpha=0.12, linewidth=0)
     panel.plot(table["layer"], table["largest"], "k.-", label="largest value in the layer")
     panel.plot(table["layer"], table["smallest"], "k.:", label="smallest")
     for dtype in (torch.float16, torch.float32, torch.float64):
         floor = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
-        panel.axhline(floor, color=style("Linear")["color"], linewidth=1)
-        panel.annotate(
-            f"smallest {dtype_name(dtype)}", (0, floor), (4, -13), ("axes fraction", "data"), "offset points", size=8
-        )
+        panel.axhline(floor, color=style("Linear")["color"], linewidth=0.6)
+        panel.annotate(f"smallest {dtype_name(dtype)}", (0, floor), (3, -8), ("axes fraction", "data"), "offset points")
     panel.set_yscale("symlog", linthresh=1)
     panel.set(xlabel="layer (0 = leaves)", ylabel="true log p (nats)", ylim=(None, 0))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    panel.legend(frameon=False, loc="upper right")
-    return figure
+    panel.legend(loc="upper right")
+    return described(figure, "True probabilities beside each format's smallest number", table, title)

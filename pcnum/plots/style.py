@@ -20,7 +20,7 @@ from matplotlib.ticker import LogFormatterSciNotation
 from PIL import Image, ImageDraw, ImageOps
 from tueplots import axes as tue_axes
 
-from pcnum.io.files import StrPath, atomic
+from pcnum.circuit.files import StrPath, atomic
 
 COLUMN, PAGE = 3.25, 6.75
 """The widths, in inches, of one column and of both in the papers' format."""
@@ -45,6 +45,10 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "PowerOfTwo": ("#009E73", "D"),
     "PowerOfTwo(compensated=False)": ("#E69F00", "d"),
     "SumInThreeWay": ("#6A3D9A", "X"),
+    "Float": ("#0072B2", "o"),
+    "Fixed": ("#999999", "s"),
+    "Posit": ("#CC79A7", "^"),
+    "Logarithmic": ("#E69F00", "D"),
     "plain": ("#999999", "v"),
     "TDI": ("#D55E00", "^"),
     "TDI, exact covariance": ("#E69F00", "d"),
@@ -139,6 +143,12 @@ def titled(figure: Figure, title: str | None) -> Figure:
         with printed():
             figure.suptitle(title, visible=True, in_layout=True, parse_math=False, wrap=True, fontweight="bold")
     return figure
+
+
+def described(figure: Figure, what: str, table: pd.DataFrame, title: str | None) -> Figure:
+    """The figure with a user's title, or else with a caption that says what it shows and where the table is from."""
+    source = origin(table)
+    return titled(captioned(figure, f"{what} ({source})." if source else f"{what}."), title)
 
 
 def picture(width: float = COLUMN, height: float = 2.1) -> Picture:
@@ -345,4 +355,4 @@ def save(figure: Figure, path: StrPath) -> None:
     """
     dated = {"CreationDate": None} if Path(path).suffix == ".pdf" else None  # the same figure gives the same bytes
     with atomic(path) as temporary:
-        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=200, metadata=dated)
+        figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=240, metadata=dated)

@@ -6,9 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from pcnum.plots.style import PAPER, legend, literal, panels, require
-from pcnum.referee.tracing.report import Trace
-from pcnum.referee.tracing.sources import short_name
+from pcnum.plots.style import PAGE, PAPER, described, legend, literal, picture, printed, require
+from pcnum.referee.tracing.report import Trace, short_name
 
 _ACCUMULATED = {"color": "#0072B2", "linewidth": 1.2}
 _LOCAL = {"color": "#E69F00", "marker": ".", "markersize": 4, "linestyle": ""}
@@ -16,12 +15,13 @@ _LOST = {"color": PAPER, "marker": "x", "markersize": 4, "linestyle": ""}
 _CULPRIT = {"color": "#D55E00", "alpha": 0.3, "linewidth": 4}
 
 
+@printed()
 def along(found: Trace) -> Figure:
     """Each operation's own and accumulated error, and where the culprit ran."""
     table, culprit = found.table, found.culprit
     require(table, "error", "local_error")
-    title = "The error along the computation"
-    figure, (panel,) = panels(table, title, 1, (8, 2.8))
+    figure = picture(PAGE, 2.4)
+    panel = figure.subplots()
     steps = np.arange(1, len(table) + 1)
     finite = table[["error", "local_error"]].where(lambda errors: (errors > 0) & (errors < math.inf))
     panel.plot(steps, finite["error"], **_ACCUMULATED)  # type: ignore[arg-type]
@@ -43,4 +43,4 @@ def along(found: Trace) -> Figure:
     panel.set(xlabel="operation", ylabel="largest error against float64")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(figure, [], entries)
-    return figure
+    return described(figure, "The error along the computation", table, None)

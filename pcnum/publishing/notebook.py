@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.files import StrPath, atomic
 from pcnum.circuit.hardware import describe
 from pcnum.experiments import experiment
 from pcnum.experiments.catalog import EXPERIMENTS, named
 from pcnum.experiments.checks import CHECKS, DEFAULTS, checked, is_ours, naming
 from pcnum.experiments.recorded import results_in
 from pcnum.experiments.sweep import Job, Place, origin, perform, record
-from pcnum.io.files import StrPath, atomic
 from pcnum.io.results import write_results
 from pcnum.plots.style import NothingToDraw, SideBySide, captioned, save, titled
 

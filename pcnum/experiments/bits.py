@@ -1,15 +1,20 @@
-"""The fronts of the published circuits, and the record in 8 and 16 bits."""
+"""How few bits the published circuits need, and the record of an image circuit in 8 and 16 bits."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 import pcnum
 from pcnum.arithmetic.precision import as_format
+from pcnum.circuit.limits import positive_number
+from pcnum.experiments.experiment import Experiment, Parameters, Results, span
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.sweep import Job, Place
+from pcnum.experiments.wild import circuit_and_draws, own_circuit
+from pcnum.plots.bits import errors_by_bits
 
 PUBLISHED = (
     *("nltcs.psdd", "alarm.net.ac", "HAR_TAN26F.net.ac", "NLTCS_200.spn", "NIPS5.spn", "NIPS80.spn"),
@@ -59,7 +64,7 @@ class Record(Run):
 
 @dataclass(frozen=True)
 class Front(Job):
-    """`fewest_bits` on draws from a published circuit, for the largest error."""
+    """`fewest_bits` on draws from a published circuit or the reader's, for the largest error."""
 
     table: ClassVar[str] = "fronts"
     circuit: str
@@ -70,11 +75,64 @@ class Front(Job):
         pcnum.fetch_circuit(self.circuit)
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        circuit = pcnum.read_circuit(pcnum.fetch_circuit(self.circuit))
-        found = pcnum.fewest_bits(circuit, pcnum.sample(circuit, self.draws), self.tolerance, device=place.device)
+        circuit, x = circuit_and_draws(self.circuit, self.draws, place)
+        found = pcnum.fewest_bits(circuit, x, self.tolerance, device=place.device)
         return {self.table: found.table.drop(columns="tolerance").assign(source="Draws from each circuit")}
 
 
-def jobs(profile: str, device: str = "cpu") -> list[Job]:
+def jobs(profile: str, device: str) -> list[Job]:
     """All need files, so only the profile `full` has them."""
     return [Record("fashion-mnist", max_epochs=3), *map(Front, PUBLISHED)] if profile == "full" else []
+
+
+def own_jobs(given: Parameters) -> list[Job]:
+    return [Front(own_circuit(given), given.get("DRAWS", 40), given.get("TOLERANCE", 0.01))]
+
+
+def _searches(results: Results) -> pd.DataFrame:
+    """The last search on each circuit."""
+    rows = results.rows("fronts")
+    return rows.merge(rows[["circuit", "draws", "tolerance"]].drop_duplicates("circuit", keep="last"))
+
+
+def draw(results: Results) -> Figure:
+    rows = _searches(results)
+    ordered = rows.sort_values(["bits", "error"])
+    best = ordered["error"] <= ordered.groupby(["circuit", "family"])["error"].cummin()
+    shown = rows[best.sort_index() | rows["chosen"]]
+    height = 1.6 if rows["circuit"].nunique() > 5 else 2.3
+    return errors_by_bits(shown, panels_by="circuit", lines_by="family", height=height, wrap=5)
+
+
+def caption(results: Results) -> str:
+    rows = _searches(results)
+    bits, tolerance = rows["bits"][rows["chosen"]], span(rows["tolerance"], "g")
+    found = f"The chosen formats store {span(bits, 'g')} bits" if len(bits) else "No format is enough"
+    return (
+        "The error of each family of formats against its bits, in its best scheme, on draws from each circuit. "
+        f"{found} for an error of at most {tolerance} nats."
+    )
+
+
+def table(results: Results) -> pd.DataFrame:
+    """The fewest bits, among the widths that were tried, that meet the tolerance."""
+    rows = _searches(results)
+    # Only a format that came up for the choice has a held-out error, so a missing one does not count against it.
+    meets = (rows["error"] <= rows["tolerance"]) & ~(rows["held_out_error"] > rows["tolerance"])
+    fewest = rows.assign(bits=rows["bits"].where(meets)).groupby(["circuit", "family"])["bits"].min().unstack()
+    cells = fewest.reindex(rows["circuit"].unique()).map("{:g}".format, na_action="ignore")
+    chosen = rows[rows["chosen"]].set_index("circuit")
+    cells["Chosen"] = chosen["scheme"] + " in " + chosen["family"]
+    return cells.astype(object).fillna("none").rename_axis(index="Circuit", columns=None).reset_index()
+
+
+EXPERIMENT = Experiment(
+    name="fronts",
+    notebook="13-how-few-bits",
+    jobs=jobs,
+    own_jobs=own_jobs,
+    checks={"TOLERANCE": positive_number},
+    draw=draw,
+    caption=caption,
+    table=table,
+)
