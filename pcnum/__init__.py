@@ -1,10 +1,9 @@
-"""The numerical referee for probabilistic circuits. `plots`, `experiments`, `bench` and `testing` load on first use."""
+"""Probabilistic circuits in float32, float64 and less, held against exact references."""
 
 from importlib import import_module
 from types import ModuleType
 
 from pcnum import kernels as kernels  # which offers itself to the core
-from pcnum import moved as moved
 from pcnum.api.functions import (
     audit,
     certified_log_likelihood,
@@ -16,6 +15,8 @@ from pcnum.api.functions import (
     error_bound,
     examine,
     fewest_bits,
+    fit,
+    fit_classifier,
     impute,
     layer_values,
     log_likelihood,
@@ -27,14 +28,15 @@ from pcnum.api.functions import (
     reference_layers,
     reference_log_likelihood,
 )
-from pcnum.arithmetic.emulation import rounding
+from pcnum.arithmetic.completion import sample
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.formats import E4M3, E5M2, Fixed, Float, Logarithmic, Posit
 from pcnum.arithmetic.precision import DTYPES, Precision
 from pcnum.arithmetic.queries import bits_per_dimension
-from pcnum.arithmetic.sampling import sample
+from pcnum.arithmetic.rounding import rounding
 from pcnum.arithmetic.schemes import SCHEMES, EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, log
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.columns import Columns
 from pcnum.circuit.graph import Graph
 from pcnum.circuit.hardware import describe
 from pcnum.circuit.leaves import Binomials, Categoricals, Gaussians, Histograms
@@ -46,20 +48,17 @@ from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.spflow import from_spflow
 from pcnum.io.tables import Data, circuit_for, read_data
-from pcnum.io.tables.columns import Columns, DataWarning
+from pcnum.io.tables.columns import DataWarning
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.narrowest import Narrowest
 from pcnum.referee.probe import Examination
+from pcnum.referee.tracing import trace
 from pcnum.referee.tracing.report import Culprit, Trace
-from pcnum.referee.tracing.trace import trace
 from pcnum.reference.certified import Enclosure
-from pcnum.training.classifier import fit_classifier
 from pcnum.training.diagnosis import NonFiniteLoss
 from pcnum.training.em import EM
-from pcnum.training.fit import fit
-from pcnum.training.sharing import Sharing
-from pcnum.training.smoothing import Smoothing
+from pcnum.training.sharing import Sharing, Smoothing
 from pcnum.uncertainty.moments import DropoutMoments
 from pcnum.uncertainty.posteriors import Posterior, lognormal_posterior, taylor_posterior
 
@@ -150,7 +149,21 @@ __all__ = [
 ]
 
 
+_ON_FIRST_USE = {  # since they import matplotlib, or more
+    "bench": "pcnum.bench",
+    "experiments": "pcnum.experiments",
+    "gallery": "pcnum.publishing.gallery",
+    "notebook": "pcnum.publishing.notebook",
+    "plots": "pcnum.plots",
+    "testing": "pcnum.testing",
+}
+
+
 def __getattr__(name: str) -> ModuleType:
-    if name in ("bench", "experiments", "plots") or name in moved.MOVED:
-        return import_module(f"pcnum.{name}")
+    if name in _ON_FIRST_USE:
+        return import_module(_ON_FIRST_USE[name])
     raise AttributeError(f"module 'pcnum' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_FIRST_USE})

@@ -376,7 +376,7 @@ def patch_torch(patch):
 def patch_triton(patch):
     from triton.runtime import interpreter
 
-    from pcnum.kernels.gpu import driver
+    from pcnum.kernels.gpu import selfcheck
 
     patch_once(interpreter)
     real_launch = interpreter.GridExecutor.__call__
@@ -396,7 +396,7 @@ def patch_triton(patch):
 
     patch.setattr(interpreter.GridExecutor, "__call__", launch)
     # The whole self-check takes the interpreter most of a minute, so only its own tests run it.
-    patch.setattr(driver, "_verdicts", {torch.device("cuda", index): None for index in range(2)})
+    patch.setattr(selfcheck, "_verdicts", {torch.device("cuda", index): None for index in range(2)})
 
 
 # pytest's hooks

@@ -1,47 +1,39 @@
-"""Any torch code in any format: every operation is computed in float64, and its result is rounded, or it is refused.
+"""A scheme in any format: every operation is computed in float64, and its result is rounded, or it is refused.
 
 A scheme is told that its dtype is float32. Each such tensor is an `Emulated` one, which holds its numbers in float64,
 or as the pairs of `wide.py`. So the scheme's own float64 tensors, such as what `read` returns, are left alone.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache, partial, reduce
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property, partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from pcnum.arithmetic import operators, wide
 from pcnum.arithmetic.accumulator import Accumulator
-from pcnum.arithmetic.formats import Float, Format, outside_blocks
+from pcnum.arithmetic.formats import Float, Format
 from pcnum.arithmetic.operators import only_moves, operator_name, refusal, tensors_in, widened, written_by
-from pcnum.arithmetic.precision import DTYPES, Dtype, Limits, Precision, as_format, limits_of
+from pcnum.arithmetic.plain import PlainEvaluator, leaf_values, read_root
+from pcnum.arithmetic.precision import Dtype, Limits, Precision, limits_of
+from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.walk import Value, apply_layer, walk
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves.categorical import look_up
+from pcnum.circuit.limits import require_memory
 
 CARRIER = torch.float32
 aten = torch.ops.aten
 Item = TypeVar("Item")
 _EXACT = frozenset("abs amax amin frexp max maximum min minimum sort topk".split())  # their results need no rounding
-_FILLING = frozenset(  # or managing a tensor's memory
-    "_pin_memory cauchy exponential fill geometric is_pinned log_normal random record_stream resize resize_as set "
-    "uniform zero".split()
-)
-# These draw with parameters that are tensors. Other operators that may draw, such as fused attention, are refused.
-_DRAWING = frozenset(
-    "_sample_dirichlet _standard_gamma bernoulli binomial multinomial native_dropout normal poisson "
-    "rrelu_with_noise".split()
-)
-_FUSING = (
-    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
-    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-)
 
 
 class Emulated(Tensor):
@@ -119,102 +111,6 @@ class FormatMode(TorchDispatchMode):
         return wide.exactly(operator, arguments, options, is_wide=self.is_wide)
 
 
-class Block(FormatMode):
-    """For a user's code. Its tensors keep their dtypes, and an operator's inputs are rounded too."""
-
-    is_open = True  # False while a block inside this one is in force
-
-    def apply(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if not self.is_open or _computes_nothing(operator, arguments, options):
-            return operator(*arguments, **options)
-        tensors, written = tensors_in((arguments, options)), _changed_by(operator, arguments, options)
-        if not all(map(operators.is_plain, tensors)):
-            raise refusal(operator, "on complex, sparse, nested, quantized or subclassed tensors")
-        draws = torch.Tag.nondeterministic_seeded in operator.tags
-        if draws and operator_name(operator) not in _DRAWING:
-            raise refusal(operator, "in a format, since it may draw random numbers while it computes")
-
-        # Both runs are on copies, so a refusal changes nothing. A tensor that is given twice is rounded once.
-        copies = {id(tensor): tensor for tensor in tensors}
-        copies |= {id(tensor): operators.widen(tensor).clone() for tensor in written}
-        copies |= {
-            key: self.round(tensor.double()) for key, tensor in _floats_read(operator, arguments, options).items()
-        }
-
-        # torch's own run settles the results' dtypes and strides, and raises torch's own errors.
-        own = {id(tensor): torch.empty_like(tensor).copy_(copies[id(tensor)]) for tensor in tensors}
-        own_arguments, own_options = tree_map_only(Tensor, lambda tensor: own[id(tensor)], (arguments, options))
-        results = operator(*own_arguments, **own_options)
-        outputs = _distinct([results, [own[id(tensor)] for tensor in written]])
-        for output in outputs:
-            self._check_holds(operator, output)
-        if draws or not any(tensor.is_floating_point() for tensor in tensors + outputs):
-            exact = list(map(operators.widen, outputs))  # in float64 it would draw other numbers
-        else:
-            found = self._in_float64(operator, *widened((arguments, options), lambda tensor: copies[id(tensor)]))
-            exact = _distinct([found, [copies[id(tensor)] for tensor in written]])
-            results = results if outputs else found  # a Python number, as from `item`
-
-        # nan_to_num puts in float64's largest number, which rounds towards zero to the format's.
-        how = "zero" if operator_name(operator) == "nan_to_num" else ""
-        targets = {id(own[id(tensor)]): tensor for tensor in written}
-        for output, numbers in zip(outputs, exact, strict=True):
-            target = targets.get(id(output), output)
-            if target.shape != numbers.shape:  # torch resizes an `out`
-                target.resize_(numbers.shape)
-                if output.shape == numbers.shape:
-                    target.as_strided_(output.shape, output.stride())
-            target.copy_(self.round(numbers, how=how) if numbers.is_floating_point() else numbers)
-        return tree_map_only(Tensor, lambda output: targets.get(id(output), output), results)
-
-    def _check_holds(self, operator: Any, output: Tensor) -> None:
-        if not operators.is_plain(output):
-            raise refusal(operator, "in a format, since its result is complex, sparse, nested or quantized")
-        if output.is_floating_point() and not (output.dtype in DTYPES and self.precision.fits(output.dtype)):
-            raise refusal(
-                operator,
-                f"here: {output.dtype} cannot hold the numbers of {self.format}; run the code on float64 tensors",
-            )
-
-    def _in_float64(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if not any(tensor.is_floating_point() for tensor in tensors_in(arguments)):
-            arguments = tree_map_only(Tensor, Tensor.double, arguments)  # or torch would divide integers in float32
-        try:
-            return self.compute(operator, arguments, options)
-        except RuntimeError as error:
-            raise refusal(operator, "in a format, since it does not run in float64") from error
-
-
-def _computes_nothing(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Whether it only moves, casts or makes numbers, which are then rounded where they are used."""
-    if operator_name(operator) == "_to_copy":  # a whole number would never be rounded
-        return (options.get("dtype") or arguments[0].dtype).is_floating_point or not arguments[0].is_floating_point()
-    if operator_name(operator) in _FILLING or operator in (aten.normal_.default, aten.bernoulli_.float):
-        return True
-    if all(tensor.is_meta for tensor in tensors_in(arguments)):  # or has none; autograd finds shapes on meta tensors
-        return True
-    return operators.only_allocates(operator) or only_moves(operator, arguments)
-
-
-def _floats_read(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[int, Tensor]:
-    """By id. What is left in an empty `out`, or in RReLU's `noise`, must not decide the next stochastic draws."""
-    unread = [*operators.outputs_among(operator), *(["noise"] if operator._schema.is_mutable else [])]
-    read = [value for name, value in operators.by_name(operator, arguments, options).items() if name not in unread]
-    return {id(tensor): tensor for tensor in tensors_in(read) if tensor.is_floating_point()}
-
-
-def _distinct(given: Any) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors_in(given)}.values())
-
-
-def _changed_by(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
-    """Batch norm changes its running statistics too, although its schema does not say so."""
-    written, given = written_by(operator, arguments, options), operators.by_name(operator, arguments, options)
-    if operator_name(operator) in ("native_batch_norm", "batch_norm_update_stats") and given.get("training", True):
-        written += tensors_in([given["running_mean"], given["running_var"]])
-    return written
-
-
 class Emulation(FormatMode):
     """For a scheme, in which only float32 stands for the format, and is held as `Emulated` tensors.
 
@@ -222,7 +118,7 @@ class Emulation(FormatMode):
     """
 
     def __init__(self, precision: Precision, format: Format | None, stream: tuple[int, ...] = ()) -> None:
-        super().__init__(precision, format, cache(lambda seed: _generator(seed, *stream)))
+        super().__init__(precision, format, cache(lambda seed: seeded_generator(seed, *stream)))
 
     def apply(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         name, given, moves = operator_name(operator), options.get("dtype"), only_moves(operator, arguments)
@@ -296,13 +192,11 @@ def _result_dtype(tensors: list[Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, [t.dtype for t in tensors if t.ndim] or [t.dtype for t in tensors])
 
 
-def _generator(seed: int, *stream: int) -> torch.Generator:
+def seeded_generator(seed: int, *stream: int) -> torch.Generator:
     mixed = np.random.SeedSequence([seed, *stream]).generate_state(1, np.uint64)[0]
     return torch.Generator("cpu").manual_seed(int(mixed))
 
 
-# One for each seed, as long as the process lives: a loop may make its format anew for every block.
-_lasting_generator = cache(_generator)
 _UNROUNDED = [Emulation(Precision(Float(exponent, 52)), None) for exponent in (11, 30)]
 
 
@@ -338,56 +232,107 @@ def layer_by_layer(dtype: Dtype, values: Iterator[Item], salt: int = 0) -> Itera
         number += 1
 
 
-class _Entry:
-    """What `rounding` returns. Unlike a generator's context, it can be entered again and again."""
+class EmulatedEvaluator(PlainEvaluator):
+    """An `Evaluator` for a `Precision`. Stochastic draws depend on the seed and the block, so a gradient has the same.
 
-    def __init__(self, make: Callable[[], Block]) -> None:
-        self.make = make
-        self.stacks: list[ExitStack] = []
-
-    def __enter__(self) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(outside_blocks())
-            # Fused attention and recurrent layers are single operators, and torch takes some only without gradients.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            for is_on, switch in _FUSING:
-                stack.callback(switch, is_on())
-                switch(False)
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self.make())
-            self.stacks.append(stack.pop_all())
-
-    def __exit__(self, *error: Any) -> None:
-        self.stacks.pop().close()
-
-
-def rounding(
-    format: Format | Precision | torch.dtype | str, *, generator: torch.Generator | None = None
-) -> AbstractContextManager[Any]:
-    """Run any torch code in another format: inside this context, every operation's inputs and results are rounded.
-
-    Tensors keep their dtypes, which must be able to hold the format; float64 always can. An operator of torch, such as
-    a softmax, is computed in float64 and rounded once. Casts, copies and random draws are rounded where they are used.
-    An operator that cannot be rounded so, such as one on complex numbers, raises a ValueError that names it.
-
-    Args:
-        format: A format, or a `Precision` of one format and an accumulator.
-        generator: A CPU generator for stochastic rounding to draw from. By default, all blocks with the same seed draw
-            from one that starts with the process, so that a program repeats, and none of its blocks repeats another.
-    Returns:
-        A context manager.
-    Example:
-        >>> with pcnum.rounding(pcnum.E5M2):
-        ...     total = torch.tensor([1.0]) + 0.1
-        >>> total.item()
-        1.0
+    `tables` are the circuit's float64 weights, if the caller has them already.
     """
-    given = as_format(format)
-    precision = given if isinstance(given, Precision) else Precision(given)
-    for part in precision.formats(accumulators=True):
-        part.refuse_if_wide("rounding")
-    if precision.layers or precision.weights != precision.values or precision.keep_mass:
-        raise ValueError("`rounding` cannot tell your code's weights or layers, so give one format and an accumulator")
-    if generator is not None and not (isinstance(generator, torch.Generator) and generator.device.type == "cpu"):
-        raise ValueError(f"generator must be a torch.Generator on the CPU, not {generator!r}")
-    return _Entry(lambda: Block(precision, precision.values, lambda seed: generator or _lasting_generator(seed)))
+
+    path = "emulated"
+
+    def __init__(
+        self, circuit: Circuit, scheme: Scheme, precision: Precision, tables: list[Tensor] | None = None
+    ) -> None:
+        super().__init__(circuit, scheme, CARRIER)
+        check_precision(precision, circuit, scheme)
+        self.precision, self.tables = precision, tables
+        self.block = max(1, self.block // 4)
+
+    @cached_property
+    def stored(self) -> list[Any]:
+        size = 32 * sum(self.sizes) + 48 * max(self.sizes)
+        require_memory(size, "evaluating this circuit in an emulated format", self.circuit.device)
+        with torch.no_grad():
+            if self.tables is None:
+                self.circuit.check_parameters()
+            return self._store(self.tables or [table.weights() for table in self.circuit.tables])
+
+    def _store(self, tables: Sequence[Tensor]) -> list[Any]:
+        """The leaves stay in float64, since a few inputs use little of them."""
+        leaves = prepared(tables[0], self.precision, 0) if self.circuit.leaves.tabulated else tables[0]
+        return [leaves, *(stored(self.scheme, table, self.precision, n) for n, table in enumerate(tables[1:], start=1))]
+
+    def _walk(self, weights: Sequence[Any], codes: Tensor) -> Iterator[Value]:
+        salt = zlib.crc32(codes.detach().cpu().contiguous().numpy().data)
+        leaves = emulated_leaves(self.circuit, self.scheme, self.precision, weights[0], codes, salt)
+        return layer_by_layer(self.precision, walk(self.circuit, self.scheme, leaves, weights[1:]), salt)
+
+    def values(self, codes: Tensor) -> Iterator[Value]:
+        return self._walk(self.stored, codes)
+
+    def layer(self, number: int, earlier: Sequence[Value]) -> Value:
+        weights = self.stored[number]
+        with in_format(self.precision, number):
+            return apply_layer(self.scheme, self.circuit.layer(number), weights, earlier)
+
+    def traced_root(self, weights: Sequence[Tensor], codes: Tensor) -> Tensor:
+        return read_root(self.scheme, self._walk(self._store(weights), codes))
+
+    def backward(self, root: Tensor, upstream: Tensor, inputs: Iterable[Tensor]) -> None:
+        with unrounded(self.precision):
+            super().backward(root, upstream, inputs)
+
+    def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        """The gradient in a weight of 0 can be beyond float64's range, but its flow is not."""
+        return [wide.plain(flow.numbers) if isinstance(flow, Emulated) else flow for flow in super().flows(blocks)]
+
+
+def check_precision(dtype: Dtype, circuit: Circuit, scheme: Scheme) -> None:
+    if not isinstance(dtype, Precision):
+        return
+    layers = dict(dtype.layers)
+    if max(layers, default=0) > len(circuit.inner):
+        raise ValueError(f"the precision names layer {max(layers)}, and this circuit's are 0 to {len(circuit.inner)}")
+    if type(scheme).store is not Scheme.store and any(part.keep_mass for part in (dtype, *layers.values())):
+        raise ValueError(
+            f"keep_mass needs a scheme that stores weights as they are, such as PowerOfTwo, not {scheme.name}"
+        )
+
+
+def emulated_leaves(circuit: Circuit, scheme: Scheme, dtype: Dtype, weights: Tensor, codes: Tensor, salt: int) -> Value:
+    """`leaf_values` in any format. A table's probabilities are weights, and a computed leaf is a value."""
+    if not circuit.leaves.tabulated:
+        with in_format(dtype, 0, salt=salt):
+            return leaf_values(circuit, scheme, carrier(dtype), weights, codes)
+    picked = look_up(weights, codes.to(circuit.device), scheme.marginal(circuit.leaves, weights))
+    with in_format(dtype, 0, weights=True, salt=salt):
+        kept = scheme.store(picked, carrier(dtype))
+    with in_format(dtype, 0, salt=salt):
+        return scheme.leaf(kept)
+
+
+def stored(scheme: Scheme, weights: Tensor, dtype: Dtype, layer: int) -> Value:
+    """A layer's float64 weights as the scheme keeps them, in any format."""
+    weights = prepared(weights, dtype, layer)
+    with in_format(dtype, layer, weights=True):
+        return scheme.store(weights, carrier(dtype))
+
+
+def prepared(weights: Tensor, dtype: Dtype, layer: int) -> Tensor:
+    """The weights, rounded already if the layer's precision keeps their mass. A gradient passes through unchanged."""
+    if not isinstance(dtype, Precision) or not dtype.of_layer(layer).keep_mass:
+        return weights
+    return keeping_mass(weights.detach(), dtype.of_layer(layer).weights) + (weights - weights.detach())
+
+
+def keeping_mass(weights: Tensor, format: Format) -> Tensor:
+    """From a row's largest weight down, each goes to the neighbour that leaves the sum so far nearer the truth."""
+    ordered, places = weights.movedim(1, 0).contiguous().sort(0, descending=True)
+    numbers = wide.pair(ordered) if format.is_wide else ordered
+    below, above = (wide.plain(format.rounded(numbers, how=how)) for how in ("zero", "away"))
+    owed = torch.zeros_like(ordered[0])
+    for exact, low, high in zip(ordered, below, above, strict=True):
+        owed += exact
+        low.copy_(torch.where(2 * owed > low + high, high, low))
+        owed -= low
+    return torch.empty_like(below).scatter_(0, places, below).movedim(0, 1).contiguous()

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange
-from pcnum.arithmetic.ladder import row_blocks
-from pcnum.arithmetic.paths import choose_evaluator, take_shortcut
+from pcnum.arithmetic.paths import Task, choose_evaluator, choose_kernel
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import Precision, as_format, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme, refuse_nested_forward_mode
-from pcnum.arithmetic.trusted import Answer, ExtendedEvaluator, Tolerance, is_far, settle
+from pcnum.arithmetic.trusted import Answer, ExtendedEvaluator, Tolerance, is_far, row_blocks, settle
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 
@@ -67,10 +66,10 @@ class Query:
     def values(self, logits: Sequence[Tensor]) -> Tensor:
         circuit, evidence = with_logits(self.circuit, logits), self.evidence
         if self.scheme is None:
-            shortcut = take_shortcut(circuit, evidence, self.dtype, self.path)
-            if shortcut is not None:
+            kernel = choose_kernel(Task.DEFAULT_QUERY, circuit, None, self.dtype, self.path, optional=True)
+            if kernel:
                 self.shortcut, self.path = True, "plain"
-            return self._settle(circuit, shortcut)
+            return self._settle(circuit, kernel(circuit, evidence) if kernel else None)
         make = partial(choose_evaluator, scheme=self.scheme, dtype=self.dtype, path=self.path)
         evaluator = make(circuit)
         log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device=circuit.device)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import Scheme, log
-from pcnum.arithmetic.values import Value, assemble, parts
-from pcnum.arithmetic.walk import apply_layer, walk
+from pcnum.arithmetic.walk import Value, apply_layer, assemble, parts, walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.leaves import Leaves
 from pcnum.circuit.leaves.categorical import look_up

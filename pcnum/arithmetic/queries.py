@@ -9,12 +9,11 @@ from torch import Tensor
 
 from pcnum.arithmetic.extended import log_ratio, relative_logs
 from pcnum.arithmetic.gradients import Query, Undifferentiable, differentiable, with_logits
-from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.precision import Precision, as_format, is_narrow, strict
 from pcnum.arithmetic.schemes import PowerOfTwo, Scheme, check_scheme
-from pcnum.arithmetic.trusted import FAR, ExtendedEvaluator, Tolerance, is_far, rounding_error
-from pcnum.arithmetic.values import Value, map_parts
+from pcnum.arithmetic.trusted import FAR, ExtendedEvaluator, Tolerance, is_far, rounding_error, row_blocks
+from pcnum.arithmetic.walk import Value, map_parts
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import limits_held, round_to
-from pcnum.arithmetic.values import Value, repeat_components
+from pcnum.arithmetic.walk import Value, repeat_components
 from pcnum.circuit.leaves import Leaves
 
 

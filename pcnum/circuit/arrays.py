@@ -11,10 +11,12 @@ from torch.masked import MaskedTensor
 
 @dataclass(frozen=True)
 class TableValues:
-    """What the core sees of a table that has been read. `present` is False at its missing cells, or None."""
+    """What the core sees of a table that has been read."""
 
     values: np.ndarray
-    present: np.ndarray | None
+    present: np.ndarray | None  # False at its missing cells
+    columns: Any = None  # in training, the `Columns` that the circuit is to remember
+    names: tuple[Any, ...] = ()  # and a data frame's own names, for warnings
 
 
 def as_numpy(array: Any, name: str) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -13,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.hardware import check_device, default_device, resolve_device
 from pcnum.circuit.layers import LAYERS, ElementwiseLayer, Layer, LayerList
 from pcnum.circuit.leaves import CategoricalLeaves, GaussianLeaves, Leaves, leaves_from_arrays
 from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, require_memory, whole_number
-from pcnum.circuit.state import MARK, StateMismatch, prepare_loading, structure_mark
+from pcnum.circuit.storage import MARK, StateMismatch, load_circuit, prepare_loading, save_circuit, structure_mark
 from pcnum.circuit.structures import Tree
 from pcnum.circuit.validation import check_structure
 from pcnum.circuit.weights import WeightTable, is_correction, to_logits
@@ -227,8 +227,6 @@ class Circuit(nn.Module):
         """True for the NoFlo paper's kinds: categorical leaves under elementwise products, and normalised weights."""
         return set(self.kinds) == {CategoricalLeaves.kind, ElementwiseLayer.kind} and self.normalised
 
-    short_form = is_categorical_elementwise  # its name in the first release
-
     @property
     def normalised(self) -> bool:
         """False if the weights stand as they were given. The probabilities of all states may then have any sum."""
@@ -368,7 +366,7 @@ class Circuit(nn.Module):
         prepare_loading(state_dict, prefix, self.leaves, self.layers)
         super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Write the circuit as one safetensors file. An interrupted write leaves any older file whole.
 
         Args:
@@ -377,12 +375,10 @@ class Circuit(nn.Module):
             >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
             >>> circuit.save("coin.safetensors")
         """
-        from pcnum.io.circuits import save_circuit  # which imports this module
-
         save_circuit(self, path)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: StrPath) -> Self:
         """Read what `save` wrote. Nothing in the file is executed.
 
         Args:
@@ -394,8 +390,6 @@ class Circuit(nn.Module):
             >>> pcnum.Circuit.load("three.safetensors").variables
             3
         """
-        from pcnum.io.circuits import load_circuit  # which imports this module
-
         return load_circuit(cls, path)
 
 

@@ -27,11 +27,22 @@ class Evidence:
             raise ValueError("x is a masked tensor that requires a gradient; pass its data, and its mask as `observed`")
         self.variables, self.categories = circuit.variables, circuit.categories
         self.missing, self.image_shape = circuit.leaves.missing, circuit.image_shape
+        self._read(x, observed, circuit.leaves.sizes, circuit.columns)
+
+    @classmethod
+    def without_circuit(cls, x: Any, observed: Any, sizes: np.ndarray) -> Self:
+        """Inputs for variables that take so many values each, or any real number where the size is 0."""
+        evidence = cls.__new__(cls)
+        evidence.variables, evidence.missing, evidence.image_shape = len(sizes), np.nan, None
+        evidence._read(x, observed, sizes, None)
+        return evidence
+
+    def _read(self, x: Any, observed: Any, sizes: np.ndarray, columns: Any) -> None:
         self.x, self.present = values_and_mask(x, "x")
         self._check_shape()
         self.observed = self.present if observed is None else self.mask(observed, "observed")
         for rows in self.slices(block_rows(self.variables, room=MEDIUM)):
-            self._check_values(rows, circuit)
+            self._check_values(rows, sizes, columns)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -85,8 +96,8 @@ class Evidence:
         if self.image_shape and len(sides) > 1 and tuple(sides) != self.image_shape:
             raise ValueError(f"x has the shape {list(shape)}, but this circuit takes {expected}")
 
-    def _check_values(self, rows: slice, circuit: Circuit) -> None:
-        x, sizes = self.x[rows], circuit.leaves.sizes.reshape(self.x.shape[1:])
+    def _check_values(self, rows: slice, sizes: np.ndarray, columns: Any) -> None:
+        x, sizes = self.x[rows], sizes.reshape(self.x.shape[1:])
         floating = x.dtype.kind == "f"
         if not floating and int(x.min()) >= 0 and int(x.max()) < sizes.min():
             return
@@ -98,7 +109,7 @@ class Evidence:
         if good.all():
             return
         row, *place = np.argwhere(~good)[0].tolist()
-        value, size, columns, hint = x[row, *place], sizes[*place], circuit.columns, ""
+        value, size, hint = x[row, *place], sizes[*place], ""
         rule = f"a category is a whole number from 0 to {size - 1}"
         if not size:
             rule = f"a real number must be within ±{MAX_REAL:g}"

@@ -15,7 +15,7 @@ from pcnum.circuit.leaves.binomial import MAX_TRIALS
 from pcnum.circuit.leaves.histogram import check_breaks
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_DEPTH, MAX_EDGES, MAX_NODES, MAX_REAL, MAX_WEIGHT, whole_number
 from pcnum.circuit.nodes import Node
-from pcnum.circuit.scopes import OVERLAP
+from pcnum.circuit.validation import OVERLAP
 from pcnum.circuit.weights import SIGNED
 
 MAX_GRAPH_VARIABLES = 65_536

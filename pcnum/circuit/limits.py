@@ -1,8 +1,10 @@
-"""Limits of size, and the checks that refuse a request before anything large is allocated."""
+"""Limits of size, the checks that refuse a request before anything large is allocated, and warnings."""
 
+import inspect
 import math
 import operator
 import sys
+import warnings
 from collections.abc import Collection, Sequence
 from numbers import Real
 
@@ -104,3 +106,11 @@ def block_rows(values_per_row: int, device: torch.device | None = None, room: in
         affordable = max(1, free_memory(device) // _BYTES_PER_VALUE)
         room = min(_MOST_ON_GPU, 2 ** int(math.log2(affordable)))
     return max(1, room // max(1, values_per_row))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called pcnum, however deep the cause lies. Python shows a warning once for each line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("pcnum", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

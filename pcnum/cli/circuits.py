@@ -12,19 +12,33 @@ from typer import Argument, Exit, Option
 import pcnum
 from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import Dtype, as_format, dtype_name
-from pcnum.circuit.chow_liu import CHOW_LIU, MAX_LINKED
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
-from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
-from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
-from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, scheme_named
+from pcnum.circuit.structures import CHOW_LIU, IMAGE_TREES, MAX_LINKED, TABLE_TREES
+from pcnum.cli.options import (
+    DTYPE_NAMES,
+    SCHEMES,
+    Array,
+    Device,
+    Drop,
+    Header,
+    Missing,
+    PathName,
+    Quiet,
+    Reading,
+    Separator,
+    Source,
+    Unseen,
+    is_named,
+    scheme_named,
+)
 from pcnum.cli.outputs import Overwrite, check_outputs, is_figure, never
 from pcnum.io.results import is_results
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
-from pcnum.referee.families import FAMILIES
-from pcnum.referee.judge import MEASURES
+from pcnum.referee.choice import MEASURES
 from pcnum.referee.losses import warn_of_losses
+from pcnum.referee.narrowest import FAMILIES
 from pcnum.training.state import is_checkpoint_of
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]

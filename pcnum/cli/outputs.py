@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from pcnum.io.files import StrPath
+from pcnum.circuit.files import StrPath
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file of your own, or a circuit, that is in the way.")]
 Output = tuple[Path | None, Callable[[Path], bool]]
@@ -38,12 +38,16 @@ def never(file: Path) -> bool:
 
 
 def is_figure(file: Path) -> bool:
-    """Whether matplotlib saved it as `plots.save` does, and its defaults do not: a PNG at 120 dpi, an undated PDF."""
+    """Whether matplotlib saved it as `plots.save` does, and its defaults do not: an undated PDF, or a PNG.
+
+    Our PNG files have 240 dpi, and those of earlier releases 120.
+    """
     content = file.read_bytes()
     if content.startswith(b"%PDF"):
         return b"/Creator (Matplotlib" in content and b"/CreationDate" not in content
-    resolution = b"pHYs" + 2 * round(120 / 0.0254).to_bytes(4)  # in pixels a metre, across and down
-    return content.startswith(b"\x89PNG") and b"Software\0Matplotlib" in content and resolution in content
+    resolutions = [b"pHYs" + 2 * round(dpi / 0.0254).to_bytes(4) for dpi in (120, 240)]  # pixels a metre, both ways
+    is_png = content.startswith(b"\x89PNG") and b"Software\0Matplotlib" in content
+    return is_png and any(resolution in content for resolution in resolutions)
 
 
 def is_claims_page(file: Path) -> bool:

@@ -2,8 +2,7 @@
 
 from pcnum.datasets.catalog import DATASETS
 from pcnum.datasets.circuits import CIRCUITS, fetch_circuit
-from pcnum.datasets.load import Dataset, Split, load_dataset
-from pcnum.datasets.outliers import load_test_images
+from pcnum.datasets.load import Dataset, Split, load_dataset, load_test_images
 from pcnum.datasets.photos import load_photos
 
 __all__ = [

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of
-from pcnum.datasets.download import download_file
-from pcnum.datasets.locate import search_folders
-from pcnum.io.files import StrPath
+from pcnum.datasets.download import download_file, search_folders
 
 HOST = "https://raw.githubusercontent.com"
 _ZOO = "UCLA-StarAI/Circuit-Model-Zoo/14aa2a5afdbb34e067baeb44826d3df23b42c35d/psdds"

@@ -1,10 +1,13 @@
-"""Download one file and check it."""
+"""Find a data set's files, and download and check those that are missing."""
 
 import hashlib
+import os
 import sys
+import zipfile
 from pathlib import Path
 
-from pcnum.io.files import atomic
+from pcnum.circuit.files import StrPath, atomic
+from pcnum.datasets.catalog import ARCHIVE, Entry
 from pcnum.io.idx import File
 
 TIMEOUT = (5, 30)  # seconds to connect, and seconds of silence after that
@@ -41,3 +44,67 @@ def download_file(url: str, target: Path, published_md5: str) -> None:
                 f"the download of {target.name} from {url} has md5 {found}, not the published {published_md5}. "
                 "It may be an error page or cut off; nothing was kept"
             )
+
+
+def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[File], bool]:
+    """Return the entry's four files, and whether they lie in an archive that has the published md5."""
+    folders, destination = search_folders(entry.folder, root)
+    zipped = ARCHIVE in entry.downloads
+    for folder in folders:
+        if zipped and (folder / ARCHIVE).exists():
+            return _members(entry, folder / ARCHIVE)
+        places = [folder, folder / "gzip"] if zipped else [folder]
+        for unpacked in places:
+            if all((unpacked / name).exists() for name in entry.files):
+                return [unpacked / name for name in entry.files], False
+
+    # A broken link counts as present, so that no download replaces it.
+    found = {name: f / name for f in reversed(folders) for name in entry.downloads if os.path.lexists(f / name)}
+    for name, published_md5 in entry.downloads.items():
+        if name in found:
+            continue
+        if not download:
+            raise _missing(entry, found, folders, "downloading is turned off")
+        try:
+            download_file(entry.url + name, destination / name, published_md5)
+        except ConnectionError as error:
+            raise _missing(entry, found, folders, f"the download failed ({error})") from error
+        found[name] = destination / name
+    if zipped:
+        return _members(entry, found[ARCHIVE])
+    return [found[name] for name in entry.files], False
+
+
+def search_folders(folder: str, root: StrPath | None) -> tuple[list[Path], Path]:
+    """Return the folders to search, in order, and the one that takes downloads."""
+    if root is not None:
+        base = Path(root).expanduser()
+        if base.is_file():
+            raise ValueError(f"root must be a folder, and {base} is a file")
+        return [base / folder, base], base / folder
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pcnum" / folder
+    data = os.environ.get("PCNUM_DATA")
+    if data:
+        return [Path(data).expanduser() / folder, cache], cache
+    return [cache], cache
+
+
+def _members(entry: Entry, path: Path) -> tuple[list[File], bool]:
+    try:
+        archive = zipfile.Path(path)
+    except zipfile.BadZipFile as error:
+        raise ValueError(
+            f"{path} is not an intact zip archive. It may be an error page or a cut-off download: replace or remove it"
+        ) from error
+    for name in entry.files:
+        if not (archive / "gzip" / name).exists():
+            raise ValueError(f"{path} has no member gzip/{name}; the archive is published at {entry.url}{ARCHIVE}")
+    return [archive / "gzip" / name for name in entry.files], md5(path) == entry.downloads[ARCHIVE]
+
+
+def _missing(entry: Entry, found: dict[str, Path], folders: list[Path], reason: str) -> FileNotFoundError:
+    lines = [f"{entry.title} was not found, and {reason}. Put these files in {' or '.join(map(str, folders))}:"]
+    lines += [f"  {name}, published at {entry.url}{name}" for name in entry.downloads if name not in found]
+    if ARCHIVE in entry.downloads:
+        lines.append(f"Its members {', '.join(entry.files)} can stand in for the archive.")
+    return FileNotFoundError("\n".join(lines))

@@ -13,11 +13,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of, require_memory, whole_number
-from pcnum.datasets.download import download_file, md5
+from pcnum.datasets.download import download_file, md5, search_folders
 from pcnum.datasets.load import SOURCE_TEXT
-from pcnum.datasets.locate import search_folders
-from pcnum.io.files import StrPath
 
 SIDE = 32
 _SCENES = "*_val_lmdb"  # the TDI paper's code tests on the validation images of LSUN's ten scenes

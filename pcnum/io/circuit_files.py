@@ -7,11 +7,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import MAX_FILE
-from pcnum.io.circuit_text import naming
-from pcnum.io.files import StrPath, is_gzip, read_start, read_unpacked
-from pcnum.io.node_lists import read_ace, read_juice, read_psdd
-from pcnum.io.spflow_text import read_spflow
+from pcnum.io.circuit_text import (
+    is_gzip,
+    naming,
+    read_ace,
+    read_juice,
+    read_psdd,
+    read_spflow,
+    read_start,
+    read_unpacked,
+)
 
 READERS: dict[str, Callable[[Path], Circuit]] = {
     ".psdd": read_psdd,

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from pcnum.io.files import StrPath, atomic
+from pcnum.circuit.files import StrPath, atomic
 
 VERSION = 1
 # pandas reads every digit by default since 3.1, which deprecates the option that older versions need for that.

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.gradients import by_size
-from pcnum.arithmetic.ladder import row_blocks
-from pcnum.arithmetic.paths import choose_evaluator
+from pcnum.arithmetic.paths import Task, choose_evaluator, choose_kernel
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.trusted import UNCOMPENSATED, Answer, Tolerance, settle
+from pcnum.arithmetic.trusted import UNCOMPENSATED, Answer, Tolerance, row_blocks, settle
 from pcnum.circuit.circuit import Circuit
-from pcnum.kernels import use_kernels, why_not_fusable
 
 TakeShares = Callable[[Tensor, Tensor], None]
 """Takes some inputs' codes, and each input's count in each component of the leaves, [regions, inputs, components]."""
+
+
+Spread = Callable[[Tensor], Tensor]
 
 
 class Counter:
@@ -27,11 +28,8 @@ class Counter:
     def __init__(self, circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype, path: str) -> None:
         self.circuit, self.scheme, self.dtype, self.asked = circuit, scheme, dtype, path
         first = scheme or UNCOMPENSATED
-        self.kernel = None
-        if circuit.device.type == "cpu" and use_kernels(circuit, first, dtype, path) and not why_not_fusable(circuit):
-            from pcnum.kernels.cpu.driver import CpuCounter
-
-            self.kernel = CpuCounter(circuit, first, watch=scheme is None)
+        kernel = choose_kernel(Task.COUNT, circuit, first, dtype, path, optional=True)
+        self.kernel = kernel(circuit, first, watch=scheme is None) if kernel else None
         self.path = "fast" if self.kernel else choose_evaluator(circuit, first, dtype, path).path
 
     def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float, take: TakeShares | None = None) -> float:

@@ -1,7 +1,6 @@
 """Steps that start from expected counts: mini-batch EM, and Adam on smoothed or emulated counts."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,13 +10,10 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import ElementwiseLayer
 from pcnum.circuit.leaves.base import Leaves, Sample
 from pcnum.circuit.limits import MEDIUM, block_rows, positive_number
-from pcnum.circuit.weights import SoftmaxTable, set_to_counts
-from pcnum.training.adam import Adam
-from pcnum.training.counts import Counter
-from pcnum.training.normalising import keep_normalised
+from pcnum.circuit.weights import set_to_counts
+from pcnum.training.counts import Counter, Spread
 from pcnum.training.sharing import Sharing, sharing_groups
 
-Spread = Callable[[Tensor], Tensor]
 _PIECE = 2**17  # values that the CPU updates together, in its cache
 
 
@@ -192,33 +188,3 @@ def _leaf_uses(circuit: Circuit, counts: list[Tensor]) -> Tensor:
             is_leaf = (regions >= 0) & (regions < len(uses))
             uses.index_put_((regions[is_leaf],), own[is_leaf], accumulate=True)
     return uses
-
-
-class CountingAdamStepper:
-    """Adam, on the gradient that the counts give, smoothed or not: weight * (the row's total count) - count."""
-
-    def __init__(self, circuit: Circuit, counter: Counter, spread: Spread | None, adam: Adam) -> None:
-        self.circuit, self.counter, self.spread, self.adam, self.path = circuit, counter, spread, adam, counter.path
-        self.finite = True
-
-    def reset(self) -> None:
-        pass
-
-    def step(self, codes: Tensor) -> float:
-        logits: list[Tensor] = [table.logits for table in self.circuit.tables]
-        counts = [torch.zeros_like(table) for table in logits]
-        loss = self.counter.add(codes, counts, 1) if self.finite else math.nan
-        if math.isfinite(loss):
-            if self.spread:
-                counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
-            self.finite = all(count.sum(1).isfinite().all() for count in counts)
-            gradients = {}
-            for number, (table, count) in enumerate(zip(self.circuit.tables, counts, strict=True)):
-                if table.logits.requires_grad and isinstance(table, SoftmaxTable):
-                    totals = count.sum(1, keepdim=True)
-                    gradients[number] = count.neg_().addcmul_(table.logits.softmax(1), totals)
-                elif table.logits.requires_grad:
-                    gradients[number] = table.gradient(count.double().neg_())
-            self.adam.apply(logits, gradients)
-            keep_normalised(self.circuit)
-        return loss

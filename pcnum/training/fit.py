@@ -8,26 +8,24 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.paths import check_path
 from pcnum.arithmetic.precision import Precision
 from pcnum.arithmetic.queries import bits_per_dimension
 from pcnum.arithmetic.schemes import Scheme
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of, positive_number, whole_number
-from pcnum.io.files import StrPath
-from pcnum.training.adam import Adam
+from pcnum.kernels.step import Adam
 from pcnum.training.counts import Counter
-from pcnum.training.diagnosis import NotFinite, find_cause
-from pcnum.training.em import EM, CountingAdamStepper, EmStepper, RunningCounts
-from pcnum.training.independence import warn_of_independence
+from pcnum.training.diagnosis import NotFinite, find_cause, warn_of_independence
+from pcnum.training.em import EM, EmStepper, RunningCounts
 from pcnum.training.loop import train
 from pcnum.training.plan import Plan
-from pcnum.training.sharing import Sharing
-from pcnum.training.smoothing import Smoothing, Spreader, category_frequencies
+from pcnum.training.sharing import Sharing, Smoothing, Spreader, category_frequencies
 from pcnum.training.start import STARTING_INPUTS, STARTS, start_from_data
 from pcnum.training.state import Optimiser
-from pcnum.training.steppers import Stepper, choose_stepper
+from pcnum.training.steppers import CountingAdamStepper, Stepper, choose_stepper
 
 PAPER_LR = 0.05
 _SOLID_PSEUDO_COUNT = 1e-6  # beside which a count that float32 loses is nothing

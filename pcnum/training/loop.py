@@ -9,15 +9,13 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from pcnum.arithmetic.ladder import row_blocks
 from pcnum.arithmetic.precision import dtype_name, strict
+from pcnum.arithmetic.trusted import row_blocks
 from pcnum.circuit.limits import require_memory
-from pcnum.training.collapse import warn_of_collapse
-from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer, too_steep
-from pcnum.training.normalising import normalise
-from pcnum.training.placement import bytes_to_place, placed
+from pcnum.training.diagnosis import NonFiniteLoss, NotFinite, find_cause, invalid_layer, too_steep, warn_of_collapse
 from pcnum.training.plan import Plan
-from pcnum.training.state import Optimiser, Run, weights_file
+from pcnum.training.start import normalise
+from pcnum.training.state import Optimiser, Run, bytes_to_place, placed, weights_file
 
 
 class Objective(Protocol):

@@ -14,12 +14,12 @@ from torch import Tensor
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.precision import Precision, as_format, dtype_name
 from pcnum.arithmetic.schemes import Scheme, check_scheme
+from pcnum.circuit.arrays import TableValues
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
+from pcnum.circuit.files import StrPath
 from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import MAX_SEED, whole_number
-from pcnum.io.files import StrPath
-from pcnum.io.tables import as_arrays, training_data
 from pcnum.training.counts import evaluate
 
 DEFAULT = "default"  # in a history or a checkpoint, for a run that names no scheme
@@ -45,10 +45,8 @@ class Plan:
         progress: bool,
         source: str,
     ) -> None:
-        data, self.columns = training_data(circuit, x)
-        self.circuit = circuit
-        self.evidence = Evidence(circuit, **as_arrays(circuit, data, observed=observed))
-        self.names = list(x.columns) if isinstance(x, pd.DataFrame) else []
+        self.circuit, self.evidence = circuit, Evidence(circuit, x, observed)
+        self.columns, self.names = (x.columns, x.names) if isinstance(x, TableValues) else (None, ())
         _check_trainable(circuit)
         self.scheme = None if scheme is None else check_scheme(scheme)
         self.dtype: Any = as_format(dtype or circuit.leaves.logits.dtype)

@@ -1,10 +1,10 @@
-"""Where a training run stands: its best weights so far, and its checkpoint file."""
+"""Where a training run stands: the place of its logits, its best weights so far, and its checkpoint file."""
 
 import math
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.notices import warn
-from pcnum.io.files import checksum, read_tensors, write_tensors
-from pcnum.io.tables import set_columns
+from pcnum.circuit.columns import set_columns
+from pcnum.circuit.files import checksum, read_tensors, write_tensors
+from pcnum.circuit.limits import warn
 from pcnum.training.plan import DEFAULT, Plan
 
 FORMAT, VERSION = "pcnum checkpoint", 1
@@ -208,3 +208,41 @@ def _pieces(tables: list[Tensor]) -> Iterator[Tensor]:
 
 def _named(group: str, tables: list[Tensor]) -> dict[str, Tensor]:
     return {f"{number}.{group}": table for number, table in enumerate(tables)}
+
+
+def bytes_to_place(circuit: Circuit, device: torch.device) -> int:
+    """The memory that `placed` takes on the device."""
+    logits = [table.logits for table in circuit.tables]
+    return sum(table.nbytes for table in logits if table.device != device or not table.is_contiguous())
+
+
+@contextmanager
+def placed(circuit: Circuit, device: torch.device) -> Iterator[None]:
+    """Hold the circuit on `device` with contiguous logits, and afterwards return their values to where they were."""
+    home = circuit.device
+    originals = [table.logits.data for table in circuit.tables]
+    try:
+        circuit.to(device)
+        for table in circuit.tables:
+            table.logits.data = table.logits.data.contiguous()
+        yield
+    finally:
+        for table, original in zip(circuit.tables, originals, strict=True):
+            trained = table.logits.data
+            if _overlaps_itself(original):
+                if not torch.equal(original, trained.to(home)):
+                    continue  # there is no room for the new values, so the table keeps its copy
+            elif trained.data_ptr() != original.data_ptr():
+                original.copy_(trained)
+            table.logits.data = original
+        circuit.to(home)
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    """True if two of its values may share their memory, as they do after `expand`."""
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False

@@ -1,4 +1,4 @@
-"""One Adam step on the plain path, and the choice between it and its fused copies."""
+"""One step of Adam: on the plain path, from expected counts, or by a fused copy."""
 
 import math
 from typing import Protocol
@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange
+from pcnum.arithmetic.paths import Task, choose_kernel
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import UNCOMPENSATED, watched_root
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
-from pcnum.kernels import use_kernels, why_not_fusable
-from pcnum.training.adam import Adam
-from pcnum.training.counts import Counter
-from pcnum.training.em import CountingAdamStepper
-from pcnum.training.normalising import keep_normalised
+from pcnum.circuit.weights import SoftmaxTable
+from pcnum.kernels.step import Adam
+from pcnum.training.counts import Counter, Spread
 
 
 class Stepper(Protocol):
@@ -32,36 +31,18 @@ class Stepper(Protocol):
 
 
 def choose_stepper(circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype, adam: Adam, path: str) -> Stepper:
-    """The fastest training step that `path` allows.
-
-    On the CPU, a named scheme or dtype without kernels still has the fused optimiser under its plain walk.
-    """
-    if scheme is None:
-        safe = CountingAdamStepper(circuit, Counter(circuit, None, dtype, path), None, adam)
-        return TrustedStepper(_in_scheme(circuit, UNCOMPENSATED, dtype, adam, path, watch=True), safe)
-    return _in_scheme(circuit, scheme, dtype, adam, path, watch=False)
-
-
-def _in_scheme(circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam, path: str, *, watch: bool) -> Stepper:
-    """With `watch`, the loss is NaN if any row is in doubt."""
-    obstacle = why_not_fusable(circuit)
-    if use_kernels(circuit, scheme, dtype, path, obstacle):
-        if circuit.device.type == "cuda":
-            from pcnum.kernels.gpu.driver import GpuStepper
-
-            return GpuStepper(circuit, scheme, adam, watch=watch)
-        from pcnum.kernels.cpu.driver import CpuStepper
-
-        return CpuStepper(circuit, scheme, adam, watch=watch)
-    # The fused optimiser keeps float32 weights, and takes a marginalised leaf to be 1.
-    suits = (
-        dtype != torch.float64 and not isinstance(scheme, ExtendedRange) and type(scheme).marginal is Scheme.marginal
-    )
-    if path == "auto" and not obstacle and circuit.device.type == "cpu" and suits and not watch:
-        from pcnum.kernels.cpu.driver import WalkStepper
-
-        return WalkStepper(circuit, scheme, dtype, adam)
-    return PlainStepper(circuit, scheme, dtype, adam, watch=watch)
+    """The fastest training step that `path` allows. Without a scheme it watches, and is NaN if any row is in doubt."""
+    first, watch = scheme or UNCOMPENSATED, scheme is None
+    stepper: Stepper
+    if fused := choose_kernel(Task.STEP, circuit, first, dtype, path):
+        stepper = fused(circuit, first, adam, watch=watch)
+    elif scheme and (fused := choose_kernel(Task.UPDATE, circuit, scheme, dtype, path)):
+        stepper = fused(circuit, scheme, dtype, adam)
+    else:
+        stepper = PlainStepper(circuit, first, dtype, adam, watch=watch)
+    if scheme:
+        return stepper
+    return TrustedStepper(stepper, CountingAdamStepper(circuit, Counter(circuit, None, dtype, path), None, adam))
 
 
 class TrustedStepper:
@@ -146,3 +127,40 @@ class Gradients:
         new = torch.autograd.grad(loss, list(self.trained.values()), retain_graph=not last, materialize_grads=True)
         for number, gradient in zip(self.trained, new, strict=True):
             self.tables[number] = self.tables[number].add_(gradient) if number in self.tables else gradient
+
+
+class CountingAdamStepper:
+    """Adam, on the gradient that the counts give, smoothed or not: weight * (the row's total count) - count."""
+
+    def __init__(self, circuit: Circuit, counter: Counter, spread: Spread | None, adam: Adam) -> None:
+        self.circuit, self.counter, self.spread, self.adam, self.path = circuit, counter, spread, adam, counter.path
+        self.finite = True
+
+    def reset(self) -> None:
+        pass
+
+    def step(self, codes: Tensor) -> float:
+        logits: list[Tensor] = [table.logits for table in self.circuit.tables]
+        counts = [torch.zeros_like(table) for table in logits]
+        loss = self.counter.add(codes, counts, 1) if self.finite else math.nan
+        if math.isfinite(loss):
+            if self.spread:
+                counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)
+            self.finite = all(count.sum(1).isfinite().all() for count in counts)
+            gradients = {}
+            for number, (table, count) in enumerate(zip(self.circuit.tables, counts, strict=True)):
+                if table.logits.requires_grad and isinstance(table, SoftmaxTable):
+                    totals = count.sum(1, keepdim=True)
+                    gradients[number] = count.neg_().addcmul_(table.logits.softmax(1), totals)
+                elif table.logits.requires_grad:
+                    gradients[number] = table.gradient(count.double().neg_())
+            self.adam.apply(logits, gradients)
+            keep_normalised(self.circuit)
+        return loss
+
+
+def keep_normalised(circuit: Circuit) -> None:
+    """After a step on the logits. It changes no softmax."""
+    for layer in circuit.layers:
+        if not layer.normalised and layer.logits.requires_grad:
+            layer.logits.detach().sub_(layer.logits.detach().logsumexp(1, keepdim=True))

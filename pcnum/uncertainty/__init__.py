@@ -1,6 +1,6 @@
 """Uncertainty from dropout: moments, sampled passes, posteriors over classes, and their scores."""
 
-from pcnum.arithmetic.paths import SHORTCUTS
-from pcnum.uncertainty.fast_paths import fast_heads
+from pcnum.arithmetic.paths import KERNELS, Kernel, Task
+from pcnum.kernels import why_not_rat_spn
 
-SHORTCUTS.append(fast_heads)
+KERNELS.append(Kernel(Task.DEFAULT_QUERY, "cpu", why_not_rat_spn, "pcnum.uncertainty.fast_paths:fast_heads"))

@@ -11,13 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.ladder import row_blocks
-from pcnum.arithmetic.paths import check_path
-from pcnum.arithmetic.trusted import Tolerance
+from pcnum.arithmetic.paths import Task, choose_kernel
+from pcnum.arithmetic.trusted import Tolerance, row_blocks
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.kernels import is_tree_of_pairs
 from pcnum.uncertainty import fast_variances, samplers
 from pcnum.uncertainty.error_estimate import ErrorEstimate
 from pcnum.uncertainty.fast_variances import LinearMoments, ScaledMoments
@@ -29,35 +27,17 @@ from pcnum.uncertainty.treatments import Ignored, LeafPrior, Moments, Treatment
 _NEGLIGIBLE = Tolerance.nats / 2  # of a probability; rounding has the other half
 
 
-def _is_tree_of_pairs(circuit: Circuit) -> bool:
-    """True for a tree in which every layer takes outer products of pairs from one earlier layer."""
-    return circuit.is_tree and all(
-        not isinstance(layer, ElementwiseLayer) and layer.child_regions.shape[-1] == 2 and len(layer.sources) == 1
-        for layer in circuit.layers
-    )
-
-
-def has_dropout_kernel(circuit: Circuit, dtype: torch.dtype) -> bool:
-    """True for a RAT-SPN with Gaussian leaves, in float32 on the CPU."""
-    return (
-        circuit.device.type == "cpu"
-        and dtype == torch.float32
-        and isinstance(circuit.leaves, GaussianLeaves)
-        and _is_tree_of_pairs(circuit)
-    )
-
-
 def choose_moments(
     circuit: Circuit, treatment: Treatment, prior: LeafPrior, dtype: torch.dtype, path: str
 ) -> "KernelMoments | LinearMoments | None":
     """The fast path to the moments, if `path` allows it and there is one."""
     dropout = treatment.dropout
-    serves = isinstance(treatment, Ignored) and dropout.p > 0 and _is_tree_of_pairs(circuit)
-    if not _is_taken(path, serves, "a RAT-SPN with covariance='ignored' and p > 0"):
-        return None
-    if has_dropout_kernel(circuit, dtype) and not prior.table.any():
+    serves = isinstance(treatment, Ignored) and dropout.p > 0 and is_tree_of_pairs(circuit)
+    obstacle = None if serves else "the fast path is for a RAT-SPN with covariance='ignored' and p > 0"
+    kernel = choose_kernel(Task.DROPOUT, circuit, None, dtype, path, obstacle=obstacle, optional=serves)
+    if kernel and not prior.table.any():
         return KernelMoments(circuit, dropout)
-    return LinearMoments(circuit, dropout, prior, dtype)
+    return LinearMoments(circuit, dropout, prior, dtype) if serves and path != "plain" else None
 
 
 def choose_sampler(
@@ -71,8 +51,8 @@ def choose_sampler(
     log_priors: Tensor | None,
 ) -> Sampler | None:
     """The kernel for the passes, if `path` allows it and there is one. With `log_priors`, they are for a posterior."""
-    serves = shared and has_dropout_kernel(circuit, dtype)
-    if not _is_taken(path, serves, "a RAT-SPN in float32 on the CPU, with shared masks"):
+    obstacle = None if shared else "the fast path is for a RAT-SPN in float32 on the CPU, with shared masks"
+    if not choose_kernel(Task.DROPOUT, circuit, None, dtype, path, obstacle=obstacle):
         return None
     if ErrorEstimate(circuit).first_dtype(dtype) != dtype:  # the kernel would be sure of no row
         return None
@@ -82,24 +62,16 @@ def choose_sampler(
     return KernelSampler(circuit, dropout)
 
 
-def _is_taken(path: str, serves: bool, purpose: str) -> bool:
-    if check_path(path) == "fast" and not serves:
-        raise ValueError(f"the fast path is for {purpose}")
-    return serves and path != "plain"
-
-
 @torch.no_grad()
-def fast_heads(circuit: Circuit, evidence: Evidence, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-    """One of the default's `SHORTCUTS`: a RAT-SPN's heads, as one pass of the kernel that drops nothing."""
-    if not has_dropout_kernel(circuit, dtype):
-        return None
+def fast_heads(circuit: Circuit, evidence: Evidence) -> tuple[Tensor, Tensor]:
+    """For `Task.DEFAULT_QUERY`: a RAT-SPN's heads in float32, as one pass of the kernel that drops nothing."""
     circuit.check_parameters()
     sampler, estimate = KernelSampler(circuit, Dropout(0, "node", False)), ErrorEstimate(circuit)
     masks = [torch.ones(1, *layer.logits.shape[:2], dtype=torch.bool, device="cpu") for layer in circuit.layers]
     log_p = torch.empty(len(evidence), circuit.heads, dtype=torch.float64, device="cpu")
     for rows in row_blocks(np.arange(len(evidence)), sampler.block):
         log_p[rows] = sampler.log_heads(evidence, rows, masks)[0]
-    return log_p, (estimate.error(dtype) + estimate.of_size(log_p))[:, None]
+    return log_p, (estimate.error(torch.float32) + estimate.of_size(log_p))[:, None]
 
 
 class KernelMoments:
@@ -147,7 +119,7 @@ class RepetitionSampler:
         self.block = self.kernel.block
 
     def log_heads(self, evidence: Evidence, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
-        from pcnum.kernels.cpu.outer import TILE
+        from pcnum.kernels.cpu.dropout import TILE
 
         kernel, every = self.kernel, torch.arange(len(rows), device="cpu")
         plain, plan = kernel.plan([torch.ones_like(mask[:1]) for mask in masks]), kernel.plan(masks)

@@ -156,7 +156,7 @@ def test_the_draws_of_a_seed_do_not_depend_on_the_free_memory(request):
 
 def test_the_kernels_blocks_fit_the_free_memory(crowded_gpu):
     pytest.importorskip("triton")
-    from pcnum.kernels.gpu.evaluator import GpuEvaluator
+    from pcnum.kernels.gpu.driver import GpuEvaluator
 
     evaluator = GpuEvaluator(copy.deepcopy(WIDE).cuda(), pcnum.NoFlo())
     assert FREE / 32 < evaluator.block * evaluator.wiring.bytes_per_input(backward=True) <= FREE / 8

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import pcnum
 from pcnum import Fixed, Float, Logarithmic, Posit, Precision
-from pcnum.arithmetic.emulated import keeping_mass
+from pcnum.arithmetic.emulation import keeping_mass
 
 ALL_SCHEMES = (*pcnum.SCHEMES, pcnum.ExtendedRange())
 CIRCUIT = random_circuit(0, variables=6, components=4, categories=3)

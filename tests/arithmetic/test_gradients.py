@@ -22,7 +22,7 @@ from circuits import (
 
 import pcnum
 from pcnum.arithmetic import plain
-from pcnum.arithmetic.values import parts
+from pcnum.arithmetic.walk import parts
 
 CASES = {
     "dense": {"seed": 3, "variables": 4, "components": 2, "categories": 2},

@@ -8,7 +8,7 @@ import torch
 from circuits import all_states, exact_joint, random_circuit
 
 import pcnum
-from pcnum.arithmetic import sampling
+from pcnum.arithmetic import completion
 
 DRAWS = 20_000
 
@@ -33,7 +33,7 @@ def test_samples_follow_each_heads_distribution(seed, device):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_imputations_follow_each_rows_own_conditional(seed, monkeypatch):
-    monkeypatch.setattr(sampling, "_BLOCK_VALUES", 2**16)
+    monkeypatch.setattr(completion, "_BLOCK_VALUES", 2**16)
     circuit = random_circuit(seed, variables=4, components=3, categories=2, zeros=0.2, spread=2, ragged=seed % 2)
     joint, states = exact_joint(circuit)[..., 0], all_states(circuit)
     x = states[joint.ravel() > 0][[0, -1, 0]]
@@ -64,12 +64,12 @@ def test_shapes_seeds_and_the_callers_state():
 
 
 def test_blocks_do_not_repeat_their_random_numbers(monkeypatch):
-    monkeypatch.setattr(sampling, "_BLOCK_VALUES", 1)
+    monkeypatch.setattr(completion, "_BLOCK_VALUES", 1)
     assert len(pcnum.sample(pcnum.Circuit.random(pcnum.table_tree(8), 2), 5).unique(dim=0)) == 5
 
 
 def test_impossible_evidence_is_named(monkeypatch):
-    monkeypatch.setattr(sampling, "_BLOCK_VALUES", 8)
+    monkeypatch.setattr(completion, "_BLOCK_VALUES", 8)
     circuit = pcnum.Circuit.from_arrays([[[0, 1]], [[0.5, 0.5]]], [([[0, 1]], [[[1]]])])
     with pytest.raises(ValueError, match=r"x\[3\] have probability 0"):
         pcnum.impute(circuit, [[1, 0]] * 3 + [[0, 0]], [True, False])

@@ -29,7 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.schemes import Exact
-from pcnum.arithmetic.values import parts
+from pcnum.arithmetic.walk import parts
 
 small_circuits = st.builds(
     random_circuit,

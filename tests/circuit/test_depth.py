@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pcnum
-from pcnum.bench import depth
-from pcnum.referee.summary import variable_table
+from pcnum.bench import features
+from pcnum.referee.probe import variable_table
 
 
 class Written(TorchDispatchMode):
@@ -51,13 +51,13 @@ def lines_run(call):
 
 
 @pytest.mark.parametrize("count", [lines_run, numbers_written])
-@pytest.mark.parametrize("leaves", depth.LEAVES)
+@pytest.mark.parametrize("leaves", features.LEAVES)
 def test_each_step_adds_as_much_work_as_the_one_before(leaves, count, tmp_path):
     """Counts are exact, so short chains are enough: a term in the square of the depth shows in second differences."""
-    for call in depth.operations(leaves, 2, 2, tmp_path).values():
+    for call in features.chain_operations(leaves, 2, 2, tmp_path).values():
         call()  # imports and compiles
     work = [
-        {name: count(call) for name, call in depth.operations(leaves, steps, 2, tmp_path).items()}
+        {name: count(call) for name, call in features.chain_operations(leaves, steps, 2, tmp_path).items()}
         for steps in (8, 24, 40)
     ]
     bends = {name: (work[2][name] - work[1][name]) / max(1, work[1][name] - work[0][name]) for name in work[0]}
@@ -75,7 +75,7 @@ def shared_chain(steps):
     return leaves, layers
 
 
-@pytest.mark.parametrize("make", [shared_chain, lambda steps: depth.chain("gaussian", steps, 2)])
+@pytest.mark.parametrize("make", [shared_chain, lambda steps: features.chain("gaussian", steps, 2)])
 def test_building_a_chain_takes_linear_memory(make):
     def peak(steps):
         arrays = make(steps)
@@ -92,7 +92,7 @@ def test_building_a_chain_takes_linear_memory(make):
 
 def test_a_chain_deeper_than_the_recursion_limit_matches_the_forward_algorithm():
     steps = sys.getrecursionlimit() + 50
-    leaves, layers = depth.chain("categorical", steps, 2)
+    leaves, layers = features.chain("categorical", steps, 2)
     x, message, expected = np.random.default_rng(0).integers(2, size=steps), np.ones(2), 0.0
     for emission, (_, transition), symbol in zip(leaves, layers, x, strict=True):
         message = transition[0] @ (message * emission[:, symbol])

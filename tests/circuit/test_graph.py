@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 import pcnum
 from pcnum.circuit import graph as graphs
-from pcnum.io.files import read_tensors
+from pcnum.circuit.files import read_tensors
 
 SIZES, MIXED = (2, 3, 2, 4), (2, 0, 3, 0)
 ALL_SCHEMES = (*pcnum.SCHEMES, pcnum.ExtendedRange())

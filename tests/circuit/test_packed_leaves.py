@@ -8,11 +8,10 @@ import torch
 from test_leaves import INNER, MEANS, ROOT, VARIANCES
 
 import pcnum
-from pcnum.circuit import limits
+from pcnum.circuit import limits, storage
+from pcnum.circuit.columns import set_columns
+from pcnum.circuit.files import read_tensors
 from pcnum.circuit.leaves import mixed
-from pcnum.io import circuits
-from pcnum.io.files import read_tensors
-from pcnum.io.tables import set_columns
 
 F64 = torch.float64
 RNG = np.random.default_rng(0)
@@ -123,7 +122,7 @@ def test_a_padded_file_opens_packed(make, tmp_path):
 )
 def test_a_lack_of_memory_is_not_blamed_on_the_file(allocate, make, tmp_path, monkeypatch):
     make(False).save(tmp_path / "sound")
-    monkeypatch.setattr(circuits, "restore_leaves", lambda *arguments: allocate())
+    monkeypatch.setattr(storage, "restore_leaves", lambda *arguments: allocate())
     with pytest.raises((RuntimeError, ValueError), match="memory") as caught:
         pcnum.read_circuit(tmp_path / "sound")
     assert "valid" not in str(caught.value)

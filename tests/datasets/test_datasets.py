@@ -21,7 +21,7 @@ import torch
 
 from pcnum.datasets import DATASETS, circuits, download, load_dataset, load_test_images
 from pcnum.datasets.catalog import CATALOG, IDX_FILES
-from pcnum.datasets.outliers import NPZ
+from pcnum.datasets.load import NPZ
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

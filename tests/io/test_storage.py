@@ -14,7 +14,7 @@ import torch
 from circuits import random_circuit
 
 import pcnum
-from pcnum.io.files import atomic, read_tensors, write_tensors
+from pcnum.circuit.files import atomic, read_tensors, write_tensors
 
 
 @pytest.fixture

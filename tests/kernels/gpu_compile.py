@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
-from pcnum.training.adam import Adam
+from pcnum.kernels.step import Adam
 
 
 class Hopper:

@@ -8,12 +8,11 @@ import torch
 from scipy import stats
 
 import pcnum
-from pcnum.arithmetic.paths import take_shortcut
 from pcnum.circuit.evidence import Evidence
-from pcnum.kernels.masks import KeyedMask
-from pcnum.training.classifier import CrossEntropy
-from pcnum.training.noise import Noise, _never_empty
+from pcnum.kernels.step import KeyedMask
+from pcnum.training.classifier import CrossEntropy, Noise, _never_empty
 from pcnum.training.plan import Plan
+from pcnum.uncertainty.fast_paths import fast_heads
 
 each = pytest.mark.parametrize
 NOISES = {
@@ -189,7 +188,7 @@ def test_the_default_evaluates_a_rat_spn_by_its_kernel_and_has_the_true_gradient
             layer.logits.mul_(100)  # so that some rows underflow
     x = rng.normal(size=(70, 19)) * np.geomspace(1, 1e6, 70)[:, None]
     observed = rng.random(x.shape) < 0.8
-    quick, _ = take_shortcut(circuit, Evidence(circuit, x, observed), torch.float32, "auto")
+    quick, _ = fast_heads(circuit, Evidence(circuit, x, observed))
     assert quick.isfinite().any() and quick.isnan().any()
     found = pcnum.log_likelihood(circuit, x, observed=observed, path="fast")
     truth = pcnum.log_likelihood(circuit, x, pcnum.EdgeLogSumExp(), torch.float64, observed)

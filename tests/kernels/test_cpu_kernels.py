@@ -18,13 +18,12 @@ from hypothesis import strategies as st
 import pcnum
 from pcnum.arithmetic.paths import choose_evaluator
 from pcnum.arithmetic.plain import PlainEvaluator
-from pcnum.arithmetic.values import map_parts, parts
-from pcnum.kernels.adam import BETA_1
-from pcnum.kernels.cpu import driver, elementary, workspace
+from pcnum.arithmetic.walk import map_parts, parts
+from pcnum.kernels.cpu import driver, simd, workspace
 from pcnum.kernels.cpu.driver import CpuEvaluator, CpuStepper, WalkStepper
 from pcnum.kernels.cpu.layout import CHUNK
 from pcnum.kernels.cpu.simd import LANES, floats, load, store
-from pcnum.training.adam import Adam
+from pcnum.kernels.step import BETA_1, Adam
 from pcnum.training.steppers import PlainStepper, choose_stepper
 
 U = 2.0**-24
@@ -634,16 +633,16 @@ def ulps(actual, exact):
 
 
 def test_exp_is_within_one_unit_in_the_last_place():
-    exp = on_arrays(elementary.exp)
+    exp = on_arrays(simd.exp)
     x = np.concatenate(
-        [floats_between(*r) for r in [(-0.0, -110, 1009), (0, elementary.LARGEST_EXPONENT, 1009), (-0.25, -104, 37)]]
+        [floats_between(*r) for r in [(-0.0, -110, 1009), (0, simd.LARGEST_EXPONENT, 1009), (-0.25, -104, 37)]]
     )
     assert ulps(exp(x), np.exp(x.astype(float))).max() <= 1
     np.testing.assert_array_equal(exp([0, -0.0, -104.1, -3e38, -math.inf, math.nan]), [1, 1, 0, 0, 0, math.nan])
 
 
 def test_log_is_within_one_unit_in_the_last_place():
-    log = on_arrays(elementary.log)
+    log = on_arrays(simd.log)
     x = np.concatenate([floats_between(*r) for r in [(2.0**-149, 3.4e38, 1009), (0.25, 4, 17), (0.999, 1.001, 1)]])
     assert ulps(log(x), np.log(x.astype(float))).max() <= 1
     np.testing.assert_array_equal(log([1, 0, -0.0, math.nan]), [0, -math.inf, -math.inf, math.nan])

@@ -14,7 +14,7 @@ import pcnum
 from pcnum.kernels.gpu import backward, forward, update
 from pcnum.kernels.gpu.driver import GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES
-from pcnum.training.adam import Adam
+from pcnum.kernels.step import Adam
 
 
 @pytest.fixture(scope="module")

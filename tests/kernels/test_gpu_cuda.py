@@ -47,8 +47,8 @@ def train(circuit, scheme=SCHEMES[1], **options):
 @pytest.fixture
 def short_self_check(monkeypatch):
     """A process that has not run the self-check yet, and will run it in one scheme at a small size."""
-    monkeypatch.setattr(driver, "_verdicts", {})
-    monkeypatch.setattr(driver, "self_check", functools.partial(selfcheck.self_check, width=5, batch=4))
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    monkeypatch.setattr(selfcheck, "self_check", functools.partial(selfcheck.self_check, width=5, batch=4))
     monkeypatch.setattr(selfcheck, "SCHEMES", SCHEMES[1:2])
 
 
@@ -58,12 +58,12 @@ def same_weights(a, b):
 
 @TOO_SLOW
 def test_the_self_check_passes():
-    assert driver.obstacle(torch.device(DEVICE)) is None
+    assert selfcheck.obstacle(torch.device(DEVICE)) is None
 
 
 def test_the_self_check_passes_under_a_default_device(short_self_check):
     with torch.device(DEVICE):
-        assert driver.obstacle(torch.device(DEVICE)) is None
+        assert selfcheck.obstacle(torch.device(DEVICE)) is None
 
 
 @each_scheme
@@ -134,7 +134,7 @@ def test_the_callers_tf32_is_ignored_and_restored(path, monkeypatch):
     circuit = make(64, side=2)
     x, _ = draw(circuit, 64)
     expected, before = pcnum.log_likelihood(circuit, x, device=DEVICE, path=path), torch.get_float32_matmul_precision()
-    monkeypatch.setattr(driver, "_verdicts", {})  # the self-check, too, must run under it
+    monkeypatch.setattr(selfcheck, "_verdicts", {})  # the self-check, too, must run under it
     torch.set_float32_matmul_precision("high")
     try:
         assert torch.equal(pcnum.log_likelihood(circuit, x, device=DEVICE, path=path), expected)
@@ -146,10 +146,10 @@ def test_the_callers_tf32_is_ignored_and_restored(path, monkeypatch):
 
 def test_a_failed_self_check_leaves_the_plain_path(monkeypatch):
     def fail(device):
-        raise driver.Mismatch("layer 1")
+        raise selfcheck.Mismatch("layer 1")
 
-    monkeypatch.setattr(driver, "_verdicts", {})
-    monkeypatch.setattr(driver, "self_check", fail)
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    monkeypatch.setattr(selfcheck, "self_check", fail)
     with pytest.warns(RuntimeWarning, match="takes the plain path"):
         assert set(train(make(), epochs=1)["path"]) == {"plain"}
     with pytest.raises(ValueError, match="self-check"):

@@ -20,12 +20,12 @@ from circuits import assert_within, each, exact_joint, logs, marginals, random_c
 import pcnum
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.schemes import BinaryScaled
-from pcnum.arithmetic.values import parts
-from pcnum.kernels.gpu import backward, driver, forward, selfcheck, stepper, update
+from pcnum.arithmetic.walk import parts
+from pcnum.kernels.gpu import backward, driver, forward, selfcheck, update
 from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES, U, compare_flows, compare_steps, compare_values
 from pcnum.kernels.gpu.workspace import Wiring, Workspace
-from pcnum.training.adam import Adam
+from pcnum.kernels.step import Adam
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -297,9 +297,9 @@ def test_the_workspace_is_as_large_as_announced(backward):
 @pytest.fixture
 def unchecked(monkeypatch):
     """A process that has not run the self-check yet. The interpreter gets a short one."""
-    monkeypatch.setattr(driver, "_verdicts", {})
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
     if INTERPRETED:
-        monkeypatch.setattr(driver, "self_check", functools.partial(selfcheck.self_check, width=5, batch=4))
+        monkeypatch.setattr(selfcheck, "self_check", functools.partial(selfcheck.self_check, width=5, batch=4))
         monkeypatch.setattr(selfcheck, "SCHEMES", SCHEMES[1:2])
 
 
@@ -318,13 +318,13 @@ def test_the_self_check_leaves_the_caller_alone(unchecked, mode):
 
     with mode(), torch.autocast(DEVICE.type):
         before = settings()
-        assert driver.obstacle(DEVICE) is None
+        assert selfcheck.obstacle(DEVICE) is None
         assert settings() == before
 
 
 def test_the_self_check_runs_inside_a_backward_pass(unchecked):
     x, verdicts = torch.ones((), device=DEVICE, requires_grad=True), []
-    x.register_hook(lambda _: verdicts.append(driver.obstacle(DEVICE)))
+    x.register_hook(lambda _: verdicts.append(selfcheck.obstacle(DEVICE)))
     (2 * x).backward()
     assert verdicts == [None] and x.grad == 2
 
@@ -354,9 +354,9 @@ FAULTS = {  # the module and its kernel, which argument is spoilt before the lau
 
 def assert_falls_back(message):
     with pytest.warns(RuntimeWarning, match=f"{message}.*takes the plain path"):
-        reason = driver.obstacle(DEVICE)
+        reason = selfcheck.obstacle(DEVICE)
     with warnings.catch_warnings(action="error"):
-        assert reason and driver.obstacle(DEVICE) == reason
+        assert reason and selfcheck.obstacle(DEVICE) == reason
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -374,5 +374,5 @@ def test_the_self_check_finds_a_planted_fault(unchecked, monkeypatch, fault):
 
 
 def test_the_self_check_finds_a_graph_that_does_nothing(unchecked, monkeypatch):
-    monkeypatch.setattr(stepper, "capture", lambda work, device: lambda: None)
+    monkeypatch.setattr(driver, "capture", lambda work, device: lambda: None)
     assert_falls_back("a training step")

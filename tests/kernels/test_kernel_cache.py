@@ -10,8 +10,8 @@ import pytest
 import torch
 from numba.core import caching
 
-from pcnum.kernels.cpu.caching import entry_point
-from pcnum.kernels.notice import say_compiling
+from pcnum.kernels import say_compiling
+from pcnum.kernels.cpu.runtime import entry_point
 
 
 @pytest.fixture
@@ -110,6 +110,8 @@ def test_a_full_disk_costs_no_answer_and_revives_no_old_code(start, monkeypatch,
 
 
 def test_both_entry_points_use_this_cache():
-    from pcnum.kernels.cpu import entry, outer
+    from pcnum.kernels.cpu import dropout, schedule
 
-    assert {type(function._cache).__module__ for function in (entry.run, outer.run_tiles)} == {entry_point.__module__}
+    assert {type(function._cache).__module__ for function in (schedule.run, dropout.run_tiles)} == {
+        entry_point.__module__
+    }

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import pcnum
-from pcnum.training.classifier import CrossEntropy
-from pcnum.training.noise import Noise
+from pcnum.training.classifier import CrossEntropy, Noise
 from pcnum.training.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ from circuits import all_states, each_path, each_scheme, latent_joint, marginals
 
 import pcnum
 from pcnum.training import state
-from pcnum.training.smoothing import Spreader
+from pcnum.training.sharing import Spreader
 
 X = np.random.default_rng(0).binomial(7, np.random.default_rng(1).random((60, 1)), (60, 4))
 CLASSICAL = pcnum.EM(first_step=1, last_step=1, pseudo_count=0)

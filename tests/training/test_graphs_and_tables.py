@@ -14,7 +14,7 @@ from scipy.stats import binom, norm
 from typer.testing import CliRunner
 
 import pcnum
-from pcnum.circuit.chow_liu import mutual_information
+from pcnum.circuit.structures import mutual_information
 from pcnum.cli import app
 
 SIZES = (2, 3, 2, 4)

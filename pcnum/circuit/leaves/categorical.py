@@ -74,12 +74,6 @@ class CategoricalLeaves(CategoricalRegions):
     def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
         super().__init__(logits, correction, np.arange(len(logits))[:, None])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "scopes" not in self._buffers:  # a pickle of the first release
-            scopes = torch.arange(len(self.logits), device=self.logits.device)[:, None]
-            self.register_buffer("scopes", scopes, persistent=False)
-
     @classmethod
     def from_arrays(cls, given: Any, first_region: int) -> Self:
         return cls(*_logits(given, "variables", first_region, "the leaf of variable {}"))

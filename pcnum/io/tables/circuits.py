@@ -9,15 +9,14 @@ import pandas as pd
 import torch
 
 from pcnum.circuit.arrays import TableValues, as_numpy
-from pcnum.circuit.chow_liu import CHOW_LIU, chow_liu_tree
 from pcnum.circuit.circuit import Circuit, check_circuit
+from pcnum.circuit.columns import Columns, as_number, set_columns
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import default_device
 from pcnum.circuit.leaves import CategoricalRegions, Leaves, MixedLeaves, StandardisedLeaves
-from pcnum.circuit.limits import MAX_CATEGORIES, MAX_REAL, one_of
-from pcnum.circuit.notices import warn
-from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES, Tree, image_tree, table_tree
-from pcnum.io.tables.columns import SOURCES, Columns, Data, DataWarning, as_number, is_numbering, quoted
+from pcnum.circuit.limits import MAX_CATEGORIES, MAX_REAL, one_of, warn
+from pcnum.circuit.structures import CHOW_LIU, IMAGE_TREES, TABLE_TREES, Tree, chow_liu_tree, image_tree, table_tree
+from pcnum.io.tables.columns import SOURCES, Data, DataWarning, is_numbering, quoted
 from pcnum.io.tables.read import read_data, variable_places
 
 VARIANCE_FLOOR = 1e-3  # of a real column's own variance
@@ -98,16 +97,17 @@ def _with_gaussians(circuit: Circuit, table: Data, x: np.ndarray, observed: np.n
     return Circuit(tree, [leaves, *((layer.logits.detach(), None) for layer in circuit.layers)])
 
 
-def set_columns(circuit: Circuit, columns: Columns | None) -> None:
-    """Give a circuit its first columns, and take all mass from the categories that have no label."""
-    if columns and not circuit.columns:
-        circuit.columns, leaves = columns, circuit.leaves
-        for logits, variable in zip(leaves.rows(leaves.logits.detach()), leaves.scopes[:, 0].tolist(), strict=True):
-            if labels := columns.labels_of(variable):
-                logits[len(labels) : leaves.sizes[variable]] = -math.inf
+def training_arrays(circuit: Circuit, x: Any, **masks: Any) -> dict[str, Any]:
+    """As `as_arrays`. A table also brings its columns, which training gives to a circuit that has none."""
+    data, columns = _training_data(circuit, x)
+    arrays = as_arrays(circuit, data, **masks)
+    if isinstance(x, SOURCES):
+        names = tuple(x.columns) if isinstance(x, pd.DataFrame) else ()
+        arrays["x"] = replace(arrays["x"], columns=columns, names=names)
+    return arrays
 
 
-def training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
+def _training_data(circuit: Circuit, x: Any) -> tuple[Any, Columns | None]:
     """`x`, and the columns that the circuit has after training on it: those of the first table that it meets."""
     if check_circuit(circuit).columns or not isinstance(x, SOURCES):
         return x, circuit.columns

@@ -19,9 +19,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pcnum.circuit.columns import listing
 from pcnum.circuit.limits import MAX_COLUMNS, MAX_FILE, MAX_LINE, MAX_ROWS, MAX_TEXT, check_array, require_memory
 from pcnum.io.idx import parse_idx
-from pcnum.io.tables.columns import counted, key, listing, quoted
+from pcnum.io.tables.columns import counted, key, quoted
 from pcnum.io.tables.labels import COMMA, DECIMAL_ADVICE, THOUSAND, Cell, Reading, marks, parse, spelling
 
 _HEADER_ADVICE = "give the header's line, or 0 if there is none (header=, or --header)"

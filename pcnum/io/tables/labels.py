@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pcnum.circuit.columns import TRUTHS, Columns, listing
 from pcnum.circuit.limits import MAX_CATEGORIES
-from pcnum.io.tables.columns import TRUTHS, Columns, key, listing, quoted
+from pcnum.io.tables.columns import key, quoted
 
 Cell = int | float | str | None
 Present = dict[int, int | float | str]  # a column's distinct cells that are not missing, by their places

@@ -13,9 +13,9 @@ import torch
 
 from pcnum.circuit.arrays import to_array, values_and_mask
 from pcnum.circuit.circuit import Circuit, check_circuit
-from pcnum.circuit.limits import MAX_CATEGORIES, MAX_COLUMNS, check_array, one_of, whole_number
-from pcnum.circuit.notices import warn
-from pcnum.io.tables.columns import CHANGES, MISSING, Columns, Data, DataWarning, counted, is_numbering, key, quoted
+from pcnum.circuit.columns import MISSING, Columns
+from pcnum.circuit.limits import MAX_CATEGORIES, MAX_COLUMNS, check_array, one_of, warn, whole_number
+from pcnum.io.tables.columns import CHANGES, Data, DataWarning, counted, is_numbering, key, quoted
 from pcnum.io.tables.files import read_file
 from pcnum.io.tables.labels import DROP_ADVICE, GREY_LEVELS, UNSEEN, Column, Reading, learn_labels, look_up, shared_size
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.kernels.cpu.layout import BAND, stride
+from pcnum.kernels.cpu.layout import BAND, gather_flows, list_categories, stride
 from pcnum.kernels.cpu.matrix import multiply, transpose
-from pcnum.kernels.cpu.rows import gather_flows, list_categories
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
     GRADUAL,
     LANES,
     Pointer,
+    fill,
     floats,
     fma,
     inlined,
@@ -29,7 +29,7 @@ from pcnum.kernels.cpu.simd import (
     swap_underflow,
     where,
 )
-from pcnum.kernels.cpu.weights import adam_row, fill, finish_update, prepare, weight_row, weight_rows
+from pcnum.kernels.cpu.weights import adam_row, finish_update, prepare, weight_row, weight_rows
 
 
 @inlined
@@ -75,6 +75,7 @@ def _ratios(job: Any, region: Any) -> None:
     for b in range(region.distinct):
         for j in range(0, outputs, LANES):
             flow, s = load(ratios, b * width + j), load(sums, b * width + j)
+            # A sum of 0 has probability 0, which adds nothing to a gradient.
             store(ratios, b * width + j, where(s > 0.0, flow / s, 0.0))
             store(total, j, load(total, j) + where(s > 0.0, flow, 0.0))
 

@@ -1,4 +1,4 @@
-"""A RAT-SPN's training step in float32: NoFlo under dropout, its gradient, and Adam. The twin is `training/noise.py`.
+"""A RAT-SPN's training step in float32: NoFlo under dropout, its gradient, and Adam. The twin is `MaskedWalk`.
 
 A layer is (values, scales). `values` is [regions, 2 + 2 × components, batch]: the most that underflow may have cost a
 mantissa, the reciprocal of γ, the mantissas, and their flows. A flow is the loss's slope in a value's logarithm.
@@ -7,17 +7,22 @@ the nodes, those of the inputs, and the threshold. Without any keys of nodes, no
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+import torch
 from numba import types
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
 
-from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON
-from pcnum.kernels.cpu.caching import entry_point
-from pcnum.kernels.cpu.elementary import exp, exp_wide, log
-from pcnum.kernels.cpu.entry import SOURCES
+from pcnum.arithmetic.trusted import FAR
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.leaves import GaussianLeaves
+from pcnum.circuit.limits import require_memory
 from pcnum.kernels.cpu.matrix import multiply, transpose
+from pcnum.kernels.cpu.runtime import SOURCES, entry_point, together
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
     LANES,
@@ -26,28 +31,35 @@ from pcnum.kernels.cpu.simd import (
     Vector,
     double,
     doubles,
+    exp,
+    exp_wide,
     floats,
     fma,
     inlined,
     instruction,
     integers,
     kernel,
+    larger,
     largest_lane,
     load,
     load_within,
-    shuffle,
+    log,
     single,
     spread,
     sqrt,
     store,
     store_within,
+    sum_of_lanes,
     swap_underflow,
     where,
 )
+from pcnum.kernels.step import BETA_1, BETA_2, EPSILON, Adam, KeyedMask, StepMasks
 
 LOST, INVERSE, MANTISSAS = 0, 1, 2  # rows of `values`
 _TINY = float(np.finfo(np.float32).tiny)
 _ONE_ROUNDING = 2.0**-24
+
+_MOST_INPUTS = 256  # at a time, so that a region's products stay in the cache
 
 
 @instruction(lambda *_: Vector(types.boolean))
@@ -56,18 +68,6 @@ def _stays(builder: Any, inputs: Any, node: Any, threshold: Any) -> Any:
     vector = inputs.type
     keys = builder.mul(inputs, spread(builder, node, vector))
     return builder.icmp_signed(">=", keys, spread(builder, threshold, vector))
-
-
-@instruction(lambda a: a.element)
-def _sum_of_lanes(builder: Any, a: Any) -> Any:
-    for distance in (LANES >> step for step in range(1, LANES.bit_length())):
-        a = builder.fadd(a, shuffle(builder, a, a, [lane ^ distance for lane in range(LANES)]))
-    return builder.extract_element(a, ir.IntType(32)(0))
-
-
-@inlined
-def _larger(a: Lanes, b: Lanes) -> Lanes:
-    return where(a > b, a, b)
 
 
 @inlined
@@ -113,6 +113,8 @@ def _leaf_forward(region: int, x: Any, scope: Any, terms: Any, keys: Any, own: A
     _gather(x, scope, inputs, seen)
     for lane in range(0, batch, LANES):
         for component in range(components):
+            # In float64: only the differences between the components' logarithms count, and they may be far smaller
+            # than the logarithms.
             squares, peak = double(0.0), double(0.0)
             for place in range(width):  # padding has terms of 0
                 term = place * components + component
@@ -124,7 +126,7 @@ def _leaf_forward(region: int, x: Any, scope: Any, terms: Any, keys: Any, own: A
     for lane in range(0, batch, LANES):
         shift = load(logs, lane)
         for component in range(1, components):
-            shift = _larger(load(logs, component * batch + lane), shift)
+            shift = larger(load(logs, component * batch + lane), shift)
         store(scale, lane, shift)
         store(values, LOST * batch + lane, single(0.0))
         for component in range(components):
@@ -152,8 +154,8 @@ def _leaf_backward(region: int, x: Any, scope: Any, terms: Any, keys: Any, own: 
                 flow = load(flows, component * batch + lane) * counts
                 distance = load(inputs, place * batch + lane) - mean
                 pull, excess = fma(flow, distance, pull), fma(flow, fma(distance, distance, -variance), excess)
-            slopes[place, component] += 2 * precisions[term] * _sum_of_lanes(pull)
-            slopes[width + place, component] += precisions[term] * _sum_of_lanes(excess)
+            slopes[place, component] += 2 * precisions[term] * sum_of_lanes(pull)
+            slopes[width + place, component] += precisions[term] * sum_of_lanes(excess)
 
 
 @kernel
@@ -201,12 +203,12 @@ def _softmax(logits: Any, order: Any, weights: Any, room: Any) -> None:
         for place in range(inputs, padded):
             row[place] = -math.inf
         for place in range(0, padded, LANES):
-            largest = _larger(load(row, place), largest)
+            largest = larger(load(row, place), largest)
         shift = largest_lane(largest)
         for place in range(0, padded, LANES):
             store(row, place, exp(load(row, place) - shift))
             total = total + load(row, place)
-        inverse = 1 / _sum_of_lanes(total)
+        inverse = 1 / sum_of_lanes(total)
         for place in range(0, padded, LANES):
             store(_at(weights), output * padded + place, load(row, place) * inverse)
 
@@ -232,7 +234,7 @@ def _masked(logits: Any, order: Any, weights: Any, kept: Any, region: int, room:
         for place in range(0, padded, LANES):
             store(target, place, load(row, place) * load_within(mask, place, inputs))
             total = total + load(target, place)
-        if _sum_of_lanes(total) == 0 and _is_emptied(logits, order, mask, output):
+        if sum_of_lanes(total) == 0 and _is_emptied(logits, order, mask, output):
             for place in range(0, padded, LANES):
                 store(target, place, load(row, place))
     return _at(room)
@@ -251,7 +253,7 @@ def _common_scale(scales: Any, pairs: Any, common: Pointer) -> None:
         largest = double(-math.inf)
         for pair in pairs:
             left, right = _wide(scales[pair[0]]), _wide(scales[pair[1]])
-            largest = _larger(load(left, lane) + load(right, lane), largest)
+            largest = larger(load(left, lane) + load(right, lane), largest)
         store(common, lane, largest)
 
 
@@ -308,13 +310,16 @@ def _forward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: Any
         lost = load(values, LOST * batch + lane)
         for pair in pairs:
             inherited = load(_at(below[0][pair[0], LOST]), lane) + load(_at(below[0][pair[1], LOST]), lane)
-            lost = _larger(inherited * 2.0 * _factor(below[1], pair, scale, lane), lost)
+            # Mantissas are at most 1, so a product loses the sum of its factors' losses. Twice that covers their own
+            # product too.
+            lost = larger(inherited * 2.0 * _factor(below[1], pair, scale, lane), lost)
         lost = lost + 8 * inputs * _TINY  # each factor, product, weight and term may have been flushed
         largest, least = lost, single(math.inf)
         for output in range(outputs):
             value = load(sums, output * batch + lane)
-            largest, least = _larger(value, largest), where(value < least, value, least)
+            largest, least = larger(value, largest), where(value < least, value, least)
         inverse = single(1.0) / largest
+        # A loss below one rounding of the smallest sum can never matter, and is forgotten.
         store(values, LOST * batch + lane, where(least * _ONE_ROUNDING > lost, 0.0, lost * inverse))
         store(values, INVERSE * batch + lane, inverse)
         store(scale, lane, load(scale, lane) + double(log(largest)))
@@ -369,7 +374,7 @@ def _backward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: An
             weight = load(masked, output * padded + place)  # where it is 0, the row may hold anything
             store(row, place, where(weight > 0.0, load(row, place) * weight, 0.0))
             total = total + load(row, place)
-        flow = _sum_of_lanes(total)
+        flow = sum_of_lanes(total)
         for place in range(0, padded, LANES):
             store(row, place, fma(load(_at(weights[output]), place), -flow, load(row, place)))
     stride = (outputs + LANES - 1) // LANES * LANES
@@ -426,3 +431,130 @@ def _compile(sources: int) -> Any:
 
 
 run_leaves, run_layer, run_adam = _compile(SOURCES)
+
+
+class ClassifierKernel:
+    """The gradient of the cross-entropy, and Adam's update. No result depends on the number of threads."""
+
+    def __init__(self, circuit: Circuit, batch_size: int) -> None:
+        self.circuit, self.threads = circuit, torch.get_num_threads()
+        self.batch = batch = _whole_vectors(math.ceil(batch_size / math.ceil(batch_size / _MOST_INPUTS)))
+        if batch % 128 == 0:  # rows that lie a power of two apart would evict each other from the cache
+            self.batch = batch = batch + LANES
+        shapes = [table.logits.shape for table in circuit.tables]
+        widest = _whole_vectors(max(outputs for _, _, outputs in shapes))
+        products = max(_whole_vectors(inputs) + widest for _, inputs, _ in shapes[1:])
+        leaf_rows = sum(shapes[0][1:])  # one for each component, and two for each variable
+        size = sum(regions * (2 * outputs + 4) for regions, _, outputs in shapes)
+        size += 2 * self.threads * (products + leaf_rows)
+        require_memory(4 * size * batch, "a training step on the fast path")
+        self.x = _zeros(circuit.variables, batch, dtype=torch.float64)
+        self.layers = [
+            (_zeros(regions, MANTISSAS + 2 * outputs, batch), _zeros(regions, batch, dtype=torch.float64))
+            for regions, _, outputs in shapes
+        ]
+        self.weights = [_zeros(regions, outputs, _whole_vectors(inputs)) for regions, inputs, outputs in shapes[1:]]
+        self.orders = [_zeros(regions, inputs, 3, dtype=torch.int32) for regions, inputs, _ in shapes[1:]]
+        self.sources = [layer.sources[0][0] for layer in circuit.layers]
+        self.pairs = [
+            layer.child_regions.reshape(len(layer.child_regions), -1, 2) - circuit.starts[source]
+            for layer, source in zip(circuit.layers, self.sources, strict=True)
+        ]
+        self.sum_gradients = [torch.zeros_like(layer.logits) for layer in circuit.layers]
+        self.logs = [_zeros(leaf_rows * batch, dtype=torch.float64) for _ in range(self.threads)]
+        self.rooms = [tuple(_zeros(products * rows) for rows in (widest, batch, batch, widest)) for _ in self.logs]
+
+    def gradients(self, codes: Tensor, classes: Tensor, masks: StepMasks) -> tuple[float, list[Tensor], Tensor]:
+        """The batch's mean loss and its gradient in each table, without the rows that underflow could have changed.
+
+        Those rows come last. The next call writes over the gradients.
+        """
+        leaves = self.circuit.leaves
+        assert isinstance(leaves, GaussianLeaves)
+        terms = tuple(term.numpy() for term in leaves.terms(leaves.weights()))
+        slopes = torch.zeros_like(leaves.logits, dtype=torch.float64)
+        arrays = leaves.scopes.clamp_min(0).int().numpy(), terms, slopes.numpy()
+        for gradient in self.sum_gradients:
+            gradient.zero_()
+        loss, doubt = 0.0, torch.zeros(len(codes), dtype=torch.bool, device="cpu")
+        for start in range(0, len(codes), self.batch):
+            rows = slice(start, start + self.batch)
+            count = len(codes[rows])
+            self.x[:, :count], self.x[:, count:] = codes[rows].numpy().T, math.nan
+            stages = self._stages(arrays, masks, rows)
+            for stage, (values, _) in zip(stages, self.layers, strict=True):
+                self._share(partial(stage, False), len(values))
+            total, doubt[rows] = self._start_flows(classes[rows], 1 / len(codes))
+            loss += total
+            for stage, (values, _) in zip(stages[::-1], self.layers[::-1], strict=True):
+                self._share(partial(stage, True), len(values))
+        return loss, [leaves.gradient(slopes), *self.sum_gradients], doubt.nonzero()[:, 0]
+
+    def update(self, adam: Adam, number: int, gradient: Tensor, lr: float) -> None:
+        """`Adam.update`, for one table."""
+        logits, (rate, gain) = self.circuit.tables[number].logits, adam.rates(lr)
+        tensors = logits.detach(), gradient, adam.first[number], adam.second[number]
+
+        def work(thread: int, start: int, stop: int) -> None:
+            run_adam(*(tensor[start:stop].view(-1).numpy() for tensor in tensors), rate, gain)
+
+        self._share(work, len(logits))
+        torch.autograd.graph.increment_version(logits)
+
+    def _stages(self, leaves: Any, masks: StepMasks, rows: slice) -> list[Callable[[bool, int, int, int], None]]:
+        """For each layer, a function that runs some of its regions forward or backward."""
+        leaf_keys = self._keys(masks.leaves, rows)
+
+        def leaf_stage(backward: bool, thread: int, start: int, stop: int) -> None:
+            run_leaves(start, stop, backward, self.x, leaves, leaf_keys, self.layers[0], self.logs[thread])
+
+        def stage(arguments: tuple[Any, ...], backward: bool, thread: int, start: int, stop: int) -> None:
+            run_layer(start, stop, backward, *arguments, self.rooms[thread])
+
+        stages: list[Callable[[bool, int, int, int], None]] = [leaf_stage]
+        for index, layer in enumerate(self.circuit.layers):
+            tables = (
+                self.pairs[index],
+                self.orders[index],
+                layer.logits.detach().numpy(),
+                self.weights[index],
+                self.sum_gradients[index].numpy(),
+            )
+            kept = masks.weights[index].float().numpy() if index in masks.weights else _zeros(0, 0, 0)
+            keys = self._keys(masks.products.get(index), rows)
+            stages.append(
+                partial(stage, (self.layers[self.sources[index]], self.layers[index + 1], tables, kept, keys))
+            )
+        return stages
+
+    def _keys(self, mask: KeyedMask | None, rows: slice) -> tuple[np.ndarray, np.ndarray, int]:
+        inputs = np.zeros(self.batch, np.int32)
+        if mask is None:
+            return inputs[:0], inputs, 0
+        inputs[: len(mask.inputs[rows])] = mask.inputs[rows].numpy()
+        return mask.nodes.numpy().ravel(), inputs, mask.threshold
+
+    def _start_flows(self, classes: Tensor, weight: float) -> tuple[float, Tensor]:
+        """Give the root its flows. Returns the rows' part of the loss, and which of them are in doubt."""
+        values, scale = (torch.from_numpy(part[0]) for part in self.layers[-1])
+        heads, count = self.circuit.heads, len(classes)
+        # The same two doubts as in `watched_root`: underflow has reached the root, or the logarithm is too large.
+        sure = (values[LOST, :count] == 0) & (scale[:count].abs() < FAR)
+        logs = values[MANTISSAS : MANTISSAS + heads, :count].T.double().log().masked_fill(~sure[:, None], 0)
+        flows = values[MANTISSAS + heads :].zero_()
+        flows[:, :count] = ((logs.softmax(1) - one_hot(classes, heads)) * sure[:, None] * weight).T
+        return weight * float(cross_entropy(logs[sure], classes[sure], reduction="sum")), ~sure
+
+    def _share(self, work: Callable[[int, int, int], None], regions: int) -> None:
+        """Call `work(thread, start, stop)` on an equal share of the regions in each thread."""
+        threads = min(self.threads, regions)
+        together(lambda n: work(n, n * regions // threads, (n + 1) * regions // threads), range(threads))
+
+
+def _whole_vectors(count: int) -> int:
+    return LANES * math.ceil(count / LANES)
+
+
+def _zeros(*shape: int, dtype: torch.dtype = torch.float32) -> np.ndarray:
+    """torch aligns them."""
+    return torch.zeros(shape, dtype=dtype, device="cpu").numpy()

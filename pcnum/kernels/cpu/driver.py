@@ -9,15 +9,14 @@ from torch import Tensor
 
 from pcnum.arithmetic.plain import block_size, read_root
 from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.values import Value, parts
-from pcnum.arithmetic.walk import walk
+from pcnum.arithmetic.walk import Value, parts, walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import LARGE, block_rows, require_memory
-from pcnum.kernels.adam import AdamState
 from pcnum.kernels.cpu.layout import EXACT, FLOW_SCALE, FORWARD, GIVEN, NORMALISE, RUNNING, UPDATE, stride
 from pcnum.kernels.cpu.schedule import count_slots, schedule, wave
 from pcnum.kernels.cpu.workspace import Workspace, floats_kept, widest
+from pcnum.kernels.step import Adam
 
 _LARGEST_BLOCK = 2048  # inputs; enough to pay for normalising the weights, which every block does afresh
 
@@ -48,6 +47,7 @@ class CpuEvaluator:
         self.block = _block((shared + own * torch.get_num_threads()) * widest(circuit))
         self.space: Workspace | None = None
         self.layer_space: Workspace | None = None
+        # The kernels take the softmax of plain float32 logits themselves. Any other weights are rounded here.
         if all(table.logits.dtype == torch.float32 and table.correction is None for table in circuit.tables):
             self.source, self.tables = EXACT, [table.logits.detach().contiguous() for table in circuit.tables]
             return
@@ -100,6 +100,7 @@ class CpuEvaluator:
                     space = self._workspace(len(codes), gradients=True)
                     space.point("counts", counts)
                 total = float(upstream.nan_to_num(0, 0, 0).abs().sum())
+                # A power of two, which rounds nothing, and brings the flows' total below `FLOW_SCALE`.
                 unit = math.ldexp(1 / FLOW_SCALE, math.frexp(total)[1])
                 space.forward(codes)
                 space.backward(upstream.numpy() / unit, unit)
@@ -139,7 +140,7 @@ class CpuCounter:
 class _FusedAdam:
     """Softmax gradient and Adam in one pass over each table, which also leaves the next step's normaliser."""
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam) -> None:
         self.circuit, self.scheme, self.adam = circuit, scheme, adam
         self.normalisers = _normalisers(circuit)
         self.counts: list[Tensor] = []
@@ -183,7 +184,7 @@ class CpuStepper(_FusedAdam):
 
     path = "fast"
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, adam: AdamState, *, watch: bool = False) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, adam: Adam, *, watch: bool = False) -> None:
         super().__init__(circuit, scheme, adam)
         self.watch = watch
 
@@ -219,7 +220,7 @@ class WalkStepper(_FusedAdam):
 
     path = "plain walk, fused Adam"
 
-    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: AdamState) -> None:
+    def __init__(self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam) -> None:
         super().__init__(circuit, scheme, adam)
         self.dtype = dtype
 

@@ -8,24 +8,43 @@ from typing import Any
 
 import numpy as np
 
-from pcnum.kernels.cpu.elementary import exp, log
-from pcnum.kernels.cpu.layout import CHUNK, LOG_SUM_EXP, NOFLO, POWER_OF_TWO, stride
-from pcnum.kernels.cpu.rows import list_categories, list_combinations, slot, slot_floors
+from pcnum.kernels.cpu.layout import (
+    CHUNK,
+    LOG_SUM_EXP,
+    NOFLO,
+    POWER_OF_TWO,
+    list_categories,
+    list_combinations,
+    slot,
+    slot_floors,
+    stride,
+)
+from pcnum.kernels.cpu.matrix import multiply, multiply_pairs
 from pcnum.kernels.cpu.simd import (
     LANES,
+    Lanes,
     Pointer,
+    exp,
+    fill,
     floats,
+    floor,
+    fma,
+    inlined,
     integers,
     kernel,
+    larger,
     largest_lane,
     load,
+    log,
     reinterpret,
     single,
     store,
     where,
 )
-from pcnum.kernels.cpu.sums import split_weights, weighted_sums
-from pcnum.kernels.cpu.weights import fill, prepare, weight_row, weight_rows
+from pcnum.kernels.cpu.weights import prepare, weight_row, weight_rows
+
+# Together they take float32's 23 bits. Mantissas are below 2 and weights sum to 1, so no partial sum needs more.
+_P_GRID, _W_GRID = 2.0**-11, 2.0**-12
 
 
 @kernel
@@ -35,7 +54,7 @@ def _row_maxima(values: Pointer, count: int, size: int, zero: float, one: float,
         largest = load(values, b * width)
         for j in range(LANES, size, LANES):
             value = load(values, b * width + j)
-            largest = where(value > largest, value, largest)
+            largest = larger(value, largest)
         maxima[b] = largest_lane(largest)
     for b in range(0, count, LANES):
         store(maxima, b, where(load(maxima, b) > zero, load(maxima, b), one))
@@ -57,11 +76,11 @@ def _divide_by_largest(job: Any, source: Pointer, scale: Pointer, target: Pointe
     for b in range(count):
         divisor = single(largest[b])
         for j in range(b * width, b * width + size, LANES):
-            store(target, j, load(source, j) / divisor)
+            store(target, j, load(source, j) / divisor)  # a subnormal's reciprocal would overflow
     for b in range(0, count, LANES):
         store(largest, b, log(load(largest, b)))
     for b in range(count):
-        scale[b] = np.float32(scale[b]) + largest[b]
+        scale[b] = np.float32(scale[b]) + largest[b]  # in float32, since this rounding is part of NoFlo's error
 
 
 @kernel
@@ -74,6 +93,7 @@ def _shift_exponent(job: Any, source: Pointer, scale: Pointer, target: Pointer, 
             lift = 2.0**24
             largest[b] *= lift
             scale[b] -= 24
+        # The largest value's exponent e is in its bits 23 and up, plus 127. The factor is 2^-e, made from those bits.
         scale[b] += (bits[b] >> 23) - 127
         factor = reinterpret(reinterpret(single(2.0**127)) - (bits[b] >> 23 << 23))
         for j in range(b * width, b * width + size, LANES):
@@ -197,3 +217,73 @@ def inner_forward(job: Any, regions: Any, region: Any, upcoming: Any) -> None:
         if job.least_sure:
             _watch(job, regions, region, start, count, sums, scales + start)
         _to_value(job, sums, scales + start, values + start * width, count, region.outputs)
+
+
+# A region's weighted sums, plain or compensated as `PowerOfTwo` defines it.
+#
+# The high parts are whole multiples of 2^-11 and 2^-12, and their dot product is exact in float32. So it is the very
+# same number when taken in integers, two terms to an instruction. Input k is paired with input k + LANES.
+
+
+@inlined
+def _bits(whole: Lanes) -> Lanes:
+    """A whole float from 0 to 2^23 as an integer."""
+    return reinterpret(whole + 2.0**23) - 0x4B000000  # the bits of 2^23
+
+
+@inlined
+def _paired(inputs: int) -> int:
+    return (inputs + 2 * LANES - 1) // (2 * LANES) * LANES
+
+
+@kernel
+def split_weights(job: Any, region: Any) -> None:
+    weights, pairs, low, width = floats(job.weights), floats(job.high), floats(job.low), stride(region.outputs)
+    fill(pairs, _paired(region.inputs) * width, 0.0)
+    for i in range(region.inputs):
+        pair, shift = pairs + (i // (2 * LANES) * LANES + i % LANES) * width, 16 * (i // LANES % 2)
+        for j in range(0, region.outputs, LANES):
+            weight = load(weights, i * width + j)
+            steps = floor(weight * (1 / _W_GRID))
+            store(low, i * width + j, fma(steps, -_W_GRID, weight))
+            store(pair, j, reinterpret(reinterpret(load(pair, j)) + (_bits(steps) << shift)))
+
+
+@inlined
+def _split_lanes(job: Any, p: Pointer, at: int) -> Lanes:
+    value = load(p, at)
+    steps = floor(value * (1 / _P_GRID))
+    store(floats(job.p_high), at, steps * _P_GRID)
+    store(floats(job.p_low), at, fma(steps, -_P_GRID, value))
+    return _bits(steps)
+
+
+@kernel
+def _split_products(job: Any, p: Pointer, count: int, size: int) -> None:
+    width = stride(size)
+    for b in range(count):
+        for j in range(0, size, 2 * LANES):
+            pair = _split_lanes(job, p, b * width + j)
+            if j + LANES < size:
+                pair = pair + (_split_lanes(job, p, b * width + j + LANES) << 16)
+            store(floats(job.p_pairs), b * width + j // 2, reinterpret(pair))
+
+
+@kernel
+def weighted_sums(job: Any, region: Any, p: Pointer, count: int, sums: Pointer, wanted: tuple[Pointer, int]) -> None:
+    across, width, shape = stride(region.inputs), stride(region.outputs), (count, region.inputs, region.outputs)
+    weights, step, fresh = (floats(job.weights), width), np.int64(1), np.bool_(False)
+    if not job.compensated:
+        multiply((p, across, step), weights, (sums, width), shape, fresh, wanted)
+        return
+    rest, nothing, paired = floats(job.rest), (p, np.int64(0)), (count, _paired(region.inputs), region.outputs)
+    _split_products(job, p, count, region.inputs)
+    low, high = (floats(job.p_low), across, step), (floats(job.p_high), across, step)
+    pairs = (floats(job.p_pairs), across, step)
+    # The two small products are summed apart from the exact one, which would swallow their terms.
+    multiply(low, weights, (rest, width), shape, fresh, wanted)
+    multiply(high, (floats(job.low), width), (rest, width), shape, np.bool_(True), nothing)
+    multiply_pairs(pairs, (floats(job.high), width), (sums, width), paired, fresh, nothing)
+    for b in range(count):
+        for j in range(b * width, b * width + region.outputs, LANES):
+            store(sums, j, fma(single(reinterpret(load(sums, j))), _P_GRID * _W_GRID, load(rest, j)))

@@ -73,7 +73,7 @@ def _panel(vectors: int, step: Callable[..., Any]) -> Any:
         while row < rows:
             left = rows - row
             arguments = (a[0] + row * a[1], a[1], a[2], b[0], b[1], c[0] + row * c[1], c[1], depth, add, ahead, pace)
-            if left >= 6 and left != 8:
+            if left >= 6 and left != 8:  # two tiles of four keep more sums in flight than six and two
                 six(*arguments)
                 row += 6
             elif left >= 4:
@@ -104,7 +104,7 @@ def _product(step: Callable[..., Any]) -> Any:
         rows, depth, columns = shape
         ahead, size = wanted
         steps = (rows + 5) // 6 * depth * ((columns + _WIDE * LANES - 1) // (_WIDE * LANES))
-        pace = min(16, (size + steps - 1) // steps)
+        pace = min(16, (size + steps - 1) // steps)  # a cache line at the most, so that none is skipped
         column = 0
         while column < columns:
             wide = columns - column > (_WIDE - 1) * LANES

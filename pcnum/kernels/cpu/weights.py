@@ -3,18 +3,21 @@
 import math
 from typing import Any
 
-from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON
-from pcnum.kernels.cpu.elementary import LARGEST_EXPONENT, exp, exp_wide
 from pcnum.kernels.cpu.layout import EXACT, RUNNING, stride
 from pcnum.kernels.cpu.simd import (
     LANES,
+    LARGEST_EXPONENT,
     Pointer,
     double,
     doubles,
+    exp,
+    exp_wide,
+    fill,
     floats,
     fma,
     inlined,
     kernel,
+    larger,
     load,
     load_within,
     prefetch,
@@ -24,14 +27,9 @@ from pcnum.kernels.cpu.simd import (
     store_within,
     where,
 )
+from pcnum.kernels.step import BETA_1, BETA_2, EPSILON
 
 _AHEAD = 512  # floats between a streaming pass and what it prefetches
-
-
-@kernel
-def fill(buffer: Pointer, count: int, value: float) -> None:
-    for j in range(0, count, LANES):
-        store(buffer, j, single(value))
 
 
 @kernel
@@ -42,7 +40,7 @@ def _column_maxima(region: Any, maxima: Pointer) -> None:
         for j in range(0, outputs, LANES):
             prefetch(logits + (i * outputs + j + _AHEAD))
             logit, largest = load_within(logits + i * outputs, j, outputs), load(maxima, j)
-            store(maxima, j, where(logit > largest, logit, largest))
+            store(maxima, j, larger(logit, largest))
 
 
 @kernel
@@ -70,6 +68,7 @@ def prepare(job: Any, region: Any) -> None:
         store(total, j, double(0.0))
     for i in range(region.inputs):
         for j in range(0, outputs, LANES):
+            # A circuit's weights are by definition its float64 softmax, so each is rounded to float32 just once.
             term = exp_wide(double(load_within(logits + i * outputs, j, outputs)) - double(load(shift, j)))
             store(wide, i * width + j, term)
             store(total, j, load(total, j) + term)
@@ -128,6 +127,7 @@ def adam_row(job: Any, region: Any, i: int, weights: Pointer, counts: Pointer) -
     for j in range(0, outputs, LANES):
         prefetch(logits + (j + _AHEAD))
         moved = load(weights, j)
+        # Past the range of `exp`, an infinite mass makes `finish_update` find a new shift.
         store(mass, j, load(mass, j) + where(moved > LARGEST_EXPONENT, math.inf, exp(moved)))
 
 
@@ -136,6 +136,8 @@ def finish_update(job: Any, region: Any) -> None:
     """Keep the next step's normaliser. The shift stays, unless the largest logit has moved away from it."""
     outputs, mass = region.outputs, floats(job.mass)
     for j in range(outputs):
+        # With the largest logit as the shift, the mass is from 1 to the number of inputs. A factor of 2 either way
+        # costs a bit of range at most, and saves a pass over the table in nearly every step.
         if not 0.5 < mass[j] < 2 * region.inputs:
             normalise(job, region)
             return

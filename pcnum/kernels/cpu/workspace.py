@@ -10,13 +10,13 @@ from torch.nn.functional import pad
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, PowerOfTwo, Scheme
 from pcnum.arithmetic.trusted import least_sure_exponent
-from pcnum.arithmetic.values import Value, parts
+from pcnum.arithmetic.walk import Value, parts
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
 from pcnum.kernels.cpu import layout
-from pcnum.kernels.cpu.entry import run, together
 from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride
-from pcnum.kernels.cpu.schedule import Wave, count_slots, schedule
+from pcnum.kernels.cpu.runtime import together
+from pcnum.kernels.cpu.schedule import Wave, count_slots, run, schedule
 from pcnum.kernels.cpu.simd import LANES
 
 _SCHEMES = {LogSumExp: layout.LOG_SUM_EXP, NoFlo: layout.NOFLO, PowerOfTwo: layout.POWER_OF_TWO}
@@ -49,6 +49,7 @@ class Workspace:
     ) -> None:
         self.circuit, self.block, self.scheme = circuit, block, scheme
         self.shapes = [tuple(table.logits.shape) for table in circuit.tables]
+        # Each weight is touched once, and each value about 16 times on its way through a region.
         work = sum(regions * outputs * (inputs + 16 * block) for regions, inputs, outputs in self.shapes)
         threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
         self.schedule = schedule(circuit, threads)
@@ -57,6 +58,7 @@ class Workspace:
         shared, own = count_slots(slots)
         width = widest(circuit)
         scratch = self._scratch_sizes(width)
+        # Besides its values, a row has a float64 scale, a float64 floor and an int32 index: five words.
         total = (shared + threads * own) * block * (width + 5) + threads * sum(scratch.values())
         if gradients:
             total += block * floats_kept(circuit)

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pcnum.kernels.gpu.ieee import dot
-from pcnum.kernels.gpu.launch import DEPTH, ROWS, launch, load, side, split, store, tiles
+from pcnum.kernels.gpu.primitives import DEPTH, ROWS, dot, launch, load, side, split, store, tiles
 from pcnum.kernels.gpu.workspace import Workspace
 
 # A sum may be as small as 2**-149, where 1 / s overflows. So t is kept divided by this power of two, which rounds

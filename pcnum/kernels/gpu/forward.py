@@ -7,18 +7,27 @@ import triton.language as tl
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import PowerOfTwo
-from pcnum.kernels.gpu.ieee import (
+from pcnum.kernels.gpu.primitives import (
+    DEPTH,
     INFINITY,
     LOG_SUM_EXP,
     NO_FLO,
+    ROWS,
     add_apart,
     dot,
     exp,
+    launch,
+    load,
+    padded,
     rescale,
+    side,
     softmax_weight,
+    split,
+    store,
+    strip,
+    tiles,
     truncate,
 )
-from pcnum.kernels.gpu.launch import DEPTH, ROWS, launch, load, padded, side, split, store, strip, tiles
 from pcnum.kernels.gpu.workspace import Workspace
 
 
@@ -232,6 +241,7 @@ def _weighted_sum(
         p = load(products, rows, batch, terms[None, :], INPUTS, 0.0)
         w = load(weights, terms[:, None], INPUTS, columns, OUTPUTS, 0.0)
         if COMPENSATED:
+            # Together the two grids take float32's 23 bits, so the high parts' dot product is exact.
             p_high, w_high = truncate(p, 11), truncate(w, 12)
             total = dot(p_high, w_high, total)
             weight_rest = dot(p_high, w - w_high, weight_rest)

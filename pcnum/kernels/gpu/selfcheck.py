@@ -1,7 +1,13 @@
-"""Each kernel against its plain twin. A comparison raises `Mismatch` where rounding cannot explain the difference."""
+"""Whether the kernels work on a device: each against its plain twin, when a process first uses that device.
+
+Triton compiles for whichever card and driver it finds, so no test elsewhere can vouch for the binary. A comparison
+raises `Mismatch` where rounding cannot explain the difference.
+"""
 
 import copy
 import math
+import threading
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,16 +17,20 @@ from torch import Tensor
 from pcnum.arithmetic.plain import PlainEvaluator
 from pcnum.arithmetic.precision import strict, unit_roundoff
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme
-from pcnum.arithmetic.values import Value, parts
+from pcnum.arithmetic.walk import Value, parts
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.structures import Tree
-from pcnum.kernels.adam import BETA_1, BETA_2, EPSILON, AdamState
-from pcnum.kernels.gpu.evaluator import GpuEvaluator
-from pcnum.kernels.gpu.stepper import GpuStepper
+from pcnum.kernels.gpu.driver import GpuEvaluator, GpuStepper
+from pcnum.kernels.step import BETA_1, BETA_2, EPSILON, Adam
 
 SCHEMES = (LogSumExp(), NoFlo(), PowerOfTwo(), PowerOfTwo(compensated=False))
 U = unit_roundoff(torch.float32)
 _NEGLIGIBLE = 2.0**-80  # of the root's flow: the backward pass may lose less than this to underflow
+
+
+_verdicts: dict[torch.device, str | None] = {}
+_checking = threading.Lock()  # a process captures one graph at a time
 
 
 class Mismatch(ArithmeticError):
@@ -82,7 +92,7 @@ def compare_flows(circuit: Circuit, scheme: Scheme, codes: Tensor, upstream: Ten
 def compare_steps(circuit: Circuit, scheme: Scheme, batches: Sequence[Tensor]) -> None:
     """Step a copy of the circuit, and hold each step to the plain walk's loss and gradient from the same weights."""
     circuit = copy.deepcopy(circuit)
-    adam = AdamState.start(circuit, 0.05)
+    adam = Adam.start(circuit, 0.05)
     stepper = GpuStepper(circuit, scheme, adam)
     stepper.reset()
     what = f"a training step in {scheme.name}"
@@ -105,7 +115,7 @@ def compare_steps(circuit: Circuit, scheme: Scheme, batches: Sequence[Tensor]) -
 
 
 def _compare_update(
-    what: str, before: tuple[Circuit, AdamState], after: tuple[Circuit, AdamState], counts: list[Tensor], error: float
+    what: str, before: tuple[Circuit, Adam], after: tuple[Circuit, Adam], counts: list[Tensor], error: float
 ) -> None:
     """Adam's formulas in float64, from expected counts that the kernels know to the relative `error`.
 
@@ -154,7 +164,7 @@ def _layout(value: Value) -> list[object]:
     return [type(value), *((part.shape, part.dtype, part.device) for part in parts(value))]
 
 
-def _state(circuit: Circuit, adam: AdamState) -> list[Tensor]:
+def _state(circuit: Circuit, adam: Adam) -> list[Tensor]:
     return [*(table.logits for table in circuit.tables), *adam.first, *adam.second]
 
 
@@ -163,3 +173,25 @@ def _require_close(what: str, ours: Tensor, theirs: Tensor, allowed: Tensor) -> 
     if wrong.any():
         place = tuple(wrong.nonzero()[0].tolist())
         raise Mismatch(f"{what}: {ours[place].item()} at {list(place)}, and {theirs[place].item()} on the plain path")
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels must not be used on `device`, or None. The first call runs the self-check, and may warn."""
+    device = resolve_device(device, device)
+    if device not in _verdicts:
+        with _checking:
+            if device not in _verdicts:
+                _verdicts[device] = reason = _try(device)
+                if reason:
+                    warnings.warn(f"{reason}. pcnum takes the plain path on {device}.", RuntimeWarning, stacklevel=2)
+    return _verdicts[device]
+
+
+def _try(device: torch.device) -> str | None:
+    try:
+        self_check(device)
+    except Mismatch as error:
+        return f"the GPU kernels failed their self-check in {error}"
+    except Exception as error:  # Triton, its C compiler, ptxas and the driver share no narrower class
+        return f"the GPU kernels could not be compiled or run ({type(error).__name__}: {error})"
+    return None

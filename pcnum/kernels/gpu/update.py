@@ -10,13 +10,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pcnum.kernels import adam
+from pcnum.kernels import step
 from pcnum.kernels.gpu.backward import HEADROOM
-from pcnum.kernels.gpu.ieee import INFINITY, dot, exp, softmax_weight
-from pcnum.kernels.gpu.launch import DEPTH, launch, load, side, split, store, tiles
+from pcnum.kernels.gpu.primitives import (
+    DEPTH,
+    INFINITY,
+    dot,
+    exp,
+    launch,
+    load,
+    side,
+    softmax_weight,
+    split,
+    store,
+    tiles,
+)
 from pcnum.kernels.gpu.workspace import Workspace
 
-BETA_1, BETA_2, EPSILON = tl.constexpr(adam.BETA_1), tl.constexpr(adam.BETA_2), tl.constexpr(adam.EPSILON)
+BETA_1, BETA_2, EPSILON = tl.constexpr(step.BETA_1), tl.constexpr(step.BETA_2), tl.constexpr(step.EPSILON)
 
 
 def normalise(logits: Tensor, normalisers: Tensor, weights: Tensor | None) -> None:
@@ -51,7 +62,7 @@ def adam_update(
     rates: Tensor,
     loss: Tensor,
 ) -> None:
-    """Step a table's `state` (logits and both moments), if `loss` is finite. `rates` holds `AdamState.advance()`."""
+    """Step a table's `state` (logits and both moments), if `loss` is finite. `rates` holds `Adam.advance()`."""
     _over_table(adam_kernel, space, number, *state, normalisers, rates, loss)
 
 
@@ -174,6 +185,7 @@ def adam_kernel(
     mean = mean * BETA_1 + gradient * (1 - BETA_1)
     square = square * BETA_2 + gradient * gradient * (1 - BETA_2)
     logit -= tl.div_rn(tl.load(rates) * mean, tl.load(rates + 1) * tl.sqrt_rn(square) + EPSILON)
+    # A replayed graph cannot ask the host, so the kernel itself declines a step whose loss is not finite.
     if tl.abs(tl.load(loss)) < INFINITY:
         tl.store(logits + places, logit, inside)
         tl.store(first_moments + places, mean, inside)

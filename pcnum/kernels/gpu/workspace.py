@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, NoFlo, PowerOfTwo, Scheme
-from pcnum.arithmetic.values import Value
+from pcnum.arithmetic.walk import Value
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
-from pcnum.kernels.gpu.ieee import KINDS
+from pcnum.kernels.gpu.primitives import KINDS
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""Atomic writing, reading through gzip, and the versioned safetensors container that holds circuits and checkpoints."""
+"""Atomic writing, and the versioned safetensors container that holds circuits and checkpoints."""
 
-import gzip
 import json
 import os
 import re
@@ -66,27 +65,6 @@ def _clear_leftovers(parent: Path) -> None:
             if has_locked:
                 with FileLock(folder / "lock", blocking=False):
                     shutil.rmtree(folder)
-
-
-def is_gzip(path: StrPath) -> bool:
-    with Path(path).open("rb") as stream:
-        return stream.read(2) == b"\x1f\x8b"
-
-
-def read_start(path: StrPath, size: int) -> bytes:
-    """The first `size` bytes of the file, or of what it unpacks to if it is gzip's."""
-    try:
-        with gzip.open(path) if is_gzip(path) else Path(path).open("rb") as stream:
-            return stream.read(size)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"it is a gzip file that is cut short or damaged: {error}") from None
-
-
-def read_unpacked(path: StrPath, limit: int) -> bytes:
-    content = read_start(path, limit + 1)
-    if len(content) > limit:
-        raise ValueError(f"it holds more than the limit of {limit >> 20:,} MiB")
-    return content
 
 
 def checksum(tensors: Mapping[str, Tensor], text: str = "") -> str:

@@ -1,20 +1,26 @@
-"""State dicts: a mark of the structure that they came from, and the checks that precede loading one."""
+"""How a circuit is stored: as a state dict, with a mark of its structure, or as one safetensors file."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pcnum.circuit.layers import Layer
-from pcnum.circuit.leaves import Leaves
-from pcnum.circuit.notices import warn
+from pcnum.circuit.columns import Columns
+from pcnum.circuit.files import StrPath, read_tensors, write_tensors
+from pcnum.circuit.layers import LAYERS, Layer
+from pcnum.circuit.leaves import Leaves, restore_leaves
+from pcnum.circuit.limits import NotEnoughMemory, warn
+from pcnum.circuit.structures import Tree
 from pcnum.circuit.weights import WeightTable, is_correction
 
 MARK = "_extra_state"  # torch's name for what `get_extra_state` returns
 _ASPECTS = ("tree", "kinds of layer", "scopes", "variance range or other settings of the leaves")
+
+FORMAT, VERSION = "pcnum circuit", 3
 
 
 class StateMismatch(ValueError, RuntimeError):
@@ -40,7 +46,7 @@ def structure_mark(leaves: Leaves, layers: Sequence[Layer]) -> Tensor:
 def prepare_loading(state: dict[str, Any], prefix: str, leaves: Leaves, layers: Sequence[Layer]) -> None:
     """Refuse a state of another structure. Otherwise, make `state` and the corrections fit, for torch to copy.
 
-    A state without a mark is from the first release, and holds logits alone. Only its shapes can be checked.
+    A state without a mark, as the first release stored them, holds logits alone. Only its shapes can be checked.
     """
     tables: dict[str, WeightTable] = {f"{prefix}leaves.": leaves}
     tables |= {f"{prefix}inner.{n}.": layer for n, layer in enumerate(layers)}
@@ -101,3 +107,53 @@ def _check_tables(state: Mapping[str, Any], prefix: str, tables: Mapping[str, We
             )
         if field == "correction" and not is_correction(given):
             raise StateMismatch(f"{key} must hold a factor near 1 for each logit; nothing was loaded")
+
+
+def save_circuit(circuit: Any, path: StrPath) -> None:
+    circuit.check_parameters(in_range=False)
+    tensors = {}
+    for number, layer in enumerate(circuit.layers, start=1):
+        tensors[f"{number}.children"] = torch.tensor(layer.child_regions, device="cpu")
+    for number, table in enumerate(circuit.tables):
+        tensors[f"{number}.logits"] = table.logits
+        if table.correction is not None:
+            tensors[f"{number}.correction"] = table.correction
+    header: dict[str, Any] = {"kinds": circuit.kinds, "image_shape": circuit.image_shape, "notes": circuit.notes}
+    for name, setting in circuit.leaves.settings().items():
+        if isinstance(setting, Tensor):
+            tensors[f"0.{name}"] = setting
+        else:
+            header[name] = setting
+    if circuit.columns:
+        header["columns"] = asdict(circuit.columns.fitting(circuit.variables, circuit.leaves.sizes))
+    if not circuit.normalised:
+        header["normalised"] = [layer.normalised for layer in circuit.layers]
+    version = 1 if circuit.normalised else 2  # the oldest that holds the circuit
+    if list(circuit.leaves.logits.shape) != circuit.leaves.padded_shape:
+        version = 3
+    write_tensors(path, FORMAT, version, tensors, header)
+
+
+def load_circuit(cls: type, path: StrPath) -> Any:
+    """`cls` is `Circuit`, which imports this module, or a subclass."""
+    tensors, header = read_tensors(path, FORMAT, VERSION)
+    try:
+        (leaf_kind, *kinds), shape, notes = (header.pop(name) for name in ("kinds", "image_shape", "notes"))
+        columns, normalised = header.pop("columns", None), header.pop("normalised", [True] * len(kinds))
+        if set(kinds) - set(LAYERS):
+            raise ValueError(f"this release does not know the kinds of layer {kinds}")
+        tables = [(tensors.pop(f"{n}.logits"), tensors.pop(f"{n}.correction", None)) for n in range(len(kinds) + 1)]
+        children = tuple(tensors.pop(f"{n + 1}.children").numpy() for n in range(len(kinds)))
+        settings = header | {name.removeprefix("0."): tensor for name, tensor in tensors.items()}  # all that is left
+        leaves = restore_leaves(leaf_kind, *tables[0], settings)
+        layers = [(*table, flag) for table, flag in zip(tables[1:], normalised, strict=True)]
+        circuit = cls(Tree(0, children, shape, kinds=tuple(kinds)), [leaves, *layers])
+        circuit.notes = dict(notes)
+        if columns is not None:
+            circuit.columns = Columns(**columns).fitting(circuit.variables, circuit.leaves.sizes)
+        circuit.check_parameters(in_range=False)
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, NotEnoughMemory) or "allocate memory" in str(error):  # torch's has no class of its own
+            raise
+        raise ValueError(f"{path} does not hold a valid circuit: {error}") from error
+    return circuit

@@ -1,15 +1,25 @@
-"""Compiling a function that Python calls, with a cache on disk that may fail without harm."""
+"""How Python calls a kernel: compiled once, with a cache on disk that may fail without harm, and in several threads."""
 
+import os
 import pickle
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
-from pcnum.kernels.notice import say_compiling
+from pcnum.kernels import say_compiling
+from pcnum.kernels.step import BETA_1, BETA_2, EPSILON
+
+# Numba's cache watches only a function's own file and its closure. So each entry point is made inside a function that
+# is given this checksum of all the kernels, and uses it: only a name that is used is in the closure.
+_TEXT = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+SOURCES = zlib.crc32(_TEXT + repr((BETA_1, BETA_2, EPSILON)).encode())
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
@@ -81,3 +91,20 @@ def _warn(error: Exception) -> None:
         RuntimeWarning,
         stacklevel=1,
     )
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork inherits no threads. It starts threads only as they are needed."""
+    return ThreadPoolExecutor(os.cpu_count(), "pcnum")
+
+
+def together(work: Callable[[int], object], threads: Sequence[int]) -> None:
+    """Call `work` for each thread number, the first in this thread. Even if interrupted, wait for all to end."""
+    others = [_pool(os.getpid()).submit(work, thread) for thread in threads[1:]]
+    try:
+        work(threads[0])
+        for other in others:
+            other.result()
+    finally:
+        wait(others)
