@@ -3,11 +3,20 @@
 from pcnum.circuit.limits import one_of
 from pcnum.experiments import bits, error_by_layer, wild
 from pcnum.experiments.experiment import Experiment
+from pcnum.experiments.noflo import ablation, cost, density, em, gap, samples, structures, timing, two_columns
+from pcnum.experiments.tdi import convergence, difference, flagged, passes, rates, rotation, shift
 
 STUDIES: dict[str, list[Experiment]] = {
     "precision": [error_by_layer.EXPERIMENT],
-    "noflo": [],
-    "tdi": [],
+    "noflo": [
+        *(structures.CIRCUIT, structures.TREES, cost.EXPERIMENT, timing.EXPERIMENT, timing.TUNED),
+        *(density.EXPERIMENT, em.EXPERIMENT, samples.EXPERIMENT),
+        *(ablation.EXPERIMENT, gap.EXPERIMENT, two_columns.EXPERIMENT),
+    ],
+    "tdi": [
+        *(convergence.EXPERIMENT, passes.EXPERIMENT, flagged.EXPERIMENT, difference.EXPERIMENT, rates.EXPERIMENT),
+        *(rotation.EXPERIMENT, shift.EXPERIMENT),
+    ],
     "wild": [wild.EXPERIMENT],
     "bits": [bits.EXPERIMENT],
 }

@@ -1,6 +1,6 @@
 """The NoFlo paper's experiments at a tiny size: its slips, its cost model, and the profiles."""
 
-import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -13,12 +13,13 @@ import pcnum
 from pcnum.experiments import profiles
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo import operations
-from pcnum.experiments.noflo.ablation import Ablation, Forensics, Mass
-from pcnum.experiments.noflo.cost import fit_cost_model, work_in_a_step
+from pcnum.experiments.noflo.ablation import Ablation
+from pcnum.experiments.noflo.cost import fit_cost_model, price_table, work_in_a_step
 from pcnum.experiments.noflo.density import Density, total_mass
-from pcnum.experiments.noflo.paper import density_table, our_gaps, paper_gaps, paper_tables, slip_table, summarise
+from pcnum.experiments.noflo.gap import Forensics, Mass
+from pcnum.experiments.noflo.paper import paper_cells, paper_pairs
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.experiments.sweep import Place, read_table, sweep, unfinished
+from pcnum.experiments.sweep import RECORDED, Place, read_table, sweep, unfinished
 
 SAMPLE = "fashion-mnist-sample"
 TINY = {"dataset": SAMPLE, "components": 2, "max_epochs": 1, "categories": 2}
@@ -112,8 +113,8 @@ def test_rows_and_circuits_of_the_first_release_count_as_uniform_and_never_as_no
         assert table["init"].tolist() == ["uniform", "normal"] and table[column].nunique() == 2
 
 
-def test_the_papers_recipe_starts_from_normal_logits():
-    circuit, _ = Density(pixels="2x2", **TINY).start(torch.zeros(20, 2, 2))
+def test_the_papers_recipe_starts_from_normal_logits(place):
+    circuit, _ = Density(pixels="2x2", **TINY).start(torch.zeros(20, 2, 2), place)
     expected = pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2, init="normal")
     assert torch.equal(circuit.leaves.logits, expected.leaves.logits)
 
@@ -151,12 +152,49 @@ def test_the_cost_model_recovers_known_prices_and_ignores_held_out_rows():
     assert work_in_a_step(2, 1)[1] == 24 * sum(p.numel() for p in circuit.parameters())
 
 
+@pytest.mark.parametrize(("seconds_a_flop", "expected"), [(0, None), (1e-13, None), (1e-11, 100)])
+def test_a_price_that_is_only_noise_is_given_no_rate(seconds_a_flop, expected):
+    cost = pd.DataFrame(product([16, 48, 96, 192], [25, 100]), columns=["components", "batch"])
+    work = np.array([work_in_a_step(*size) for size in cost.to_numpy().tolist()])
+    for seed in range(5):
+        noise = np.random.default_rng(seed).normal(1, 0.005, len(cost))
+        cost = cost.assign(role="fitted", step_ms=1e3 * work @ [0.01, 1 / 40e9, seconds_a_flop, 1e-9] * noise)
+        amounts = price_table(cost).set_index("term")["amounts_to"]
+        assert float(amounts["bytes"].removesuffix(" GB/s")) == pytest.approx(40, rel=0.05)
+        if expected is None:
+            assert amounts["flops"] == "not determined by these timings"
+        else:
+            assert float(amounts["flops"].removesuffix(" GFLOP/s")) == pytest.approx(expected, rel=0.1)
+        assert np.isfinite(fit_cost_model(cost)[0]["model_ms"]).all()
+        cost = cost[["components", "batch"]]
+
+
+def test_every_recorded_run_is_a_job_of_the_profile_full():
+    jobs = profiles.jobs("full", study="noflo")
+    for name in {job.table for job in jobs}:
+        table = read_table(RECORDED, name)
+        matched = np.any([job.matches(table) for job in jobs if job.table == name], axis=0)
+        assert matched[table.get("device", pd.Series("cpu", table.index)) == "cpu"].all(), name
+    long = Ablation("mnist", components=256, scheme="LogSumExp")  # hours of training, so its files must stay found
+    assert (
+        long in jobs
+        and long.circuit_name == "mnist-neighbor-256-LogSumExp-paper-0.05-0.0-50-0-float32-28x28-256-normal"
+    )
+
+
+def test_a_circuit_of_fewer_images_is_another_circuit_and_says_so(place):
+    job, fewer = Density(pixels="1x3", **TINY), replace(place, given={"IMAGES": 100})
+    few, all_of_them = job.train(fewer), job.train(place)
+    assert few.source == f"100 images of {all_of_them.source}"
+    assert not torch.equal(few.circuit.leaves.logits, all_of_them.circuit.leaves.logits)
+
+
 def test_the_paper_profile_is_the_whole_grid():
     planned = pd.DataFrame([job.settings for job in profiles.jobs("paper", study="noflo")])
     assert len(planned) == len(planned.drop_duplicates()) == 5 * 6 * 3 * 2 * 5  # tables, sets, sizes, schemes, seeds
     assert set(planned["tree"]) == {"neighbor", "halves"} and (planned["max_epochs"] == 50).all()
-    assert (paper_gaps()["gap"] > 0).all() and len(paper_tables()) == len(planned) / 5
-    assert {getattr(job, "dataset", SAMPLE) for job in profiles.jobs("quick")} == {SAMPLE}
+    assert (paper_pairs()["gap"] > 0).all() and len(paper_cells()) == len(planned) / 5
+    assert {getattr(job, "dataset", SAMPLE) for job in profiles.jobs("quick", study="noflo")} == {SAMPLE}
 
 
 def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
@@ -164,40 +202,6 @@ def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
     table = profiles.estimate(runs).set_index("dataset")
     assert table["runs"].tolist() == [1, 1] and (table["hours"] > 0).all()
     assert table["hours"]["emnist-letters"] / table["hours"]["mnist"] == pytest.approx(124_800 / 60_000)
-
-
-def test_tables_show_the_spread_the_cap_and_what_was_not_run():
-    runs = [Density("mnist", seed=0), Density("mnist", seed=1), Density("emnist-letters", components=256, max_epochs=5)]
-    density = pd.DataFrame([run.settings for run in runs])
-    density = density.assign(test_bpd=[1.0, 2.0, 3.0], stopped_by=["patience", "patience", "max_epochs"])
-    ours = density_table(density, 3)["ours"]
-    assert ours["NoFlo"]["mnist", 64] == f"1.5000 ± {math.sqrt(0.5):.4f} (2 seeds)"
-    assert ours["NoFlo"]["emnist-letters", 256] == "3.0000 (1 seed, stopped at 5 epochs)"
-    assert (ours == "not run").to_numpy().sum() == 6 * 3 * 2 - 2
-    assert (density_table(pd.DataFrame(), 2)["ours"] == "not run").all(axis=None) and summarise(density, "em").empty
-
-
-def test_gaps_pair_seeds_and_other_tasks_are_no_seeds():
-    runs = [Density("mnist"), Density("mnist", scheme="LogSumExp"), Density("mnist", seed=1)]
-    runs += [Density("mnist", pixels="32x32"), Density("mnist", smoothing=2.0), Density("mnist", dtype="float64")]
-    density = pd.DataFrame([run.settings for run in runs]).assign(test_bpd=[1, 1.5, 3, 9, 9, 9], stopped_by="patience")
-    assert our_gaps(density)[["table", "gap", "ours"]].to_numpy().tolist() == [[3, 0.04, 0.5]]
-    assert summarise(density).set_index("scheme")["bpd"].to_dict() == {"NoFlo": 2, "LogSumExp": 1.5}
-
-
-def test_a_uniform_run_is_labelled_and_never_paired_or_averaged_with_a_normal_one():
-    runs = [Density("mnist", init="uniform"), Density("mnist", scheme="LogSumExp", init="uniform")]
-    runs += [Density("mnist", scheme="LogSumExp"), Density("mnist", scheme=SUSPECT.name)]
-    density = pd.DataFrame([run.settings for run in runs])
-    density = density.assign(test_bpd=[5, 6, 2, 0.5], slip_bpd=[4, 4, 1.5, 0.5], stopped_by="patience")
-    ours = density_table(density, 3)["ours"].loc["mnist", 64]
-    assert ours.to_dict() == {"NoFlo": "5.0000 (1 seed, uniform start)", "LogSumExp": "2.0000 (1 seed)"}
-    assert our_gaps(density)[["init", "ours"]].to_numpy().tolist() == [["uniform", 1]]
-    columns = ["runs", "correct", "slip", "trained_with_slip"]
-    assert slip_table(density)[columns].dropna(how="all").to_numpy().tolist() == [[1, 2, 1.5, 0.5]]
-    released = density.head(2).drop(columns=["init", "slip_bpd"])
-    assert slip_table(released)[columns].isna().all(axis=None)
-    assert density_table(released, 3)["ours"].loc["mnist", 64].str.contains("uniform start").all()
 
 
 def test_a_density_row_scores_the_same_weights_correctly_and_with_the_slip(place):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,22 +10,20 @@ import pytest
 import torch
 
 import pcnum
-from pcnum.bench.contestants import Ours
-from pcnum.bench.fresh import run_fresh, training_memory
+from pcnum.bench.contestants import Ours, run_fresh, training_memory
 from pcnum.bench.workload import Workload
-from pcnum.experiments.noflo import cost
-from pcnum.experiments.noflo.operations import cycles, executed_operations
-from pcnum.experiments.sweep import Place, perform
-from pcnum.referee.timing import conditions
+from pcnum.experiments.noflo import ablation, cost, run, timing
+from pcnum.experiments.noflo.operations import POWERS, cycles, executed_operations
+from pcnum.plots.style import style
 
 
-def from_notebook():
-    """The base-2 scheme, which no other process can import."""
-    (file,) = (Path(__file__).parents[2] / "notebooks").glob("02-*.ipynb")
+def from_notebook(number="02", name="LogSumExp2"):
+    """A scheme that no other process can import."""
+    (file,) = (Path(__file__).parents[2] / "notebooks").glob(f"{number}-*.ipynb")
     cells = ["".join(cell["source"]) for cell in json.loads(file.read_text(encoding="utf-8"))["cells"]]
     names = {"__name__": "__main__", "dataclass": dataclass, "math": math, "pcnum": pcnum}
-    exec(next(cell for cell in cells if "class LogSumExp2" in cell), names)
-    return names["LogSumExp2"]()
+    exec(next(cell for cell in cells if f"class {name}" in cell), names)
+    return names[name]()
 
 
 def summing_by(weighted_sum):
@@ -98,13 +96,37 @@ def test_an_empty_subclass_that_cannot_be_imported_takes_the_same_memory():
     assert same == pytest.approx(ours, abs=15)  # MB. Loading the kernels for only one of them would add over 100.
 
 
-def test_a_timing_row_names_its_scheme_its_threads_and_its_heap(monkeypatch, tmp_path):
+def test_a_lookup_costs_what_it_fetches_and_not_the_size_of_its_table():
+    counts = executed_operations(from_notebook("03", "Log1pTable")).set_index("operation")
+    assert counts.loc["lookup", POWERS].tolist() == [2, -2, 0]  # two entries for each of an output's C - 1 additions
+    assert not {"exp", "log"} & set(counts.index)
+
+
+def test_a_scheme_from_a_notebook_goes_through_the_whole_study(monkeypatch, tmp_path):
+    data = pcnum.load_dataset("fashion-mnist-sample")
+    few = replace(data, test=replace(data.test, x=data.test.x[:4], y=data.test.y[:4]))
+    monkeypatch.setattr(run, "load_dataset", lambda name: few)
+    monkeypatch.setattr(ablation, "MPMATH_IMAGES", 1)
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
-    monkeypatch.setattr(cost, "_workload", lambda components, device: Workload((2, 2), components))
-    monkeypatch.setattr(cost, "run_fresh", lambda job, *arguments: job(*arguments))
-    mine = cost.measure_training([from_notebook()], 64)
-    assert mine[["scheme", "path"]].values.tolist() == [["LogSumExp2", "tuned"], ["LogSumExp2", "plain"]]
-    assert "LogSumExp2" in [text.get_text() for text in pcnum.plots.time_and_memory(mine).legends[0].texts]
-    for rows in (mine, perform(cost.Timing(64, "NoFlo"), Place(tmp_path))["timing"]):
-        assert set(rows["hardware"]) == {conditions("cpu")}
-    assert conditions("cpu").startswith(pcnum.describe("cpu")) and "MALLOC_TRIM_THRESHOLD_=65536" in conditions("cpu")
+    monkeypatch.setattr(timing, "workload", lambda components, device: Workload((2, 2), components))
+    monkeypatch.setattr(timing, "run_fresh", lambda job, entry, size: entry.label() | {"value": 9, "baseline_mb": 1})
+    table = from_notebook("03", "Log1pTable")
+    coarse = type("A coarse table", (type(table),), {"table": (table.table * 4).round() / 4})()
+    given = {"SCHEMES": [pcnum.NoFlo(), table], "C": 2, "IMAGES": 60, "SIZES": [16], "PATHS": ["plain"]}
+    yours = pcnum.notebook.Yours(device="cpu", kept=tmp_path, PRICES={"lookup": 100}, **given)
+    yours.add("cost", pcnum.notebook.Results()["cost"])
+    yours.run(cost.own_jobs(yours.parameters | {"DEVICE": "cpu"})[0], "figure-4-float32")
+    yours.run("figure-3-time-and-memory", SCHEMES=[table, coarse])  # an approximation is timed like any other
+
+    for name in ("cost-model", "figure-3-time-and-memory", "figure-4-float32"):
+        (legend,) = yours.show(name).legends
+        (line,) = (
+            line for line, text in zip(legend.get_lines(), legend.texts, strict=True) if "Log1p" in text.get_text()
+        )
+        assert line.get_color() == style("Log1pTable")["color"]
+    assert "with 100 for lookup" in yours.show("cost-model").get_suptitle()
+    assert yours["timing"]["scheme"].tolist() == ["Log1pTable", "A coarse table"]
+    assert all("MALLOC_TRIM_THRESHOLD_=65536" in hardware for hardware in yours["timing"]["hardware"])
+    errors = yours.rows("ablation", evaluated_with="Log1pTable", evaluated_in="float64")["certified_error"]
+    interpolation = (1 / 64) ** 2 / 8 / 4  # h² / 8 times the largest second derivative, in each of 783 additions
+    assert len(errors) == 2 and errors.between(1e-6, 783 * interpolation).all()

@@ -1,9 +1,12 @@
-"""Wrote the files of this folder, run in a checkout of the first release, f2471fb. They are never written again."""
+"""Writes the files of this folder: `python make.py FUNCTION`, with the release that the function names on the path.
 
-import dataclasses
+A stored file is never written again.
+"""
+
 import importlib
 import inspect
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -17,77 +20,61 @@ import pcnum
 from pcnum.cli import app
 
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parent))
 
-from circuits import random_circuit, random_rat  # noqa: E402
-
-SHOWN = {
-    "pcnum": pcnum.__all__,
-    "pcnum.bench": ["benchmark", "scaling", "startup", "references", "dropout_speed"],
-    "pcnum.cli": ["main"],
-    "pcnum.datasets": None,
-    "pcnum.experiments": None,
-    "pcnum.experiments.cluster": ["sweep_on_cluster"],
-    "pcnum.experiments.noflo.cost": ["fit_cost_model"],
-    "pcnum.experiments.noflo.operations": ["CYCLES", "cycles", "executed_operations", "paper_operations"],
-    "pcnum.experiments.noflo.paper": ["density_table"],
-    "pcnum.experiments.noflo.recipes": ["start_from_images"],
-    "pcnum.experiments.noflo.slips": ["SLIPS", "SumInThreeWay"],
-    "pcnum.experiments.tdi.shift": ["SHIFTS", "shifted"],
-    "pcnum.experiments.tdi.tables": ["pair_scores", "slides_table"],
-    "pcnum.gallery": ["draw"],
-    "pcnum.notebook": ["Live", "Results"],
-    "pcnum.plots": None,
-    "pcnum.testing": ["assert_faithful"],
-    "pcnum.uncertainty.scores": [
-        "entropy",
-        "accuracy",
-        "calibration_error",
-        "total_variation",
-        "slides_area",
-        "roc_auc",
-        "false_positive_rate",
-    ],
+SHOWN = {  # besides `pcnum` itself, and without what the changelog has since taken away
+    "pcnum.bench": "benchmark scaling depth_scaling startup references dropout_speed classifier_step sparse_speed "
+    "trace_cost",
+    "pcnum.datasets": "DATASETS load_test_images",
+    "pcnum.experiments": "magnitudes error_by_depth error_by_components",
+    "pcnum.experiments.cluster": "sweep_on_cluster",
+    "pcnum.experiments.noflo.cost": "price_table",
+    "pcnum.experiments.noflo.recipes": "start_from_images",
+    "pcnum.experiments.sweep": "Job Place sweep",
+    "pcnum.gallery": "draw",
+    "pcnum.notebook": "Results Yours",
+    "pcnum.plots": "magnitudes error_by_layer error_growth error_map graph_shape front save",
+    "pcnum.publishing.gallery": "draw",
+    "pcnum.testing": "assert_faithful",
+    "pcnum.uncertainty.scores": "entropy accuracy calibration_error total_variation slides_area roc_auc "
+    "false_positive_rate",
 }
-SAMPLING = ["root", "seed", "shared", "dtype", "observed", "device", "path"]
-FORWARDED = {  # what each function's **options took
-    "assert_faithful": ["dtypes", "observed", "seed"],
-    "conditional_log_likelihood": ["dtype", "device", "path", "tf32"],
-    "draw": ["title"],
-    "dropout_posterior": ["root", "dtype", "observed", "device"],
-    "dropout_samples": SAMPLING,
-    "monte_carlo_posterior": SAMPLING,
-    "posterior": ["scheme", "dtype", "observed", "device", "path", "tf32"],
-    "probe": ["observed", "device", "path", "reference", "digits", "gradients", "source", "progress"],
-}
+TAKEN_AWAY = {"damping"}
 
 
-def arguments(function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    parameters = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    simple = bool | int | float | str | torch.dtype
+def arguments(function, words):
+    """A keyword that the manual does not name may change, and so may anything after the last positional one it does."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", *TAKEN_AWAY)]
+    positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    while positional and positional[-1].default is not inspect.Parameter.empty and positional[-1].name not in words:
+        positional.pop()
     return {
-        "positional": [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD],
-        "keyword": [p.name for p in parameters if p.kind == p.KEYWORD_ONLY] + FORWARDED.get(function.__name__, []),
-        "required": [p.name for p in parameters if p.default is p.empty],
-        "defaults": {p.name: repr(p.default) for p in parameters if isinstance(p.default, simple)},
+        "positional": [p.name for p in positional],
+        "keyword": [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in words],
+        "required": [
+            p.name
+            for p in parameters
+            if p.default is p.empty and p.kind != p.VAR_KEYWORD and p.kind != p.VAR_POSITIONAL
+        ],
     }
 
 
 def interface():
+    """What the README and the manual of f78220d show."""
+    root = Path(pcnum.__file__).parents[1]
+    manual = "\n".join(file.read_text() for file in [root / "README.md", *root.glob("docs/*.md")])
+    code = "\n".join(re.findall(r"```.*?```|`[^`\n]+`", manual, re.DOTALL))
+    words, members = set(re.findall(r"\w+", code)), set(re.findall(r"[.`](\w+)", code))
     names = {}
-    for path, shown in SHOWN.items():
-        module = importlib.import_module(path)
-        for name in shown or module.__all__:
-            thing = getattr(module, name)
-            names[f"{path}:{name}"] = arguments(thing) if inspect.isfunction(thing) else None
-            if not inspect.isclass(thing) or name == "LogMoments":
-                continue
-            if "__init__" in vars(thing) or dataclasses.is_dataclass(thing):
-                names[f"{path}:{name}"] = arguments(thing)
-            for member in (member for member in vars(thing) if not member.startswith("_")):
+    for path, shown in ({"pcnum": " ".join(pcnum.__all__)} | SHOWN).items():
+        for name in shown.split():
+            thing = getattr(importlib.import_module(path), name)
+            is_called = inspect.isfunction(thing) or (inspect.isclass(thing) and f"{name}(" in code)
+            if name in words:
+                names[f"{path}:{name}"] = arguments(thing, words) if is_called else None
+            for member in sorted(members & set(vars(thing))) if inspect.isclass(thing) else []:
                 value = getattr(thing, member)
-                names[f"{path}:{name}.{member}"] = arguments(value) if inspect.isroutine(value) else None
+                if not member.startswith("_"):
+                    names[f"{path}:{name}.{member}"] = arguments(value, words) if inspect.isroutine(value) else None
     commands = {
         name: sorted(flag for option in command.params for flag in (*option.opts, *option.secondary_opts))
         for name, command in typer.main.get_command(app).commands.items()
@@ -97,7 +84,10 @@ def interface():
     (HERE / "commands.json").write_text(json.dumps(commands) + "\n")
 
 
-def stored():
+def version_1():
+    """With f2471fb, and its tests on the path too."""
+    from circuits import random_circuit, random_rat
+
     rng, quiet = np.random.default_rng(0), {"batch_size": 8, "progress": False}
     x, real, labels = rng.integers(3, size=(24, 6)), rng.normal(size=(24, 6)).round(2), rng.integers(2, size=24)
     frame = pd.DataFrame({"colour": ["Red", "green", "NA"] * 2, "size": [300, -1, -1] * 2, "flag": [0, 1] * 3})
@@ -148,6 +138,44 @@ def stored():
     (HERE / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def version_2():
+    """With f78220d: weights that are not normalised, every kind of leaf, and a table with a real column."""
+    graph = pcnum.Graph()
+    parts = [
+        [
+            graph.indicator(0, k),
+            graph.binomial(1, 2, p),
+            graph.gaussian(2, p, 2.0),
+            graph.histogram(3, [0, 1, 3], [p, 0.2]),
+        ]
+        for k, p in enumerate([0.3, 0.8])
+    ]
+    root = graph.sum([graph.product(factors) for factors in parts], [2.0, 1e-200])
+    keep("graph", graph.circuit(root), [[0, 1, 0.5, 0.5], [1, 2, -1.0, 2.0]])
+    frame = pd.DataFrame({"pet": ["dog", "cat", "dog"], "kg": [20.5, 3.25, 8.75]})
+    keep("measurements", pcnum.circuit_for(frame, 2), [[0, 4.5], [1, 30.0]])
+
+
+def version_3():
+    """With the release after f78220d: leaves whose table is packed."""
+    rng = np.random.default_rng(0)
+    leaves = [
+        pcnum.Categoricals([0], rng.dirichlet(np.ones(1024), (1, 1))),
+        pcnum.Gaussians(np.arange(1, 71)[:, None], rng.normal(size=(70, 1, 1)), np.ones((70, 1, 1))),
+    ]
+    circuit = pcnum.Circuit.from_arrays(leaves, [([range(71)], [[[1.0]]])]).float()
+    keep("packed", circuit, [[1000] + [0.5] * 70, [3] + [-1.0] * 70])
+
+
+def keep(name, circuit, x):
+    circuit.notes = {"name": name}
+    circuit.save(HERE / f"{name}.safetensors")
+    safetensors.torch.save_file(circuit.state_dict(), HERE / f"{name}.state.safetensors")
+    expected = json.loads((HERE / "expected.json").read_text())
+    expected[name] = np.array(pcnum.reference_log_likelihood(circuit, x), float).tolist()
+    expected.setdefault("inputs", {})[name] = x
+    (HERE / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 if __name__ == "__main__":
-    interface()
-    stored()
+    globals()[sys.argv[1]]()

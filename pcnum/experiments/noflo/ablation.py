@@ -1,5 +1,6 @@
-"""Figure 4 and what it leaves open: the same weights in several schemes, the sum over all states, and the slips."""
+"""Figure 4: train with one scheme, and evaluate the same weights with each."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
@@ -7,20 +8,22 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
-from pcnum.arithmetic.queries import bits_per_dimension
+from pcnum.arithmetic.precision import as_dtype
 from pcnum.arithmetic.schemes import Linear, LogSumExp, NoFlo
-from pcnum.experiments.noflo.density import CERTIFIED_IMAGES, DIGITS, certified
-from pcnum.experiments.noflo.run import Run
-from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
-from pcnum.experiments.sweep import Place
+from pcnum.datasets.catalog import SAMPLE
+from pcnum.experiments.experiment import NOT_RUN, Claim, Experiment, Results, count, effect_verdict, overall
+from pcnum.experiments.noflo.paper import BPD, ROUNDING, SCHEMES, paper_pairs
+from pcnum.experiments.noflo.run import DIGITS, DTYPES, SETTINGS, Run, differences, with_own
+from pcnum.experiments.noflo.slips import SUSPECT
+from pcnum.experiments.sweep import Place, Tables
+from pcnum.plots.style import PAPER, facets, legend, literal, origin, require, style
 from pcnum.reference.exact import reference_log_likelihood
 
-CORRECT = (NoFlo(), LogSumExp(), Linear())
-DTYPES = ("float32", "float64")
 MPMATH_IMAGES = 2
-SLIP_IMAGES = 200
-MAX_STATES = 2**20
+_PIXELS = 28 * 28
+_BAR = [name for name in SETTINGS if name != "seed"]  # what a bar's runs have in common
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,20 @@ class Ablation(Run):
 
     table: ClassVar[str] = "ablation"
 
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run = self.train(place)
-        truth = certified(run.circuit, run.test)
+    def perform(self, place: Place) -> Tables:
+        run, schemes = self.train(place), with_own([NoFlo(), LogSumExp(), Linear(), SUSPECT], place)
         slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
-        results = {(s.name, d): run.log_p(run.test, s, d).numpy() for s, d in product((*CORRECT, SUSPECT), DTYPES)}
+        cases = product(schemes, dict.fromkeys([*DTYPES, self.dtype]))
+        scores = {(scheme.name, dtype): run.log_p(run.test, scheme, dtype) for scheme, dtype in cases}
         rows = []
-        for (name, dtype), log_p in results.items():
-            survived = log_p > (np.log(float(np.finfo(dtype).tiny)) if name == "Linear" else -np.inf)
-            distances = pd.Series(log_p - results["LogSumExp", "float64"]).abs()
+        for (name, dtype), log_p in scores.items():
+            survived = log_p > (math.log(torch.finfo(as_dtype(dtype)).tiny) if name == "Linear" else -math.inf)
+            distances = pd.Series(log_p - scores["LogSumExp", "float64"]).abs()
             row = {
                 "evaluated_with": name,
                 "evaluated_in": dtype,
-                "test_bpd": bits_per_dimension(log_p, run.circuit.variables),
-                "certified_error": np.abs(log_p[:CERTIFIED_IMAGES] - truth).max(),
+                "test_bpd": run.bpd(log_p),
+                "certified_error": run.certified_error(log_p),
                 "mpmath_error": np.abs(log_p[:MPMATH_IMAGES] - slow_truth).max(),
                 "images": len(log_p),
                 "lost": int((~survived).sum()),
@@ -56,44 +59,94 @@ class Ablation(Run):
         return {self.table: pd.DataFrame(rows).assign(source=run.source)}
 
 
-@dataclass(frozen=True)
-class Forensics(Run):
-    """What each slip gains over `LogSumExp` on the first test images, in bpd. Correct `NoFlo` is the control."""
-
-    table: ClassVar[str] = "slips"
-
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        run = self.train(place)
-        rows = []
-        x = run.test[:SLIP_IMAGES]
-        merges = sum(count for layer in run.circuit.layers for arity, count in layer.groups if arity == 3)
-        for dtype in DTYPES:
-            correct = run.log_p(x, LogSumExp(), dtype)
-            for scheme in (NoFlo(), *SLIPS):
-                gain = bits_per_dimension(correct - run.log_p(x, scheme, dtype), run.circuit.variables)
-                rows.append({"evaluated_with": scheme.name, "evaluated_in": dtype, "gain_bpd": gain})
-        return {self.table: pd.DataFrame(rows).assign(images=len(x), three_way_merges=merges, source=run.source)}
+def jobs(profile: str, device: str = "cpu") -> list[Ablation]:
+    if profile == "quick":
+        return [Ablation(SAMPLE, components=4, scheme=scheme, max_epochs=1) for scheme in SCHEMES]
+    sizes = [(64, "float32"), (128, "float32"), (256, "float32"), (64, "float64")] if profile == "full" else []
+    return [Ablation("mnist", components=c, scheme=name, dtype=dtype) for (c, dtype), name in product(sizes, SCHEMES)]
 
 
-@dataclass(frozen=True)
-class Mass(Run):
-    """The sum of p over every state of a small patch, in each scheme and slip. A distribution has 1."""
+def _bars(results: Results) -> pd.DataFrame:
+    """Each circuit in the dtype that trained it. Among the paper's own runs, one that is missing has an empty row."""
+    rows = results.rows("ablation")
+    rows = rows[(rows["evaluated_in"] == rows["dtype"]) & rows["evaluated_with"].isin([*SCHEMES, *rows["scheme"]])]
+    require(rows)
+    bars = rows.groupby([*_BAR, "evaluated_with"], as_index=False, sort=False)["test_bpd"].mean(skipna=False)
+    planned = pd.DataFrame([job.settings for job in jobs("full")])[_BAR]
+    if len(bars.merge(planned)):
+        bars = pd.concat([bars, planned[~planned.apply(tuple, axis=1).isin(bars[_BAR].apply(tuple, axis=1))]])
+    others = differences(bars, [name for name in _BAR if name not in ("components", "scheme")])
+    return bars.assign(label=["\n".join([str(c), *words]) for c, words in zip(bars["components"], others, strict=True)])
 
-    table: ClassVar[str] = "mass"
 
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        variables = self.shape[0] * self.shape[1]
-        if self.categories**variables > MAX_STATES:
-            raise ValueError(f"{self.categories}^{variables} states are too many to sum; the limit is {MAX_STATES:,}")
-        run = self.train(place)
-        states = torch.from_numpy(np.indices([self.categories] * variables, np.uint8).reshape(variables, -1).T)
-        rows = [
-            {
-                "evaluated_with": scheme.name,
-                "evaluated_in": dtype,
-                "total_mass": float(run.log_p(states, scheme, dtype).exp().sum()),
-                "test_bpd": bits_per_dimension(run.log_p(run.test, scheme, dtype), variables),
-            }
-            for scheme, dtype in product((*CORRECT, *SLIPS), DTYPES)
-        ]
-        return {self.table: pd.DataFrame(rows).assign(states=len(states), source=run.source)}
+def draw(results: Results) -> Figure:
+    bars = _bars(results)
+    labels = list(bars.sort_values(["dtype", "components"])["label"].unique())
+    schemes = list(bars["evaluated_with"].dropna().unique())
+    width = 0.8 / len(schemes)
+    figure, panels = facets(bars.assign(title="trained with " + bars["scheme"]), "title", height=2.3, sharey=True)
+    for panel, rows in panels:
+        for number, scheme in enumerate(schemes):
+            own = rows[rows["evaluated_with"] == scheme]
+            x = own["label"].map(labels.index) + width * (number + 0.5) - 0.4
+            heights = own["test_bpd"].where(np.isfinite(own["test_bpd"]), 0)  # an infinity shows in the label alone
+            drawn = panel.bar(x, heights, 0.92 * width, color=style(scheme)["color"])
+            panel.bar_label(drawn, own["test_bpd"].map("{:.4f}".format), padding=2, rotation=90, size=7.5)
+        ran = rows.dropna(subset="evaluated_with")["label"].map(labels.index)
+        for place in set(range(len(labels))) - set(ran):
+            panel.text(place, 0.04, NOT_RUN, transform=panel.get_xaxis_transform(), ha="center", color=PAPER)
+        panel.set_xticks(range(len(labels)), map(literal, labels))
+        panel.set(xlabel="components, C", xlim=(-0.6, len(labels) - 0.4))
+        panel.margins(y=0.4)
+    panels[0][0].set_ylabel(BPD)
+    swatch = {"linewidth": 5, "solid_capstyle": "butt"}
+    legend(figure, [], {literal(f"evaluated with {s}"): swatch | {"color": style(s)["color"]} for s in schemes})
+    return figure
+
+
+def _gaps(results: Results, dtype: str) -> pd.DataFrame:
+    """For each circuit, `gap` is LogSumExp's bpd less NoFlo's, and `rounding` what a sum over the pixels can lose."""
+    rows = results.rows("ablation", evaluated_with=SCHEMES, evaluated_in=dtype)
+    bpd = rows.groupby([*SETTINGS, "evaluated_with"])["test_bpd"].mean(skipna=False).unstack()
+    rounding = _PIXELS * np.finfo(dtype).eps * bpd["NoFlo"]
+    return pd.DataFrame({"gap": bpd["LogSumExp"] - bpd["NoFlo"], "rounding": rounding})
+
+
+def _same_weights(results: Results) -> tuple[str, str]:
+    single, double = (_gaps(results, dtype) for dtype in DTYPES)
+    least = paper_pairs()["gap"].min() - 2 * ROUNDING  # §4.3 studies the cause of the tables' gap
+    verdicts = [effect_verdict(*row, published=least) for row in pd.concat([single, double]).to_numpy()]
+    largest = [gaps["gap"].abs().max(skipna=False) for gaps in (single, double)]
+    ours = f"they differ by at most {largest[0]:.1g} bpd in float32 and {largest[1]:.1g} in float64"
+    return f"{ours}, on {count(len(single), 'circuit')}", overall(verdicts)
+
+
+def caption(results: Results) -> str:
+    return (
+        "The NoFlo paper's Figure 4: one scheme trains a circuit, and each scheme evaluates the same weights; lower "
+        f"is better. The paper has NoFlo below LogSumExp in both panels. Here {_same_weights(results)[0]}. "
+        f"{origin(results.rows('ablation')[['source']])}."
+    )
+
+
+def table(results: Results) -> pd.DataFrame:
+    """The worst over all the circuits. Two schemes that agree might both be wrong, so each meets two references."""
+    groups = results.rows("ablation").groupby(["evaluated_with", "evaluated_in"], sort=False)
+    errors = groups[["certified_error", "mpmath_error"]].max(skipna=False).map("{:.2g}".format)
+    errors = errors.assign(lost=(groups["lost"].sum() / groups["images"].sum()).map("{:.0%}".format)).reset_index()
+    names = ["Evaluated with", "In", "Nats from the certified value", "Nats from mpmath", "Images lost"]
+    return errors.set_axis(names, axis=1)
+
+
+_CLAIM = Claim("NoFlo, Figure 4", "The same weights get a lower bpd from NoFlo, with 64 bits too", "a plot")
+EXPERIMENT = Experiment(
+    name="figure-4-float32",
+    notebook="06-ablation-and-answer",
+    jobs=jobs,
+    own_jobs=lambda given: [Ablation.own(given, scheme=scheme.name) for scheme in given["SCHEMES"]],
+    draw=draw,
+    caption=caption,
+    table=table,
+    claims=lambda results: [_CLAIM.tested(_same_weights, results)],
+    finding="NoFlo against LogSumExp on the same weights",
+)

@@ -1,94 +1,59 @@
-"""Figure 3, and a model of a training step's time from the machine's bandwidth and arithmetic."""
+"""The cost model: the paper's count of clock cycles, and our model of a step from bandwidth and arithmetic."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
+from matplotlib.figure import Figure
 from scipy import stats
 from scipy.optimize import nnls
 
-from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.schemes import Scheme, check_scheme
 from pcnum.bench.contestants import Ours
-from pcnum.bench.fresh import run_fresh, training_memory
-from pcnum.bench.turns import time_steps
 from pcnum.bench.workload import DATASET, Workload
-from pcnum.circuit.hardware import resolve_device
-from pcnum.circuit.limits import one_of
 from pcnum.datasets import load_dataset
-from pcnum.experiments.noflo.operations import cycles, paper_operations
-from pcnum.experiments.noflo.recipes import BATCH_SIZES
-from pcnum.experiments.noflo.run import BY_NAME
-from pcnum.experiments.sweep import Job, Place
-from pcnum.referee.timing import conditions, race
+from pcnum.experiments.checks import components, list_of, naming
+from pcnum.experiments.experiment import NOT_RUN, Claim, Experiment, Parameters, Results, effect_verdict, span
+from pcnum.experiments.noflo.operations import (
+    POWERS,
+    check_prices,
+    cycles,
+    executed_operations,
+    paper_operations,
+    price_list,
+)
+from pcnum.experiments.noflo.paper import SCHEMES
+from pcnum.experiments.noflo.run import KNOWN
+from pcnum.experiments.noflo.timing import BATCH, against_components, on_one_device, step_times, workload
+from pcnum.experiments.sweep import Job, Place, Tables
+from pcnum.plots.style import PAGE, PAPER, POINT, legend, lines, picture, require, style
 
-BATCH = BATCH_SIZES["paper"]
-STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
 TERMS = ["steps", "bytes", "flops", "values"]
 _RATES = {"bytes": "GB/s", "flops": "GFLOP/s", "values": "billion values a second"}
 _SIGNIFICANCE = 0.01
-
-
-def _workload(components: int, device: str) -> Workload:
-    return Workload((28, 28), components, resolve_device(device, torch.device("cpu")))
-
-
-def measure_training(schemes: Sequence[Scheme], components: int, *, device: str = "cpu") -> pd.DataFrame:
-    """Time each scheme's step on the tuned and the plain path, in turns, and find its peak memory in a fresh process.
-
-    Args:
-        schemes: Ours or your own. On the tuned path, a subclass gets at most the fused optimiser, and no other kernel.
-        components: C, of a circuit for 28×28 images.
-        device: "cpu" or "cuda".
-    Returns:
-        Rows like those of the table `timing`, for `plots.time_and_memory`. `epoch_s` is extrapolated from the median
-        of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a CPU it is the resident set, and
-        `baseline_mb` is what the imports take.
-    """
-    if not schemes:
-        raise ValueError("schemes must hold at least one scheme")
-    work = _workload(components, device)
-    entries = [Ours(work, path, check_scheme(scheme)) for path in ("auto", "plain") for scheme in schemes]
-    work.require_room(len(entries), training=True)
-    steps = pd.DataFrame(time_steps(entries, 1000, BATCH, warmup=1, repeats=3, steps=1 + 64 // components))
-    memory = pd.DataFrame([run_fresh(training_memory, entry, BATCH) for entry in entries])
-    rows = {
-        "components": components,
-        "device": device,
-        "scheme": steps["scheme"],
-        "path": steps["contestant"].replace("auto", "tuned"),
-        "step_ms": steps["value"],
-        "q1_ms": steps["q1"],
-        "q3_ms": steps["q3"],
-        "steps": steps["samples"],
-        "epoch_s": steps["value"] * STEPS_IN_AN_EPOCH / 1e3,
-        "peak_mb": memory["value"],
-        "baseline_mb": memory["baseline_mb"],
-        "source": load_dataset(DATASET).label,
-        "hardware": conditions(device),
-    }
-    return pd.DataFrame(rows)
+_MODELS = {"model_ms": {"color": "black"}, "paper_ms": {"color": PAPER, "linestyle": "--"}}
 
 
 @dataclass(frozen=True)
-class Timing(Job):
-    """`measure_training`, for schemes of ours by their names."""
+class Operations(Job):
+    """The operations in one region, as the paper counts them and as each scheme executes them, with their `price`.
 
-    table: ClassVar[str] = "timing"
+    `prices` is JSON, for the operations whose price is not the usual one.
+    """
 
-    components: int
-    schemes: str = "NoFlo LogSumExp PowerOfTwo"
-    device: str = "cpu"
+    table: ClassVar[str] = "operations"
 
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
-        schemes = [BY_NAME[one_of("a scheme", name, BY_NAME)] for name in self.schemes.split()]
-        rows = measure_training(schemes, self.components, device=place.device)
-        return {self.table: rows.drop(columns=["components", "device", "hardware"])}  # which the sweep adds
+    schemes: str = shlex.join(SCHEMES)
+    prices: str = "{}"
+
+    def perform(self, place: Place) -> Tables:
+        executed = [executed_operations(place.scheme(name, KNOWN)) for name in shlex.split(self.schemes)]
+        rows = pd.concat([paper_operations(), *executed], ignore_index=True)
+        return {self.table: rows.assign(price=price_list(rows, json.loads(self.prices)))}
 
 
 @dataclass(frozen=True)
@@ -104,28 +69,32 @@ class Cost(Job):
     held_out: str
     device: str = "cpu"
 
-    @torch.no_grad()
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+    def perform(self, place: Place) -> Tables:
         sizes = [(int(c), batch, "fitted") for c in self.fitted.split() for batch in (BATCH // 2, 2 * BATCH)]
         sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
-        largest = _workload(max(components for components, _, _ in sizes), place.device)
-        largest.require_room(3, training=True)
-        x = largest.images(12 * 2 * BATCH)
-
-        def step_on_batch(step: Callable[[np.ndarray], object], batch: int, number: int) -> object:
-            return step(batch * number + np.arange(batch))
-
-        calls = {}
-        for components, batch, role in sizes:
-            entry = Ours(_workload(components, place.device), "auto", BY_NAME["NoFlo"])
-            entry.build()
-            calls[components, batch, role] = partial(step_on_batch, entry.stepper(x), batch)
-        with strict(largest.device):
-            race(largest.device, calls, [[0, 1]])
-            seconds, _ = race(largest.device, calls, [[n, n + 1] for n in range(2, 12, 2)])
-        rows = [(*size, 1e3 * np.median(times), len(times)) for size, times in seconds.items()]
+        workload(max(c for c, _, _ in sizes), place.device).require_room(3, training=True)
+        entries = [(Ours(workload(c, place.device), "auto", place.scheme("NoFlo")), batch) for c, batch, _ in sizes]
+        rows = [(*size, np.median(ms), len(ms)) for size, ms in zip(sizes, step_times(entries, 5, 2), strict=True)]
         table = pd.DataFrame(rows, columns=["components", "batch", "role", "step_ms", "samples"])
         return {self.table: table.assign(source=load_dataset(DATASET).label)}
+
+
+def jobs(profile: str, device: str) -> list[Job]:
+    sizes = ("16 48 80", "32 64 96") if profile == "quick" else ("16 48 96 192", "32 64 128 256")
+    return [] if profile == "paper" else [Operations(), Cost(*sizes, device)]
+
+
+def own_jobs(given: Parameters) -> list[Job]:
+    names = shlex.join(scheme.name for scheme in given["SCHEMES"])
+    fitted, held_out = (" ".join(map(str, sizes)) for sizes in (given.get("FITTED", [2, 6]), given["SIZES"]))
+    return [Operations(names, json.dumps(given.get("PRICES", {}))), Cost(fitted, held_out, given["DEVICE"])]
+
+
+def _check_fitted(name: str, value: Any) -> list[int]:
+    sizes = list_of(components)(name, value)
+    if 2 * len(set(sizes)) < len(TERMS):
+        raise ValueError(f"{name} needs at least two values of C, to fit {len(TERMS)} prices, not {value!r}")
+    return sizes
 
 
 def work_in_a_step(components: int, batch: int) -> list[float]:
@@ -146,8 +115,7 @@ def fit_cost_model(cost: pd.DataFrame) -> tuple[pd.DataFrame, pd.Series]:
         seconds. A price can be 0, or little but noise, so show them with `price_table`.
     Example:
         >>> from pcnum.experiments.noflo.cost import fit_cost_model
-        >>> from pcnum.publishing.notebook import Results
-        >>> table, prices = fit_cost_model(Results()["cost"].query("device == 'cpu'"))
+        >>> table, prices = fit_cost_model(pcnum.notebook.Results()["cost"].query("device == 'cpu'"))
         >>> prices.index.tolist()
         ['steps', 'bytes', 'flops', 'values']
     """
@@ -176,8 +144,7 @@ def price_table(cost: pd.DataFrame) -> pd.DataFrame:
         is text, such as "47 GB/s" or "not determined by these timings".
     Example:
         >>> from pcnum.experiments.noflo.cost import price_table
-        >>> from pcnum.publishing.notebook import Results
-        >>> price_table(Results()["cost"].query("device == 'cpu'"))["term"].tolist()
+        >>> price_table(pcnum.notebook.Results()["cost"].query("device == 'cpu'"))["term"].tolist()
         ['steps', 'bytes', 'flops', 'values']
     """
     prices, fitted = fit_cost_model(cost)[1].to_numpy(), cost[cost["role"] == "fitted"]
@@ -203,3 +170,101 @@ def _fit(terms: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, float]:
     relative = terms / seconds[:, None]
     scaled, residual = nnls(relative / relative.max(0), np.ones(len(relative)))
     return scaled / relative.max(0), residual**2
+
+
+def _last_job(rows: pd.DataFrame, *settings: str) -> pd.DataFrame:
+    return rows.merge(rows[list(settings)].tail(1))
+
+
+def _operations(results: Results) -> pd.DataFrame:
+    return _last_job(results.rows("operations"), "schemes", "prices")
+
+
+def _cycles(results: Results) -> pd.DataFrame:
+    rows = _operations(results)
+    return cycles(rows, prices=dict(zip(rows["operation"], rows["price"], strict=True)))
+
+
+def _held_out(results: Results) -> pd.DataFrame:
+    cost = _last_job(on_one_device(results.rows("cost")), "fitted", "held_out")
+    held_out = fit_cost_model(cost)[0].query("role == 'held out'").sort_values("components")
+    require(held_out)
+    return held_out
+
+
+def _polynomial(coefficients: pd.Series) -> str:
+    """Such as "8C² + C − 3"."""
+    terms = zip(coefficients[POWERS], ("C²", "C", ""), strict=True)
+    words = [power if number == 1 and power else f"{number:g}{power}" for number, power in terms if number]
+    return " + ".join(words).replace("+ -", "− ") or "0"
+
+
+def draw(results: Results) -> Figure:
+    held_out, figure, names = _held_out(results), picture(PAGE, 2.0), []
+    count, time = figure.subplots(1, 2)
+    if results["operations"].empty:
+        count.text(0.5, 0.5, NOT_RUN, transform=count.transAxes, ha="center", color=PAPER)
+    else:
+        sizes, executed = 2 ** np.arange(1, 9), _cycles(results).filter(like=", executed", axis=0)
+        names = [model.removesuffix(", executed") for model in executed.index]
+        per_weight = pd.DataFrame((executed @ np.vander(sizes, 3).T / sizes**2).to_numpy(), names, sizes)
+        rows = per_weight.reset_index(names="scheme").melt("scheme", var_name="components", value_name="cycles")
+        lines(count, rows.astype({"components": int}), "components", "cycles", "scheme")
+        against_components(count, pd.Series(sizes))
+    count.set(title="Counted, in one region", ylabel="cycles for each weight")
+    for column, look in _MODELS.items():
+        time.plot(held_out["components"], held_out[column], **look)
+    measured = style("NoFlo") | POINT | {"marker": "x"}
+    time.plot(held_out["components"], held_out["step_ms"], **measured)
+    against_components(time, held_out["components"])
+    time.set(title="Timed, at sizes that were not fitted", ylabel="ms a training step")
+    models = {"NoFlo, timed": measured, "our model": _MODELS["model_ms"], "Equation 24, scaled": _MODELS["paper_ms"]}
+    legend(figure, names, models)
+    return figure
+
+
+def caption(results: Results) -> str:
+    held_out, operations = _held_out(results), results["operations"]
+    ours, theirs = (span(held_out[column] / held_out["step_ms"] - 1, "+z.0%") for column in _MODELS)
+    own: Mapping[str, float] = json.loads(operations["prices"].iloc[-1]) if len(operations) else {}
+    changed = "".join(f", with {price:g} for {name}" for name, price in own.items())
+    return (
+        f"Left: the operations that each scheme executes, priced by the NoFlo paper's Table 1{changed}. Right: our "
+        f"model with memory traffic misses a step's time by {ours}, and the paper's count of cycles, scaled to suit, "
+        f"by {theirs}. {held_out['hardware'].iloc[0]}."
+    )
+
+
+def table(results: Results) -> pd.DataFrame:
+    """The paper's Table 1 and Equations 17 to 24, beside what is executed."""
+    rows = _operations(results)
+    counts = rows.set_index(["operation", "model"]).apply(_polynomial, axis=1).unstack()
+    prices, totals = rows.groupby("operation", sort=False)["price"].first(), _cycles(results).apply(_polynomial, axis=1)
+    table = counts.loc[prices.index, totals.index].fillna("")
+    table.insert(0, "Cycles", prices.map("{:g}".format))
+    table.loc["all, in cycles"] = ["", *totals]
+    return table.rename_axis(index="Operation", columns=None).reset_index()
+
+
+def _fewer_cycles(results: Results) -> tuple[str, str]:
+    priced = _cycles(results)
+    if not {"NoFlo, executed", "LogSumExp, executed"} <= set(priced.index):
+        return NOT_RUN, NOT_RUN
+    noflo, logsumexp = priced.loc["NoFlo, executed"], priced.loc["LogSumExp, executed"]
+    saved = float(np.polyval(logsumexp - noflo, 64))  # at the paper's smallest C
+    return f"as executed, {_polynomial(noflo)} against {_polynomial(logsumexp)}", effect_verdict(saved)
+
+
+_CLAIM = Claim("NoFlo, Equation 24", "NoFlo takes slightly fewer clock cycles", "8C² + 18C + 48 against 8C² + 108C")
+EXPERIMENT = Experiment(
+    name="cost-model",
+    notebook="03-cost-model",
+    jobs=jobs,
+    own_jobs=own_jobs,
+    checks={"FITTED": _check_fitted, "PRICES": naming(check_prices)},
+    draw=draw,
+    caption=caption,
+    table=table,
+    claims=lambda results: [_CLAIM.tested(_fewer_cycles, results)],
+    finding="The cost model",
+)

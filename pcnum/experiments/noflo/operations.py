@@ -24,6 +24,7 @@ ASSUMED_CYCLES = {
     "convert": CYCLES["add"],
     "select": CYCLES["compare"],
     "nan_to_num": 6 * CYCLES["compare"],  # a comparison and a selection each for NaN, inf and -inf
+    "lookup": CYCLES["mul"],  # a load from the first-level cache takes about as long
     "move": 0,
 }
 POWERS = ["C²", "C", "1"]
@@ -36,13 +37,14 @@ _TERMS = {
 }
 _OPERATORS = {  # torch's, by the operation that each does to a value. Any other keeps its own name.
     "add": "sum",
-    "sub": "rsub neg",
+    "sub": "rsub neg abs",
     "mul": "prod",
     "div": "reciprocal",
     "compare": "eq ne lt le gt ge any all amax amin max min argmax argmin maximum minimum clamp_min clamp_max",
     "select": "masked_fill where",
     "convert": "_to_copy",
-    "move": "clone copy cat stack gather index index_select _local_scalar_dense scalar_tensor "
+    "lookup": "gather index index_select take embedding",
+    "move": "clone copy cat stack _local_scalar_dense scalar_tensor "
     "fill full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones",
 }
 _NAMES = {operator: name for name, operators in _OPERATORS.items() for operator in operators.split()}
@@ -107,19 +109,29 @@ def cycles(operations: pd.DataFrame, *, prices: Mapping[str, float] | None = Non
         >>> cycles(paper_operations(), prices={"exp": 20}).loc["LogSumExp, as printed"].tolist()
         [8, 60, 0]
     """
-    known: dict[str, float] = {**CYCLES, **ASSUMED_CYCLES}
-    needed = operations["operation"].unique().tolist()
-    for name, price in (prices or {}).items():
-        if name not in known and name not in needed:
-            raise ValueError(f"prices names {name!r}, and the operations are {', '.join(needed)}")
+    priced = operations[POWERS].mul(price_list(operations, prices or {}), axis=0)
+    return priced.groupby(operations["model"], sort=False).sum()
+
+
+def check_prices(prices: Mapping[str, float]) -> dict[str, float]:
+    if not isinstance(prices, Mapping):
+        raise ValueError(f"prices give the cycles of each operation, such as {{'exp': 20}}, not {prices!r}")
+    for name, price in prices.items():
         if not isinstance(price, Real) or not 0 <= price < math.inf:
             raise ValueError(f"the price of {name} must be a number of cycles, 0 or more, not {price!r}")
-        known[name] = price
+    return {name: float(price) for name, price in prices.items()}
+
+
+def price_list(operations: pd.DataFrame, prices: Mapping[str, float]) -> list[float]:
+    """The cycles for one value, for each row."""
+    usual, needed = CYCLES | ASSUMED_CYCLES, operations["operation"].unique().tolist()
+    if unknown := [name for name in check_prices(prices) if name not in usual and name not in needed]:
+        raise ValueError(f"prices names {unknown[0]!r}, and the operations are {', '.join(needed)}")
+    known = {**usual, **prices}
     if unpriced := [name for name in needed if name not in known]:
         wanted = ", ".join(f"{name!r}: ..." for name in unpriced)
         raise ValueError(f"some operations have no price; give their cycles for one value as prices={{{wanted}}}")
-    priced = operations[POWERS].mul([known[name] for name in operations["operation"]], axis=0)
-    return priced.groupby(operations["model"], sort=False).sum()
+    return [known[name] for name in operations["operation"]]
 
 
 class _Tally(TorchDispatchMode):
@@ -134,6 +146,8 @@ class _Tally(TorchDispatchMode):
             self.counts.update(dict.fromkeys(("mul", "add"), result.numel() * args[0].shape[-1]))
         elif name == "lift_fresh" and result.ndim:  # without an axis, it is a constant
             self.counts["outside torch"] += result.numel()
+        elif _NAMES.get(name) == "lookup":  # only what is fetched counts, however large the table
+            self.counts["lookup"] += result.numel()
         elif not (function.is_view or name == "_unsafe_view"):
             # The largest tensor is the result of an operation that broadcasts, and the input of one that reduces.
             size = max(part.numel() for part in tree_leaves((args, result)) if isinstance(part, torch.Tensor))

@@ -14,8 +14,7 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.io.tables import as_arrays
 from pcnum.training.em import EM
 from pcnum.training.plan import split_rows
-from pcnum.training.sharing import Sharing
-from pcnum.training.smoothing import Smoothing, category_frequencies
+from pcnum.training.sharing import Sharing, Smoothing, category_frequencies
 
 PATIENCE = 5
 VALIDATION = 0.05

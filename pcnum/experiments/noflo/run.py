@@ -1,10 +1,13 @@
 """One training run. Jobs with the same settings share its trained circuit."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -15,26 +18,22 @@ from pcnum.arithmetic.schemes import SCHEMES, Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.structures import image_tree
 from pcnum.datasets import load_dataset
+from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
+from pcnum.experiments.experiment import Parameters
 from pcnum.experiments.images import centre
-from pcnum.experiments.noflo.recipes import prepare
+from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION, prepare
 from pcnum.experiments.noflo.slips import SLIPS
 from pcnum.experiments.sweep import Job, Place, train_once
+from pcnum.reference.certified import certified_log_likelihood
 from pcnum.training.fit import fit
 
-BY_NAME = {scheme.name: scheme for scheme in (*SCHEMES, *SLIPS)}
-PAPER_EPOCHS = 50
-
-
-def with_init(table: pd.DataFrame) -> pd.DataFrame:
-    """A table of runs in which every row names its start. The first release recorded none, and started uniform."""
-    if table.columns.empty:  # nothing has been recorded
-        return table
-    if "init" in table:
-        return table.assign(init=table["init"].astype(object).fillna("uniform"))
-    table = table.copy()
-    position = list(table).index("categories") + 1 if "categories" in table else len(table.columns)
-    table.insert(position, "init", "uniform")
-    return table
+KNOWN = (*SCHEMES, *SLIPS)
+DTYPES = ("float32", "float64")
+LR, EPOCHS = 0.05, 50  # the paper's
+CERTIFIED_IMAGES = 32
+DIGITS = 20  # of a reference
+_USUAL_EPOCHS = {0.005: 19, 0.01: 14, 0.05: 9, 0.1: 8}  # by learning rate, patience included
+_TIMED_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -51,27 +50,26 @@ class Run(Job):
     components: int = 64
     scheme: str = "NoFlo"
     recipe: str = "paper"
-    lr: float = 0.05
+    lr: float = LR
     smoothing: float = 0.0
-    max_epochs: int = PAPER_EPOCHS
+    max_epochs: int = EPOCHS
     seed: int = 0
     dtype: str = "float32"
     pixels: str = "28x28"
     categories: int = 256
     init: str = field(default="normal", kw_only=True)
 
-    upgrade = staticmethod(with_init)
+    @classmethod
+    def own(cls, given: Parameters, **changes: Any) -> Self:
+        """The run of a reader's parameters."""
+        run = cls(given["DATASET"], given["TREE"], given["C"], lr=given.get("LR", LR), init=given["START"])
+        run = replace(run, max_epochs=given["EPOCHS"], seed=given["SEED"], dtype=given["DTYPE"])
+        return replace(run, **changes)
 
     @property
     def circuit_name(self) -> str:
         """The name of its files in the work folder. With a uniform start, it is the first release's name."""
         return "-".join(map(str, self.settings.values())).removesuffix("-uniform")
-
-    @property
-    def arithmetic(self) -> Scheme:
-        if self.scheme not in BY_NAME:
-            raise ValueError(f"unknown scheme {self.scheme!r}; choose from {', '.join(BY_NAME)}")
-        return BY_NAME[self.scheme]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -82,26 +80,48 @@ class Run(Job):
         """The middle of the images, with the 256 grey levels in `categories` equal bins."""
         return (centre(images, *self.shape).int() * self.categories // 256).byte()
 
-    def start(self, x: Tensor) -> tuple[Circuit, dict[str, Any]]:
+    def start(self, x: Tensor, place: Place) -> tuple[Circuit, dict[str, Any]]:
         """The untrained circuit, and the options of `fit` that train it on `x`."""
         tree = image_tree(*self.shape, self.tree)
         circuit = Circuit.random(tree, self.components, self.categories, self.seed, init=self.init)
         options = prepare(self.recipe, circuit, x, self.lr, self.smoothing, self.seed)
-        return circuit.to(as_dtype(self.dtype)), options | {"scheme": self.arithmetic, "epochs": self.max_epochs}
+        options.update(scheme=place.scheme(self.scheme, KNOWN), epochs=self.max_epochs)
+        return circuit.to(as_dtype(self.dtype)), options | {"device": place.device, "progress": place.progress}
 
     def check_data(self) -> None:
         load_dataset(self.dataset)
 
     def train(self, place: Place) -> "Trained":
         data = load_dataset(self.dataset)
+        images = data.train.x[: place.given.get("IMAGES")]
+        source = data.label if len(images) == len(data.train.x) else f"{len(images):,} images of {data.label}"
 
         def train(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
-            x = self.cut(data.train.x)
-            circuit, options = self.start(x)
-            options.update(checkpoint=checkpoint, device=place.device, progress=place.progress)
-            return circuit, fit(circuit, x, source=data.label, **options)
+            x = self.cut(images)
+            circuit, options = self.start(x, place)
+            return circuit, fit(circuit, x, source=source, checkpoint=checkpoint, **options)
 
-        return Trained(train_once(self.circuit_name, place, train), self.cut(data.test.x))
+        return Trained(train_once(self.circuit_name, place, train, data=[images]), self.cut(data.test.x))
+
+    def hours(self, device: str) -> tuple[str, str, int, float, float]:
+        """Its circuit, data set and C, and the hours if patience stops it as usual, and if nothing does."""
+        alike = Run(**self.settings | {"dataset": SAMPLE, "tree": "neighbor", "lr": LR, "max_epochs": 2, "seed": 0})
+        epoch = _seconds_an_image(alike, device) * math.ceil(TRAINING_IMAGES[self.dataset] * (1 - VALIDATION)) / 3600
+        likely = min(self.max_epochs, _USUAL_EPOCHS.get(self.lr, self.max_epochs))
+        return self.circuit_name, self.dataset, self.components, epoch * likely, epoch * self.max_epochs
+
+
+@cache
+def _seconds_an_image(run: Run, device: str) -> float:
+    """From the difference between two short epochs, which leaves out the work at an epoch's ends."""
+    x, batch = run.cut(load_dataset(run.dataset).train.x), BATCH_SIZES[run.recipe]
+    circuit, options = run.start(x, Place(Path(), device, progress=False))
+    options.update(validation=0)
+    short = fit(circuit, x[:batch], **options)["seconds"].min()
+    long = fit(circuit, x[: batch + _TIMED_IMAGES], **options)["seconds"].min()
+    if long <= short:  # the timings are too noisy to subtract
+        return long / _TIMED_IMAGES
+    return (long - short) / _TIMED_IMAGES
 
 
 @dataclass(frozen=True)
@@ -118,8 +138,39 @@ class Trained:
         return self.history["source"][0]
 
     @torch.no_grad()
-    def log_p(self, x: Tensor, scheme: Scheme, dtype: str) -> Tensor:
-        return log_likelihood(self.circuit, x, scheme, as_dtype(dtype)).cpu()
+    def log_p(self, x: Tensor, scheme: Scheme, dtype: str) -> np.ndarray:
+        return log_likelihood(self.circuit, x, scheme, as_dtype(dtype)).cpu().numpy()
 
-    def test_bpd(self, scheme: Scheme, dtype: str) -> float:
-        return bits_per_dimension(self.log_p(self.test, scheme, dtype), self.circuit.variables)
+    def bpd(self, log_p: np.ndarray) -> float:
+        return bits_per_dimension(log_p, self.circuit.variables)
+
+    @cached_property
+    def _certified(self) -> np.ndarray:
+        return np.array(certified_log_likelihood(self.circuit, self.test[:CERTIFIED_IMAGES], DIGITS), float)
+
+    def certified_error(self, test_log_p: np.ndarray) -> float:
+        """The largest distance from the certified reference on the first test images, in nats."""
+        return np.abs(test_log_p[:CERTIFIED_IMAGES] - self._certified).max()
+
+
+def with_own(schemes: Iterable[Scheme], place: Place) -> list[Scheme]:
+    """These schemes and a reader's, each once."""
+    return list({scheme.name: scheme for scheme in (*schemes, *place.given.get("SCHEMES", ()))}.values())
+
+
+SETTINGS = list(Run(SAMPLE).settings)
+_IN_WORDS = {
+    "components": "C = {}",
+    "lr": "lr {}",
+    "smoothing": "smoothing {}",
+    "max_epochs": "at most {} epochs",
+    "seed": "seed {}",
+    "categories": "{} grey levels",
+    "init": "{} start",
+}
+
+
+def differences(runs: pd.DataFrame, settings: Iterable[str]) -> list[list[str]]:
+    """For each row, those of the settings in which the rows differ, in words. Unlike runs must not share a label."""
+    differing = [name for name in settings if runs[name].nunique() > 1]
+    return [[_IN_WORDS.get(name, "{}").format(run[name]) for name in differing] for run in runs.to_dict("records")]

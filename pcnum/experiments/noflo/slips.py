@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from pcnum.arithmetic.schemes import LogScaled, NoFlo
 @dataclass(frozen=True)
 class Slip(NoFlo):
     """A slip's result can depend on the scale γ, so here autograd follows γ too, as it would in a naive program."""
+
+    computes: ClassVar[str]
+    """What it does with the children a, b and c, for a figure."""
 
     def rescale(self, values: Tensor, log_scale: Tensor | float) -> LogScaled:
         largest = values.amax(-1, keepdim=True)
@@ -31,19 +35,9 @@ class SumInThreeWay(Slip):
         0.25
     """
 
-    def product(self, children: Sequence[LogScaled]) -> LogScaled:
-        """Multiply two children correctly, and three wrongly.
+    computes = "a ⊙ (b + c), the suspected slip"
 
-        Args:
-            children: The values of a region's children.
-        Returns:
-            Their product, in which a third child's vector is added to the second's.
-        Example:
-            >>> from pcnum.experiments.noflo.slips import LogScaled, SumInThreeWay
-            >>> child = LogScaled(torch.tensor([1.0, 0.5]), torch.zeros(1))
-            >>> SumInThreeWay().product([child, child, child]).mantissa.tolist()
-            [2.0, 0.5]
-        """
+    def product(self, children: Sequence[LogScaled]) -> LogScaled:
         if len(children) == 3:
             a, b, c = children
             children = [a, LogScaled(b.mantissa + c.mantissa, b.log_scale + c.log_scale)]
@@ -54,6 +48,8 @@ class SumInThreeWay(Slip):
 class ThirdVectorLeftOut(Slip):
     """A three-way merge takes the third child's β, and not its vector."""
 
+    computes = "the vector of c is left out"
+
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
         return LogScaled(super().product(children[:2]).mantissa, super().product(children).log_scale)
 
@@ -62,6 +58,8 @@ class ThirdVectorLeftOut(Slip):
 class ThirdScaleLeftOut(Slip):
     """A three-way merge takes the third child's vector, and not its β."""
 
+    computes = "the scale of c is left out"
+
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
         return LogScaled(super().product(children).mantissa, super().product(children[:2]).log_scale)
 
@@ -69,6 +67,8 @@ class ThirdScaleLeftOut(Slip):
 @dataclass(frozen=True)
 class LeftScaleTwice(Slip):
     """Line 11 of Algorithm 2 as printed: the left child's β stands in for the right one's."""
+
+    computes = "a's scale for b's, in each product"
 
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
         left, right, *rest = children
@@ -85,6 +85,10 @@ class Epsilon(Slip):
     def name(self) -> str:
         return f"Epsilon({self.epsilon})"
 
+    @property
+    def computes(self) -> str:  # type: ignore[override]
+        return f"{self.epsilon} is added to each product"
+
     def product(self, children: Sequence[LogScaled]) -> LogScaled:
         mantissa, log_scale = super().product(children)
         return LogScaled(mantissa + float(self.epsilon), log_scale)
@@ -92,3 +96,4 @@ class Epsilon(Slip):
 
 SUSPECT = SumInThreeWay()
 SLIPS = (SUSPECT, ThirdVectorLeftOut(), ThirdScaleLeftOut(), LeftScaleTwice(), Epsilon("1e-7"), Epsilon("1e-3"))
+SLIP_NAMES = [slip.name for slip in SLIPS]
