@@ -1,20 +1,38 @@
-"""A priori error bounds, as one more arithmetic on the walk. docs/bounds.md derives every line.
+"""A priori error bounds, as one more arithmetic on the walk.
 
 A bound follows its scheme's steps with intervals. It sees the weights and the true sizes of the values, and never a
-value that the scheme computed.
+value that the scheme computed. If two values are each within 1%, their exact product is within about 2%, any weighted
+sum of them is still within 1%, and rounding adds one more u. `Interval` keeps these books in logarithms. Its rules are
+monotone, so it is enough to follow an interval's ends.
+
+Below, y is a true logarithm, u the unit roundoff, η the error of a rounding below the normal range, C the number of a
+sum's inputs, and γ(n) = nu / (1 - nu) the error of n roundings. The assumptions are these:
+
+1. Each of + - × ÷ has a relative error of at most u, or an absolute one of at most η. That is half the smallest
+   subnormal number, and in bfloat16, which hardware may flush, the smallest normal one. An emulated float's u is
+   doubled unless it rounds to nearest.
+2. exp and log are within two units in the last place. The CPU kernels' own are within one.
+3. A dot product adds in any order, fused or not, in the format's accumulator, with γ(C) ≤ 1/4. TF32 is off.
+4. `Linear` does not overflow on probabilities, which would take eleven nats of upward error even in float16. Where a
+   density or a weight could overflow, the bound is infinite.
+5. The bound is itself computed in float64, without directed rounding. Each region is charged a spare u, which covers
+   that and the kernels' own float64 softmax.
+
+With R regions, L layers and no underflow, the root's bound is about 2uL |log p| + R γ(C) for `LogSumExp` and `NoFlo`:
+one layer's logarithms add up to about log p, and each is rounded in two additions. For `ExtendedRange` and an
+uncompensated `PowerOfTwo` it is about R (γ(C) + 4u), whatever log p is.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.emulated import check_precision
-from pcnum.arithmetic.emulation import carrier
+from pcnum.arithmetic.emulation import carrier, check_precision
 from pcnum.arithmetic.extended import ExtendedRange, least_sure_sum
 from pcnum.arithmetic.formats import Float
 from pcnum.arithmetic.precision import Dtype, Limits, Precision, as_format, limits_of
@@ -23,10 +41,99 @@ from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, Po
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.leaves.base import U64
-from pcnum.referee.intervals import Interval
+from pcnum.circuit.limits import MEDIUM, block_rows
 
+_TRUSTED_SUM = 1e-150  # below it, terms that underflow in float64 could be a share of the sum
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
 _NEVER = -1e100  # a logarithm below that of any value
+
+
+class Interval(NamedTuple):
+    """The computed logarithm lies in [true - down - drift, true + up + drift]. `down` is inf if it may be lost.
+
+    All are float64 [regions, batch, components], except that `drift`, the error of a scale that a region's components
+    share, has one component. Where the truth is 0, so is the computed value, and `up` and `down` mean nothing.
+    """
+
+    true: Tensor
+    up: Tensor
+    down: Tensor
+    drift: Tensor
+
+    @classmethod
+    def at(cls, true: Tensor) -> Self:
+        return cls(true, torch.zeros_like(true), torch.zeros_like(true), torch.zeros_like(true[..., :1]))
+
+    @classmethod
+    def joined(cls, partitions: Sequence[Self]) -> Self:
+        """Side by side. Their drifts differ, so each becomes an error of its own components."""
+        values = [part.widened(part.drift, part.drift)[:3] for part in partitions]
+        true, up, down = (torch.cat(side, 2) for side in zip(*values, strict=True))
+        return cls(true, up, down, torch.zeros_like(partitions[0].drift))
+
+    @property
+    def top(self) -> Tensor:
+        """The most that a region's largest logarithm can be, drift aside."""
+        return (self.true + self.up).amax(-1, keepdim=True)
+
+    @property
+    def bottom(self) -> Tensor:
+        """The least that it can be."""
+        return (self.true - self.down).amax(-1, keepdim=True)
+
+    def widened(self, up: Tensor | float, down: Tensor | float) -> Self:
+        zero = self.true == -math.inf
+        up, down = ((old + new).nan_to_num_(math.inf, math.inf) for old, new in ((self.up, up), (self.down, down)))
+        return self._replace(up=up.masked_fill_(zero, 0), down=down.masked_fill_(zero, 0))
+
+    def overflowing(self, where: Tensor) -> Self:
+        """Where a value may become +inf, nothing is known of any value above it: even times 0, that gives NaN."""
+        return self._replace(true=self.true.masked_fill(where, math.nan))
+
+    def times(self, other: Self) -> Self:
+        """The exact product."""
+        return self._replace(true=self.true + other.true, drift=self.drift + other.drift).widened(other.up, other.down)
+
+    def relative(self, error: float) -> Self:
+        """The probability is multiplied by a factor within `error` of 1."""
+        return self.widened(math.log1p(error), -math.log1p(-error) if error < 1 else math.inf)
+
+    def absolute(self, log_error: Tensor | float, log_share: Tensor | float = math.inf) -> Self:
+        """The probability moves by at most exp(log_error), and by at most exp(log_share) times itself."""
+        against_truth = log_error - self.true
+        most = torch.as_tensor(log_share, dtype=torch.float64, device=self.true.device)
+        gain, loss = (torch.fmin(against_truth + side, most) for side in (-self.up, self.down))
+        return self.widened(gain.logaddexp(torch.zeros_like(gain)), -torch.log1p(-loss.exp()))
+
+    def logarithmic(self, error: float, origin: Tensor | float = 0) -> Self:
+        """The logarithm moves by at most `error` times its distance from `origin`."""
+        distance = self.true - origin
+        return self.widened(error * (distance + self.up).abs(), error * (distance - self.down).abs())
+
+    def mixed(self, weights: Tensor) -> Self:
+        """The exact weighted sum. With true shares s, up = log Σ s exp(up) and down = -log Σ s exp(-down).
+
+        Weights are not negative, so a sum never amplifies an error, and a lost input costs only its share.
+        """
+        if weights.shape[-1] == 1:  # as in most nodes of a sparse circuit
+            return self.at(self.true + weights.mT.log())._replace(drift=self.drift).widened(self.up, self.down)
+        largest = self.true.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        log_p = self.true - largest
+        sums = log_p.exp() @ weights.mT
+        true, doubtful = sums.log() + largest, sums < _TRUSTED_SUM * weights.sum(-1).clamp_min(1)[:, None]
+        regions = doubtful.flatten(1).any(1).nonzero()[:, 0]
+        for some in regions.split(block_rows(weights[0].numel() * sums.shape[1], sums.device, MEDIUM)):
+            true[some] = EdgeLogSumExp().weighted_sum(weights[some].log(), self.true[some])
+
+        def mean(terms: Tensor) -> Tensor:
+            return (terms @ weights.mT / sums).masked_fill_(doubtful, math.nan)
+
+        # As differences from 1, since an error of 1e-16 would vanish in exp(up).
+        gained = mean((log_p + self.up).exp() * -torch.expm1(-self.up))
+        lost, kept = mean(log_p.exp() * -torch.expm1(-self.down)), mean((log_p - self.down).exp())
+        up = torch.fmin(gained.log1p(), self.up.amax(-1, keepdim=True))
+        down = torch.fmin(-torch.where(lost < 0.5, torch.log1p(-lost), kept.log()), self.down.amax(-1, keepdim=True))
+        return self.at(true)._replace(drift=self.drift).widened(up, down)
 
 
 def _gamma(roundings: int, u: float) -> float:
@@ -35,7 +142,10 @@ def _gamma(roundings: int, u: float) -> float:
 
 
 def _log_heaviness(weights: Tensor) -> Tensor:
-    """[regions, 1, outputs]: the logarithm of each row's sum, where that is above 1, and else 0."""
+    """[regions, 1, outputs]: the logarithm of each row's sum, where that is above 1, and else 0.
+
+    If a row of weights sums to S > 1, the underflows of its inputs count S times.
+    """
     return weights.sum(-1).log().relu()[:, None]
 
 
@@ -48,11 +158,16 @@ class Bound(Scheme):
     density_error: tuple[float, float] = (0, 0)  # of a computed leaf's float64 logarithm: relative, and absolute
     underflow: bool = True  # False bounds rounding alone, as if the exponent had no lower limit
     upward: bool = False  # True bounds only how far the result can be above the truth
-    hopeless: bool = False  # True if the format lacks a sign or a size that the scheme needs for any input
+    unbounded: bool = False  # True if the format lacks a sign or a size that the scheme needs for any input
 
     def eta(self, limits: Limits) -> float:
         """log η, the absolute error of one rounding below the normal range."""
         return limits.log_underflow_error if self.underflow else _NEVER
+
+    @property
+    def largest_eta(self) -> float:
+        """η itself, of the format or of its accumulator."""
+        return math.exp(max(self.eta(self.limits), self.eta(self.limits.accumulator)))
 
     @property
     def u(self) -> float:
@@ -63,6 +178,7 @@ class Bound(Scheme):
         return value.relative(2 * self.u).absolute(self.eta(self.limits), 0)
 
     def density(self, log_density: Tensor) -> Interval:
+        """Each kind of leaf derives these two terms in its `accuracy`."""
         relative, absolute = self.density_error
         return Interval.at(log_density).logarithmic(relative).widened(absolute, absolute)
 
@@ -70,7 +186,11 @@ class Bound(Scheme):
         return _gamma(terms, self.limits.accumulator.unit_roundoff)
 
     def underflows(self, terms: int, roundings: Tensor | int) -> Tensor:
-        """log of the absolute error of a dot product of numbers up to 1, whose inputs met so many `roundings`."""
+        """log of the absolute error of a dot product of numbers up to 1, whose inputs met so many `roundings`.
+
+        Each rounded input enters with weights that sum to 1, and each rounded weight multiplies a number up to 1. So
+        the inputs, the C weights and the result lose at most 2 (roundings + C + 1) η, and the accumulator 6C of its η.
+        """
         device = roundings.device if isinstance(roundings, Tensor) else "cpu"
         count = torch.as_tensor(2 * (roundings + terms + 1), dtype=torch.float64, device=device)
         in_sum = torch.full_like(count, math.log(6 * terms) + self.eta(self.limits.accumulator))
@@ -86,7 +206,7 @@ class Bound(Scheme):
 
     def unless_above(self, sums: Interval, size: Tensor | float, terms: int) -> Interval:
         """The sums, unless a total of this size can overflow once it is rounded."""
-        lost = 4 * terms * math.exp(max(map(self.eta, (self.limits, self.limits.accumulator))))
+        lost = 4 * terms * self.largest_eta
         total = (size + lost) * (1 + self.accumulation(terms + 1)) * (1 + self.u)
         largest = min(self.limits.largest, self.limits.accumulator.largest)
         return sums.overflowing(torch.as_tensor(total > largest, device=sums.true.device))
@@ -100,7 +220,7 @@ class Bound(Scheme):
         if not isinstance(self.scheme, LogSumExp | EdgeLogSumExp):  # reading takes a logarithm in float64
             bound = bound + 8 * U64 * (value.true.abs() + value.top.abs() + bound + 1)
         bound = bound.nan_to_num(math.inf, math.inf).masked_fill(value.true.isnan(), math.inf)
-        return torch.full_like(bound, math.inf) if self.hopeless else bound.masked_fill(value.true == -math.inf, 0)
+        return torch.full_like(bound, math.inf) if self.unbounded else bound.masked_fill(value.true == -math.inf, 0)
 
 
 class _LogDomain(Bound):
@@ -128,11 +248,13 @@ class _LogSumExp(_LogDomain):
         return self.rounded(self.stored(Interval.at(stored.log())), FUNCTION)
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
+        # Subtracting the shift costs u |y - shift|, and exp 4u. The sum is as in `_Linear`, in units of exp(shift).
         terms, shift = weights.shape[-1], value.top
         sums = value.logarithmic(self.u, shift).relative(FUNCTION * self.u).mixed(weights)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(3, self.u))
         lost = self.underflows(terms, FUNCTION) + _log_heaviness(weights)
         sums = sums.absolute(lost + shift, lost - weights.amin(-1).log()[:, None])  # one input is exactly 1
+        # The logarithm costs 4u |y - shift|, and adding the shift back u |y|, which is most of the real error.
         return self.unless_too_heavy(self.rounded(self.rounded(sums, FUNCTION, shift)), weights)
 
 
@@ -141,14 +263,15 @@ class _EdgeLogSumExp(_LogDomain):
         return self.rounded(Interval.at(stored.log()).logarithmic(FUNCTION * U64))
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
+        # An edge's term t = log w + y is rounded as a weight, as a sum and under the shift, so it moves by `edge` |t|.
+        # By the power-mean inequality, log Σ exp(t) then moves by at most `edge` (|y| + log C). Positive logarithms
+        # can cancel in t and are charged apart. The sum is between 1 and C, so its logarithm costs 4u log C.
         terms, edge = weights.shape[-1], _gamma(3, self.u) + FUNCTION * U64
         positive = 2 * value.top.relu() + 4 * _log_heaviness(weights)
         rest = edge * (math.log(terms) + positive) + FUNCTION * self.u * math.log(terms)
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
-        sums = sums.relative(
-            2 * FUNCTION * terms * math.exp(max(map(self.eta, (self.limits, self.limits.accumulator))))
-        )
+        sums = sums.relative(2 * FUNCTION * terms * self.largest_eta)  # the sum is at least 1, so underflow is relative
         return self.unless_above(self.rounded(sums), terms, terms)
 
 
@@ -165,6 +288,11 @@ class _Product(NamedTuple):
 
 
 class _Linear(Bound):
+    """A leaf is rounded, and each multiplication costs u, in an outer product as in an elementwise one.
+
+    A sum costs γ(C), and u each for its weights, for its result and to spare. The scaled schemes fill in the hooks.
+    """
+
     def scale(self, value: Interval) -> tuple[Tensor, Tensor]:
         """The range of a logarithm that is at least the scale's and at least every value's."""
         return torch.zeros_like(value.drift), value.top.relu()
@@ -214,6 +342,8 @@ class _Linear(Bound):
 
 
 class _Scaled(_Linear):
+    """Mantissas round as `Linear`'s values do. Their underflows are in units of the scale, which `top` bounds."""
+
     def scale(self, value: Interval) -> tuple[Tensor, Tensor]:
         return value.bottom, value.top
 
@@ -229,7 +359,14 @@ class _Scaled(_Linear):
 
 
 class _NoFlo(_Scaled):
+    """Dividing by the largest mantissa m costs one more u, and the logarithmic scale β is rounded too.
+
+    That error is common to a region's components and cannot make a mantissa underflow, so it is carried apart, as
+    `drift`. It grows by u |β| with each addition, and by 4u |log m| with each logarithm.
+    """
+
     def aligned(self, value: Interval, least: Tensor, common: Tensor) -> Interval:
+        # The difference of two scales is rounded, and then come an exponential and a multiplication.
         farthest = torch.full_like(least, -2 * self.eta(self.limits))  # past it, the factor underflows
         error = self.u * torch.fmin(common - least, farthest)
         return value.widened(error, error).relative(_gamma(FUNCTION + 1, self.u))
@@ -246,11 +383,15 @@ class _NoFlo(_Scaled):
 
 
 class _PowerOfTwo(_Scaled):
+    """It rescales exactly, but for underflow."""
+
     def dot(self, weights: Tensor, value: Interval) -> Interval:
         if not self.compensates:
             return super().dot(weights, value)
         if _log_heaviness(weights).max() > 1e-9:  # the high parts' product is then rounded too
             return value.mixed(weights).relative(self.accumulation(weights.shape[-1] + 2))
+        # The product of the high parts is exact, so γ(2C) falls only on the rest. That is at most the sum itself,
+        # and in float32 at most 2**-11 max p + 2**-12 Σ p.
         bits, error = round(-math.log2(2 * self.u)), math.log(self.accumulation(2 * weights.shape[-1]))
         total = (value.true + value.up).logsumexp(-1, keepdim=True)
         rest = torch.logaddexp(value.top - bits // 2 * math.log(2), total - (bits - bits // 2) * math.log(2))
@@ -279,6 +420,8 @@ class _ExtendedRange(Bound):
 
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
         terms = weights.shape[-1]
+        # A sum that is not computed again is at least `least_sure_sum`, once its row of weights is divided by the
+        # power of two of the largest.
         lost = 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.limits)
         sums = value.mixed(weights).relative(self.accumulation(terms)).relative(_gamma(4, self.u))
         return self.unless_above(self.exponents(sums.relative(lost)), 4 * terms, terms)
@@ -304,12 +447,11 @@ def bound_for(
     leaves, limits = circuit.leaves, limits_of(dtype)
     error = (0, 0) if leaves.tabulated else leaves.accuracy(leaves.weights(), carrier(dtype))
     needs_sign = isinstance(scheme, LogSumExp | EdgeLogSumExp | NoFlo)
-    needed = (
-        4 - 8 * limits.unit_roundoff if isinstance(scheme, PowerOfTwo | ExtendedRange) else 1
-    )  # two mantissas' product
-    hopeless = limits.largest < needed or limits.smallest_normal > 0.5
-    hopeless |= any(format.fraction < 2 or (needs_sign and not format.signed) for format in formats)
-    return _BOUNDS[type(scheme)](scheme, limits, error, underflow, upward, hopeless)
+    # The product of two mantissas below 2 must fit.
+    needed = 4 - 8 * limits.unit_roundoff if isinstance(scheme, PowerOfTwo | ExtendedRange) else 1
+    unbounded = limits.largest < needed or limits.smallest_normal > 0.5
+    unbounded |= any(format.fraction < 2 or (needs_sign and not format.signed) for format in formats)
+    return _BOUNDS[type(scheme)](scheme, limits, error, underflow, upward, unbounded)
 
 
 def error_bound(
@@ -322,6 +464,9 @@ def error_bound(
     device: str | torch.device | None = None,
 ) -> Tensor:
     """The most nats by which `log_likelihood` can miss the truth in a scheme, on either path. It needs no reference.
+
+    It is a worst case, in which every rounding has the same sign, so real errors are much smaller. It assumes that exp
+    and log are within two units in the last place, and that TF32 is off. Sums may add their terms in any order.
 
     Args:
         circuit: The circuit.

@@ -13,7 +13,7 @@ from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.notices import warn
+from pcnum.circuit.limits import warn
 from pcnum.referee.bounds import bound_for
 
 _JUDGED = 64  # rows; the bound takes as long as some ten evaluations on the plain path

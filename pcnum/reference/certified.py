@@ -13,9 +13,8 @@ import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
 from pcnum.reference.exact import working_bits
-from pcnum.reference.inputs import input_blocks, read_inputs
+from pcnum.reference.inputs import factors, input_blocks, partitions, read_inputs
 from pcnum.reference.leaves import FAR, twins
-from pcnum.reference.wiring import factors, partitions
 
 _PRECISION = threading.RLock()
 
@@ -107,6 +106,17 @@ def _aligned(children: list[list[Any]], batch: int, kind: list[str]) -> list[lis
     return [list(chain(*rows)) for rows in zip(*factors(components, kind), strict=True)]
 
 
+def ball_roots(circuit: Circuit, x: Any, observed: Any, digits: int, read: Callable[[Any], Any]) -> list[list[Any]]:
+    """What `read` makes of the ball of each input and head, while flint still works at the precision for `digits`."""
+    x, bits = read_inputs(circuit, x, observed), working_bits(digits)
+    arrays, results = circuit.to_arrays(), []
+    for block in input_blocks(circuit, x, bits):
+        with flint_precision(bits):
+            *_, (root,) = ball_layers(arrays, block)
+            results += [list(map(read, root[row :: len(block)])) for row in range(len(block))]
+    return results
+
+
 def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
     """Prove an interval around log p(x), in python-flint's ball arithmetic.
 
@@ -124,12 +134,7 @@ def certified_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, obse
         >>> pcnum.reference_log_likelihood(circuit, [[1]])[0] in pcnum.certified_log_likelihood(circuit, [[1]])[0]
         True
     """
-    x, bits = read_inputs(circuit, x, observed), working_bits(digits)
-    arrays, results = circuit.to_arrays(), []
-    for block in input_blocks(circuit, x, bits):
-        with flint_precision(bits):
-            *_, (root,) = ball_layers(arrays, block)
-            results += [[_enclose(p, digits) for p in root[row :: len(block)]] for row in range(len(block))]
+    results = ball_roots(circuit, x, observed, digits, lambda p: _enclose(p, digits))
     return [heads[0] for heads in results] if circuit.heads == 1 else results
 
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
 from pcnum.circuit.limits import MAX_DIGITS, whole_number
-from pcnum.reference.inputs import input_blocks, read_inputs, require_room
+from pcnum.reference.inputs import factors, input_blocks, partitions, read_inputs, require_room
 from pcnum.reference.leaves import FAR, twins
-from pcnum.reference.wiring import factors, partitions
 
 
 def working_bits(digits: int) -> int:
@@ -55,7 +54,7 @@ def mpmath_layers(arrays: Arrays, x: np.ndarray, bits: int) -> Iterator[np.ndarr
 def reference_log_likelihood(circuit: Circuit, x: Any, digits: int = 50, *, observed: Any = None) -> list[Any]:
     """Compute log p(x) to many digits, by plain loops over mpmath numbers.
 
-    The error is below 10**-digits times the larger of 1 and |log p|. mpmath's own precision is left as it is.
+    The error is below 10**-digits times the larger of 1 and `|log p|`. mpmath's own precision is left as it is.
 
     Args:
         circuit, x: As in `log_likelihood`.

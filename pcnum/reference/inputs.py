@@ -1,6 +1,7 @@
-"""The reference's own reading of `x` and its mask, so that a fault in the walk's cannot cancel out."""
+"""The references' own reading of `x`, its mask and the structure, so that a fault in the walk's cannot cancel out."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,14 @@ def input_blocks(circuit: Circuit, x: np.ndarray, bits: int) -> Iterator[np.ndar
 
 def require_room(circuit: Circuit, inputs: int, bits: int) -> None:
     require_memory(inputs * values_per_input(circuit) * (250 + bits // 7), f"the reference for {inputs:,} inputs")
+
+
+def partitions(children: np.ndarray) -> list[list[int]]:
+    """One region's children, without padding, for each of its partitions. Only a mixture has more than one."""
+    rows = children.tolist()
+    return rows if children.ndim == 2 else [[child for child in rows if child >= 0]]
+
+
+def factors(vectors: Sequence[Sequence[Any]], kind: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """For each product, the component that it takes from each child. `kind` is empty for an elementwise layer."""
+    return itertools.product(*vectors) if kind else zip(*vectors, strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pcnum.circuit.circuit import Arrays
 from pcnum.reference.exact import mpmath_layers
-from pcnum.reference.wiring import factors, partitions
+from pcnum.reference.inputs import factors, partitions
 
 
 class Region(NamedTuple):

@@ -3,20 +3,23 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import repeat
+from typing import Any, Self
 
 import numpy as np
 
 from pcnum.circuit.circuit import Arrays, Circuit
 from pcnum.circuit.limits import MEDIUM, block_rows
-from pcnum.reference.certified import ball_layers, flint_precision
-from pcnum.reference.exact import mpmath_layers, working_bits
-from pcnum.reference.inputs import input_blocks, read_inputs
+from pcnum.reference.certified import ball_layers, ball_roots, flint_precision
+from pcnum.reference.exact import mpmath_layers
+from pcnum.reference.inputs import factors
 from pcnum.reference.leaves import twins
-from pcnum.reference.wiring import factors
 
 REFERENCES = ("flint", "mpmath")
 Wide = np.longdouble  # 64 bits of precision on x86-64; no wider than float64 on Windows and Apple silicon
+_LEAST_LOG = -(2.0**62)
+# log 2 in three pieces, so that a large multiple of it can be subtracted without losing the remainder's digits.
+_LOG_2 = tuple(map(float.fromhex, ("0x1.62e42p-1", "0x1.fdf47p-22", "0x1.ef35793c7673p-45")))
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,22 @@ class Truth:
     high: np.ndarray
     low: np.ndarray
 
+    @classmethod
+    def of(cls, log_p: np.ndarray) -> Self:
+        """Float64 results that stand in for the truth."""
+        return cls(log_p, np.zeros_like(log_p))
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(self.high[rows], self.low[rows])
+
     def error_of(self, log_p: np.ndarray) -> np.ndarray:
         """log_p minus the truth. It is 0 where both are -inf."""
         with np.errstate(invalid="ignore"):
             return np.where((log_p == -np.inf) & (self.high == -np.inf), 0, (log_p - self.high) - self.low)
+
+    def distance(self, log_p: np.ndarray) -> np.ndarray:
+        """The size of the error, which is infinite for a value that is lost or NaN."""
+        return np.nan_to_num(np.abs(self.error_of(log_p)), nan=math.inf, posinf=math.inf)
 
     def binary(self) -> tuple[np.ndarray, np.ndarray]:
         """The probabilities as a float64 fraction in [1, 2) or 0, and an integer exponent.
@@ -44,10 +59,6 @@ class Truth:
         fraction, extra = np.frexp(np.exp(remainder + np.where(held, self.low, 0)))
         fraction, carry = np.frexp(fraction.astype(np.float64))
         return 2 * fraction, power.astype(np.int64) + extra + carry - 1
-
-
-_LEAST_LOG = -(2.0**62)
-_LOG_2 = tuple(map(float.fromhex, ("0x1.62e42p-1", "0x1.fdf47p-22", "0x1.ef35793c7673p-45")))
 
 
 def true_layers(arrays: Arrays, x: np.ndarray, reference: str, bits: int) -> list[Truth]:
@@ -69,23 +80,20 @@ def true_log_likelihood(circuit: Circuit, x: Any, observed: Any) -> Truth:
     """The root's truth alone, as [batch, heads], from the certified reference."""
     from flint import arb
 
-    arrays, bits, blocks = circuit.to_arrays(), working_bits(30), []
-    for block in input_blocks(circuit, read_inputs(circuit, x, observed), bits):
-        with flint_precision(bits):
-            *_, (root,) = ball_layers(arrays, block)
-            blocks.append(_split(root, arb.log).reshape(2, -1, len(block)).mT)
-    return Truth(*np.concatenate(blocks, 1))
+    pairs = np.array(ball_roots(circuit, x, observed, 30, lambda p: _pair(p, arb.log)), np.float64)
+    return Truth(*np.moveaxis(pairs, 2, 0).copy())
+
+
+def _pair(p: Any, log: Callable[[Any], Any]) -> tuple[float, float]:
+    if p == 0:
+        return -math.inf, 0
+    log_p = log(p)
+    high = float(log_p)
+    return high, float(log_p - high)
 
 
 def _split(probabilities: Iterable[Any], log: Callable[[Any], Any]) -> np.ndarray:
-    def pair(p: Any) -> tuple[float, float]:
-        if p == 0:
-            return -math.inf, 0
-        log_p = log(p)
-        high = float(log_p)
-        return high, float(log_p - high)
-
-    return np.fromiter(map(pair, probabilities), np.dtype((np.float64, 2))).T.copy()
+    return np.fromiter(map(_pair, probabilities, repeat(log)), np.dtype((np.float64, 2))).T.copy()
 
 
 def true_flows(arrays: Arrays, x: np.ndarray, truths: list[Truth], edges: list[np.ndarray]) -> list[np.ndarray]:

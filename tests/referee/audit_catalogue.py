@@ -1,6 +1,7 @@
 """Correct and faulty implementations of a circuit, and what the audit says of each. They share no code with pcnum.
 
-`python tests/referee/audit_catalogue.py` prints the tables of docs/audit.md.
+`python tests/referee/audit_catalogue.py` prints audit_catalogue.md, in about 100 seconds. A cell has one of the `MARKS`
+for each of the `KINDS`. The catalogue was written together with the audit, so other faults may fare worse.
 """
 
 import math
@@ -21,7 +22,11 @@ MARKS = {"passed": "P", "inconclusive": "?", "failed": "F", "no effect": "-"}
 
 @cache
 def problem(kind):
-    """A circuit and eight draws from it. docs/audit.md describes each kind."""
+    """A circuit and eight draws from it.
+
+    The dense one has 12 variables and standard normal logits, and the Gaussian one the same sums. The sparse one has
+    larger logits and zeros. The wide one has such sums over 96 variables, in products of 24.
+    """
     rng = np.random.default_rng(0)
     variables = 96 if kind == "wide" else 12
 

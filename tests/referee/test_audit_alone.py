@@ -13,11 +13,8 @@ import pcnum
 class Mixture(nn.Module):
     def __init__(self, variables=6, fault=""):
         super().__init__()
-        self.leaves, self.weights, self.fault = (
-            nn.Parameter(draw(variables, 3, 4, scale=2)),
-            nn.Parameter(draw(4)),
-            fault,
-        )
+        self.leaves, self.weights = nn.Parameter(draw(variables, 3, 4, scale=2)), nn.Parameter(draw(4))
+        self.fault = fault
 
     def forward(self, x, observed=None):
         tables = self.leaves.log_softmax(2 if self.fault == "axis" else 1)
@@ -131,7 +128,7 @@ def test_with_a_circuit_a_module_serves_and_the_culprit_is_named():
     ("x", "options", "words"),
     [
         ([0, 1], {}, "as .batch, variables."),
-        ([[0, 3]], {"categories": 3}, "has 3 for variable 1"),
+        ([[0, 3]], {"categories": 3}, r"x\[0, 1\] is 3, but a category is a whole number from 0 to 2"),
         ([[0, 1]], {"categories": [2, 2, 2]}, "one for each of the 2"),
         ([[0, 1]], {"categories": 2.5}, "whole number"),
         ([[0, 1]], {"observed": [1, 0]}, "boolean mask"),

@@ -27,20 +27,16 @@ def check_every_value(circuit, x, observed, trials, device="cpu"):
         values = pcnum.layer_values(circuit, x, scheme, dtype=dtype, observed=observed, path=path, device=device)
         intervals = pcnum.layer_values(circuit, x, bound, dtype=torch.float64, observed=observed, device=device)
         for layer, (value, interval, truth) in enumerate(zip(values, intervals, truths, strict=True)):
-            error, allowed = (
-                np.abs(truth.error_of(scheme.read(value).cpu().numpy())),
-                bound.read(interval).cpu().numpy(),
-            )
+            error, allowed = truth.distance(scheme.read(value).cpu().numpy()), bound.read(interval).cpu().numpy()
+            assert not scheme.read(value).isnan().any()
             assert (error <= allowed).all(), f"{scheme.name}, {dtype}, {path} path, layer {layer}"
             finite.append(np.isfinite(allowed).mean())
     return np.mean(finite)
 
 
 def inputs(circuit, count, missing, seed=0):
-    rng = np.random.default_rng(seed)
-    return rng.integers(circuit.categories, size=(count, circuit.variables)), rng.random(
-        (count, circuit.variables)
-    ) >= missing
+    rng, shape = np.random.default_rng(seed), (count, circuit.variables)
+    return rng.integers(circuit.categories, size=shape), rng.random(shape) >= missing
 
 
 @settings(max_examples=40)
@@ -100,10 +96,8 @@ def test_a_tenth_of_a_millinat_in_each_sum_breaks_the_bound_on_a_whole_image(sch
         def weighted_sum(self, weights, value):
             return super().weighted_sum(weights * 1.0001, value)
 
-    circuit, x = (
-        pcnum.Circuit.random(pcnum.image_tree(28, 28), 4),
-        pcnum.load_dataset("fashion-mnist-sample").test.x[:2],
-    )
+    circuit = pcnum.Circuit.random(pcnum.image_tree(28, 28), 4)
+    x = pcnum.load_dataset("fashion-mnist-sample").test.x[:2]
     truth = torch.tensor([float(e) for e in pcnum.certified_log_likelihood(circuit, x)], dtype=torch.float64)
     bound = pcnum.error_bound(circuit, x, scheme)
     assert ((pcnum.log_likelihood(circuit, x, scheme) - truth).abs() < bound).all()

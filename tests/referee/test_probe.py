@@ -112,15 +112,7 @@ def test_underflow_is_named_with_its_layer_where_one_shift_cannot_serve():
     assert edge["failure"] == "none"
     assert pd.isna(edge["first_failed_layer"])
     assert edge["max_error"] <= edge["bound"] < 1e-4
-    columns = [
-        "failure",
-        "first_failed_layer",
-        "worst_region",
-        "underflowed",
-        "weights_underflowed",
-        "max_error",
-        "bound",
-    ]
+    columns = "failure first_failed_layer worst_region underflowed weights_underflowed max_error bound".split()
     assert others[columns].values.tolist() == [["underflow", 1, 2, 1, 1, math.inf, math.inf]] * 4
 
 

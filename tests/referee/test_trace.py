@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from trace_catalogue import CORRECT, FAULTS, X, call, draw, fault_line, shifted, tree
 
 import pcnum
-from pcnum.referee.tracing import shadows, tracer
+from pcnum.referee.tracing import shadows, step
 from pcnum.uncertainty import moment_probe
 from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.treatments import Moments
@@ -24,7 +25,7 @@ by_name = {"ids": lambda model: model.__name__}
 def size(request, monkeypatch):
     """In a large run, only the lines with a symptom are followed."""
     if request.param == "large":
-        monkeypatch.setattr(tracer, "_SMALL", 0)
+        monkeypatch.setattr(step, "_SMALL", 0)
 
 
 @pytest.mark.parametrize("model", CORRECT, **by_name)
@@ -118,9 +119,8 @@ def test_the_table_counts_each_symptom():
     table = pcnum.trace(everything, torch.tensor([2.0**-12, 1.0, 150.0])).table.set_index(["operation", "call", "line"])
     columns = ["underflowed", "overflowed", "became_nan", "narrowed", "clamped"]
     counts = {name: table[name][table[name] > 0].droplevel([1, 2]).to_dict() for name in columns}
-    assert (
-        counts["underflowed"] == {"exp": 2} and counts["became_nan"] == {"mul": 2} and counts["clamped"] == {"clamp": 2}
-    )
+    assert counts["underflowed"] == {"exp": 2} and counts["became_nan"] == {"mul": 2}
+    assert counts["clamped"] == {"clamp": 2}
     assert counts["narrowed"] == {"_to_copy": True} and table["overflowed"].tolist()[3] == 3
     assert table["cancelled_bits"].max() == pytest.approx(12, abs=0.01)
 
@@ -216,7 +216,7 @@ def test_memory_does_not_grow_with_the_operations(monkeypatch):
 
 
 def test_a_large_run_says_which_effects_it_lacks(monkeypatch):
-    monkeypatch.setattr(tracer, "_SMALL", 0)
+    monkeypatch.setattr(step, "_SMALL", 0)
     some, every = pcnum.trace(tree, shifted, X), pcnum.trace(tree, shifted, X, every_line=True)
     assert some.lines["effect"].isna().any() and "every_line=True" in str(some)
     assert every.lines["effect"].notna().all() and "every_line" not in str(every)
@@ -270,3 +270,24 @@ def test_on_a_gpu():
 
     found = pcnum.trace(mine, (draw(4, 3) - 200).cuda())
     assert found.culprit.source == "probabilities = x.exp()" and found.result.is_cuda
+
+
+# Under `inference_mode`, torch hands the trace operators that autograd would take apart.
+COMPOSITE = {
+    "batch norm": lambda x: functional.batch_norm(x, None, None, training=True),
+    "views of a parameter": lambda x: x.narrow(0, 1, 2).chunk(2, 1)[0].exp(),
+    "a conjugate": lambda x: torch.linalg.vecdot(torch.complex(x, x), torch.complex(x, 2 * x)).imag,
+    "a cast": lambda x: (x / 7).half().to(torch.float32) @ x.T,
+}
+
+
+@pytest.mark.parametrize("name", COMPOSITE)
+def test_the_trace_is_the_same_under_inference_mode_and_on_its_tensors(name):
+    x = torch.linspace(-3, 4, 12).view(3, 4).requires_grad_()
+    with torch.no_grad():
+        expected = pcnum.trace(COMPOSITE[name], x)
+    with torch.inference_mode():
+        inside, made_inside = pcnum.trace(COMPOSITE[name], x), x.clone()
+    for found in (inside, pcnum.trace(COMPOSITE[name], made_inside)):
+        assert torch.equal(found.result, COMPOSITE[name](x))
+        assert found.error == expected.error and list(found.table["operation"]) == list(expected.table["operation"])

@@ -13,8 +13,9 @@ from torch import Tensor
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.circuit.arrays import as_numpy
 from pcnum.referee.audit.inputs import GIVEN, Inputs
+from pcnum.referee.tracing import trace
 from pcnum.referee.tracing.report import Culprit
-from pcnum.referee.tracing.trace import trace
+from pcnum.reference.truth import Truth
 
 _BATCH = 1024  # of the audit's own inputs in one call
 
@@ -48,12 +49,16 @@ def as_function(candidate: Any) -> Callable[..., Any]:
 
 
 class Calls:
-    """The candidate's `values` on all `inputs`, as [inputs, heads] for each dtype. `screen` is the best that is known.
+    """The candidate's `values` on all `inputs`, as [inputs, heads] for each dtype.
 
     If it raises on the audit's own inputs, then `crash` says so, and only the user's inputs are kept.
     """
 
-    screen: np.ndarray
+    # A subclass says what these are held against.
+    screen: np.ndarray  # the best that is known of every input
+    rows: np.ndarray  # the inputs that are judged
+    judged: Inputs  # the same, taken out
+    truth: Truth  # of those
 
     def __init__(
         self,
@@ -105,6 +110,10 @@ class Calls:
         except Exception as error:
             arguments = "x, dtype, observed" if self.masked else "x, dtype"
             raise CandidateError(f"candidate({arguments}) raised {error!r} {_where(rows, dtype)}") from error
+
+    def log_masses(self) -> np.ndarray:
+        """[heads]: the logarithm of what all states should sum to."""
+        return np.zeros(self.screen.shape[1])
 
     def culprit(self, rows: np.ndarray, dtype: torch.dtype, backward: bool = False) -> Culprit | None:
         """What a trace of the candidate finds on these rows."""

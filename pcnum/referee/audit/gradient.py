@@ -107,6 +107,7 @@ class Objective:
                 # A smooth function's slope lies between those two, but for the noise.
                 central, doubt = (forward + backward) / 2, np.abs(forward - backward) + self.noise / step
             size, total_doubt = self.weights @ np.abs(central), self.weights @ doubt
+            # A slope is clear if it is known to 1%, or known to be next to 0.
             if np.isfinite(total_doubt) and total_doubt <= 1e-2 * size + 1e-5 * self.weights.sum():
                 return Slope(claimed, float(self.weights @ central), float(total_doubt + _SLACK * size))
         return None

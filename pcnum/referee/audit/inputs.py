@@ -1,4 +1,7 @@
-"""The inputs of an audit: the user's, draws from the circuit, and every state or some that are hard."""
+"""The inputs of an audit: the user's, draws from the circuit, and every state or some that are hard.
+
+A fault may show only where one pixel is 255, or only far below the likely inputs, where the user's never are.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from pcnum.arithmetic.sampling import sample
+from pcnum.arithmetic.completion import sample
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MAX_REAL

@@ -1,7 +1,7 @@
 """An audit's result, for a terminal and for a notebook."""
 
 import textwrap
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
@@ -73,12 +73,14 @@ class Report:
 
     Args:
         checks: The result of every check.
-        worst: The input with the worst error, with the candidate's value and the truth.
-        errors: A table of the results that the reference judged, with a grade for each.
+        worst: The worst input `x`, its `row` if it is one of yours, the candidate's `value` and the `truth`.
+        errors: The judged results: their `input`, `head`, `dtype`, `value`, `truth`, `error`, and the `tolerance` that
+            rounding explains. The `grade` says what can explain the error: "rounding", a "large" tolerance,
+            "underflow", "subnormal" numbers, "overflow", "weights" kept in float32, or nothing, which is "wrong".
         scope: Which inputs were tried, in words.
         unjudged: How many inputs have probability 0 on both sides, or a large error that may or may not be a fault.
         culprit: The line that a trace blames, if a candidate in torch did not pass and one stands out.
-        has_circuit: False if the audit had none, and so knew no truth.
+        has_circuit: False if the audit had none, so that the widest dtype stood in for the truth.
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
         >>> report = pcnum.audit(lambda x, dtype: np.log([0.25, 0.75])[x], circuit, np.array([[1]]))
@@ -171,10 +173,3 @@ class Report:
 
     def _text(self, check: Finding) -> str:
         return f"{check.evidence} {'' if check.cause == self.cause else check.cause}".strip()
-
-
-def with_culprit(report: Report, culprit: Culprit | None) -> Report:
-    """Underflow only loses probability, so it never explains a result that is too high."""
-    if culprit and culprit.symptom == "underflow" and report.worst.value > report.worst.truth:
-        culprit = replace(culprit, symptom="subnormal")
-    return replace(report, culprit=culprit)

@@ -1,4 +1,7 @@
-"""How far a correct implementation can be from the truth, whichever of the five schemes it follows."""
+"""How far a correct implementation can be from the truth, whichever of the five schemes it follows.
+
+The user picks no tolerance. An error beyond `rounding`, but within `underflow`, is a matter of range.
+"""
 
 import math
 from collections.abc import Iterable
@@ -19,9 +22,11 @@ from pcnum.circuit.limits import block_rows
 from pcnum.referee.audit.inputs import Inputs
 from pcnum.referee.bounds import bound_for
 
-SMALL, LARGE = 0.1, 1.0  # nats
+# Nats. A bound can be so wide that it would excuse a fault, so an error passes only if it is small too.
+# One up to LARGE counts as small where pcnum's own schemes round about as badly.
+SMALL, LARGE = 0.1, 1.0
 _SCALED = (LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo(compensated=False))  # Linear rounds as the last does
-_OTHER_ORDERS = 2  # of the same operations, and an output that is rounded to the dtype
+_OTHER_ORDERS = 2  # times the bound, since other code may add in another order, and round its output to the dtype
 _U32 = unit_roundoff(torch.float32)
 
 
@@ -38,10 +43,12 @@ def small(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:
 def rounding(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray:
     """Nats [inputs, heads]: the largest bound without underflow, and what it costs to make the weights in `dtype`.
 
-    Our schemes round each weight once. Others take a softmax, or a Gaussian's square, in the dtype itself.
+    Our schemes round each weight once. Others take a softmax in the dtype, which costs a region with n inputs up to
+    n + 16 roundings. They compute leaves there too, and so round (|x| + |μ|)² / σ² for a Gaussian.
     """
     u = unit_roundoff(dtype)
     regions, terms = _sizes(circuit)
+    # Sums of 16-bit numbers are accumulated in float32.
     weights = 16 * regions * u + terms * min(u, _U32) + u * _cancellation(circuit, inputs)
     return _OTHER_ORDERS * _largest(circuit, inputs, dtype, _SCALED, underflow=False) + weights
 
@@ -101,10 +108,8 @@ def _sizes(circuit: Circuit) -> tuple[int, int]:
     counts = np.zeros((circuit.starts[-1] + 1, 2), np.int64)  # the last row serves the padding
     counts[: circuit.starts[1]] = 1, shapes[0][1]
     for start, layer, (regions, terms, _) in zip(circuit.starts[1:], circuit.layers, shapes[1:], strict=False):
-        counts[start : start + regions] = counts[layer.child_regions].sum(-2).reshape(regions, -1, 2).max(1) + (
-            1,
-            terms,
-        )
+        by_partition = counts[layer.child_regions].sum(-2).reshape(regions, -1, 2)
+        counts[start : start + regions] = by_partition.max(1) + (1, terms)
     return int(counts[-2, 0]), int(counts[-2, 1])
 
 

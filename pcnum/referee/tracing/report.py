@@ -4,11 +4,10 @@ import math
 import textwrap
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
-
-from pcnum.referee.tracing.sources import short_name
 
 OWN_SHIFTS = "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does."
 CURES = {
@@ -39,6 +38,23 @@ _SHOWN = 5
 _BLIND = "No trace sees into NumPy or into compiled and custom kernels, nor the rounding of float64 itself."
 
 
+def short_name(file: str) -> str:
+    """Jupyter gives each cell a file with a meaningless name."""
+    return "a cell" if Path(file).parent.name.startswith("ipykernel_") else Path(file).name
+
+
+class Line(NamedTuple):
+    """An operation of the `backward` pass has the line of the forward one that it differentiates."""
+
+    file: str
+    line: int
+    function: str
+    backward: bool = False
+
+    def __str__(self) -> str:
+        return f"{short_name(self.file)}:{self.line}" + (" (backward)" if self.backward else "")
+
+
 @dataclass(frozen=True)
 class Culprit:
     """The line whose effect on the result stands out from ordinary rounding.
@@ -49,7 +65,8 @@ class Culprit:
         operation: The operator of torch that shows the symptom.
         symptom: "guard", "underflow", "overflow", "narrow", "cancellation", "NaN", "infinity", "given" or "rounding".
             An audit says "subnormal" in place of "underflow" where the result is too high.
-        effect: How far it moves the result, in nats.
+        effect: How far it moves the result, in nats. For a guard that is what removing it would change, and for a
+            cancellation what rounding its operands does.
         backward: True if the fault is in this line's backward pass.
     Example:
         >>> culprit = pcnum.trace(lambda x: x.exp().sum().log(), torch.tensor([-200.0])).culprit
@@ -81,14 +98,26 @@ class Culprit:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """What `trace` found. It prints as a summary. docs/trace.md has the tables' columns.
+    """What `trace` found. It prints as a summary.
+
+    The columns of `table` are these:
+
+    - `file`, `line`, `function`, `module`, `backward`: where it ran. `module` is the innermost `nn.Module`.
+    - `operation`, `call`, `dtype`, `values`: torch's operator, how often this line has run it, and its result's dtype
+      and size.
+    - `local_error`, `error`: the largest error against float64 on the same inputs, and against the shadow.
+    - `is_log`: True if the result comes from a logarithm. Then errors are absolute, and otherwise relative.
+    - `underflowed`, `overflowed`, `became_nan`, `clamped`: how many values did so. Subnormal numbers that lost digits
+      count as underflowed.
+    - `cancelled_bits`, `narrowed`: the most leading bits that cancelled, and whether it is a cast to fewer bits.
+    - `effect`: that of the whole line, or NaN if the line was not followed.
 
     Args:
         result: What the function returned.
         error: The largest distance of that from its float64 shadow, in nats. It is NaN if no tensor came out.
         culprit: The line to blame, or None if nothing but ordinary rounding happened.
-        lines: A row for each source line, the largest `effect` first.
-        table: A row for each operation that computed, in their order.
+        lines: A row for each source line, with its `symptoms`, the largest `effect` first.
+        table: A row for each operation that computed, in their order, with the columns below.
         unseen: What the trace could not follow in this run, with the line of each.
     Example:
         >>> found = pcnum.trace(lambda x: x.logsumexp(0), torch.tensor([-200.0, 0.0]))

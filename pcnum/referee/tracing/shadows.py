@@ -1,17 +1,19 @@
-"""What a tensor would hold in other runs of the same code, which are called worlds.
+"""What a trace keeps: a ledger, and what each tensor would hold in other runs of the same code, called worlds.
 
 In the world `SHADOW`, every operation is computed in float64. The world of a line differs from that in this line alone.
 Worlds are kept for each storage, laid out as it is. So views and writes need no care, and all is freed with the tensor.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pcnum.arithmetic.operators import widen
-from pcnum.referee.tracing.sources import Line
+from pcnum.referee.tracing.report import Line
 
 SHADOW, UNGUARDED = "shadow", "without any guard"
 World = Line | str
@@ -67,3 +69,38 @@ class Shadows:
                 shadow.buffers[world] = start.to(values.dtype, copy=True)
             shadow.buffers[world].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(values)
         return shadow
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """With NumPy, which fixes a storage's size. NumPy may write there at any time, so such a tensor has no worlds."""
+    return not tensor.untyped_storage().resizable()
+
+
+@dataclass
+class LineSummary:
+    """What a line did. `symptoms` has the operator and the module that first showed each.
+
+    `first` and `last` are the steps at which it had one, and `lifted` is the most that its guard moved a value.
+    """
+
+    module: str
+    symptoms: dict[str, tuple[str, str]] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    first: int = 0
+    last: int = 0
+    lifted: float = 0.0
+
+
+class Ledger:
+    """All that a trace has gathered so far."""
+
+    def __init__(self, evaluations: float) -> None:
+        self.shadows = Shadows()
+        self.rows: list[dict[str, Any]] = []  # one for each operation that computed
+        self.lines: dict[Line, LineSummary] = {}
+        self.calls: Counter[tuple[Line, str]] = Counter()
+        self.unseen: dict[str, Line] = {}
+        self.suspects: set[World] = {UNGUARDED}  # the worlds that are followed even in a large run
+        self.guards: set[World] = {UNGUARDED}
+        self.follows_all, self.evaluations_left = True, evaluations
+        self.last_export: Tensor | None = None  # the last tensor whose values left torch

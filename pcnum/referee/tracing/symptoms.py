@@ -92,6 +92,7 @@ def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor) -> Limit |
         if level is None or not isinstance(given, Tensor) or given.shape != result.shape:
             continue
         if name == "add":
+            # An epsilon is tiny, and counts where it changes a small value by more than a thousandth.
             if not 0 < level <= 1e-3 or not given.amin() >= 0:
                 continue
             count = int((given < min(1000 * level, 0.01)).count_nonzero())
@@ -100,6 +101,8 @@ def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor) -> Limit |
         floor, ceiling = result.amin().item(), result.amax().item()
         if not (raised | lowered).any() or (result[raised] != floor).any() or (result[lowered] != ceiling).any():
             continue
+        # A guard keeps a probability off 0 or 1, or a logarithm within the range of exp. Other levels, such as a
+        # ReLU's 0, are a part of the model, and those beyond ±1e29 stand in for infinity.
         raises = bool(raised.any()) and (0 < floor <= 0.01 or -1e29 < floor <= -10)
         lowers = bool(lowered.any()) and name != "masked_fill" and (0.99 <= ceiling < 1 or 30 <= ceiling < 1e29)
         most = (result - given).abs().nan_to_num(0, math.inf).max().item()
