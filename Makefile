@@ -8,7 +8,7 @@ BIN := $(abspath $(VENV))/bin
 
 .PHONY: reproduce test lint lab bench gpu pretend-gpu figures notebooks install install-cirkit install-peers always
 
-reproduce: install  ## Run every notebook, redraw the figures, and write index.html
+reproduce: install  ## Run every notebook, redraw the figures, and build the site, which index.html opens
 	"$(BIN)/pcnum" reproduce
 
 test: install
@@ -19,8 +19,8 @@ lint: install
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 
-lab: install
-	"$(BIN)/jupyter" lab --allow-root $(LAB_OPTIONS) notebooks
+lab: install  ## It opens in notebooks/, but serves the whole checkout, so that links to the manual work
+	"$(BIN)/jupyter" lab --allow-root --FileContentsManager.preferred_dir=notebooks $(LAB_OPTIONS) .
 
 bench: install-cirkit
 	"$(BIN)/pcnum" bench --out build/bench-cpu.csv

@@ -1,13 +1,17 @@
-"""The Makefile's installs and `make gpu`, with stand-ins for pip, Python and pcnum that only log their calls."""
+"""The Makefile's installs, `make gpu` and `make lab`, with stand-ins for pip, Python and pcnum that only log their calls."""
 
 import os
+import re
 import shutil
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+import requests
 from packaging.requirements import Requirement
+from requests.adapters import HTTPAdapter, Retry
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
@@ -16,13 +20,14 @@ call="$(basename "$0") $*"
 echo "$call" >> calls
 case "$call" in *"${FAILING:-nothing fails}"*) exit 1 ;; esac
 """
+ROOT = Path(__file__).parents[1]
 INDEX = "file:///wheels/older-cards"
 
 
 @pytest.fixture
 def make(tmp_path):
     """Runs make in an empty project. Returns whether it succeeded, and the calls that it made."""
-    shutil.copy(Path(__file__).parents[1] / "Makefile", tmp_path)
+    shutil.copy(ROOT / "Makefile", tmp_path)
     (tmp_path / "pyproject.toml").touch()
     programs = tmp_path / ".venv" / "bin"
     programs.mkdir(parents=True)
@@ -86,12 +91,30 @@ def test_an_environment_from_an_older_makefile_keeps_its_torch(make, tmp_path):
     assert make("install") == (True, [])
 
 
-def test_the_lab_may_start_as_root(make):
-    assert make("lab", "LAB_OPTIONS=--no-browser")[1][-1] == "jupyter lab --allow-root --no-browser notebooks"
+def test_the_lab_starts_as_root_and_opens_what_the_notebooks_link_to(make, tmp_path):
+    _, _, *options = make("lab", "LAB_OPTIONS=--no-browser --ip=127.0.0.1 --port=0")[1][-1].split()
+    assert "--allow-root" in options
+    texts = [file.read_text(encoding="utf-8") for file in ROOT.glob("notebooks/*.ipynb")]
+    links = {link for text in texts for link in re.findall(r"\]\(([\w./-]+\.\w+)[#)]", text)}
+    assert any(link.startswith("../docs/") for link in links)
+    own = dict.fromkeys(["JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"], str(tmp_path))
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | own, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = (re.search(r"(http://127.0.0.1:[1-9]\d*)/lab\?token=(\w+)", line) for line in server.stderr)
+            address, token = next(filter(None, found)).groups()
+            server.stderr.close()  # or a full pipe would block it
+            with requests.Session() as browser:
+                browser.trust_env, browser.params = False, {"token": token, "content": 0}  # and so through no proxy
+                retry = Retry(connect=8, backoff_factor=0.1)  # it prints its address before it listens
+                browser.mount("http://", HTTPAdapter(max_retries=retry))
+                assert [link for link in links if not browser.get(f"{address}/api/contents/notebooks/{link}").ok] == []
+        finally:
+            server.kill()
 
 
 @pytest.mark.parametrize(("python", "installed"), [("3.11", True), ("3.13", True), ("3.14", False)])
 def test_cirkit_is_skipped_where_its_scipy_has_no_build(python, installed):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (cirkit,) = map(Requirement, project["optional-dependencies"]["cirkit"])
     assert cirkit.marker.evaluate({"python_version": python}) == installed

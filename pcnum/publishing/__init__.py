@@ -1,1 +1,1 @@
-"""What is made of the results for readers: the figures, the claims page, the notebooks and index.html."""
+"""What is made of the results for readers: the figures, the claims page, the executed notebooks and the site."""

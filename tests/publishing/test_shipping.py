@@ -1,4 +1,4 @@
-"""From a built wheel to index.html, outside the checkout."""
+"""From a built wheel to the site, outside the checkout."""
 
 import importlib
 import os
@@ -8,8 +8,11 @@ import subprocess
 import sys
 import time
 import zipfile
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import Mock
+from urllib.parse import unquote
 
 import nbformat
 import psutil
@@ -18,11 +21,11 @@ import torch
 from bs4 import BeautifulSoup
 from hatchling.builders.wheel import WheelBuilder
 
-from pcnum.experiments.claim import Claim, Report
-from pcnum.publishing import gallery
+import pcnum
+from pcnum.experiments import catalog
+from pcnum.publishing import gallery, site
 from pcnum.publishing import reproduce as runner
 from pcnum.publishing.claims_page import page
-from pcnum.publishing.index import Chapter, write_index
 from pcnum.publishing.reproduce import reproduce
 from pcnum.publishing.shipping import copy_out
 
@@ -32,12 +35,13 @@ ROOT = Path(__file__).parents[2]
 def test_a_wheel_carries_the_notebooks_the_results_and_the_sample(tmp_path):
     with zipfile.ZipFile(next(WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"]))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert {"pcnum/py.typed", "pcnum/publishing/index.html.j2"} <= set(wheel.namelist())
+        assert {"pcnum/py.typed", "pcnum/shipped/docs/site/conf.py"} <= set(wheel.namelist())
         assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == {"pcnum"}
     script = (
         "import pcnum; from pcnum.cli import app; assert 'site' in pcnum.__file__.split('/'); "
         "assert len(pcnum.load_dataset('fashion-mnist-sample').test.x) == 1000; "
-        "[app(line.split(), standalone_mode=False) for line in ('notebooks out', 'claims --out claims.md')]"
+        "[app(line.split(), standalone_mode=False) for line in ('notebooks out', 'claims --out claims.md')]; "
+        "import sys; assert not {'sphinx', 'myst_nb', 'nbclient', 'nbformat', 'lmdb'} & set(sys.modules)"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
@@ -58,24 +62,69 @@ def write_notebook(path, text, *code):
     nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
 
 
-def read_page(folder):
-    return BeautifulSoup((folder / "index.html").read_text(encoding="utf-8"), "html.parser")
+def read_page(folder, name="index"):
+    return BeautifulSoup((folder / site.SITE / f"{name}.html").read_text(encoding="utf-8"), "html.parser").article
+
+
+def broken_links(folder):
+    """Follow every link from index.html on. What a page loads must be a file too, and so not from a network."""
+    parse = cache(lambda file: BeautifulSoup(file.read_text(encoding="utf-8"), "html.parser"))
+    names = cache(lambda file: {"", *(tag["id"] for tag in parse(file).select("[id]"))})
+    pages, broken = [folder / "index.html"], []
+    for file in pages:
+        for tag in parse(file).select("[href], [src]"):
+            link = tag.get("href", tag.get("src"))
+            if link.startswith("data:") or (tag.name == "a" and link.startswith("https://")):
+                continue
+            path, _, place = link.partition("#")
+            target = (file.parent / unquote(path.partition("?")[0])).resolve() if path else file
+            if not target.is_file() or (target.suffix == ".html" and unquote(place) not in names(target)):
+                broken.append(f"{file.name}: {link}")
+            elif target.suffix == ".html" and target not in pages:
+                pages.append(target)
+    assert set(pages[1:]) == set((folder / site.SITE).glob("**/*.html"))
+    return broken
+
+
+def test_the_whole_site_has_no_warning_no_broken_link_and_every_public_name(tmp_path):
+    shutil.copytree(ROOT / "figures", tmp_path / "figures")
+    notebooks = {file.stem: nbformat.read(file, 4) for file in ROOT.glob("notebooks/*.ipynb")}
+    assert site.build(tmp_path, notebooks) == [] and broken_links(tmp_path) == []
+    front, reference = read_page(tmp_path), read_page(tmp_path, "api")
+    manual = {f"docs/{file.stem}.html" for file in ROOT.glob("docs/*.md")}
+    assert manual <= {link["href"] for link in front.h2.find_all_previous("a", href=True)}
+    assert len(front.select("figure:has(img):has(figcaption)")) == len(front.select("h2")) >= 5
+    figures = read_page(tmp_path, "figures")
+    linked = {Path(link["href"]).name for link in figures.select("a.download")}
+    assert linked == {file.name for file in gallery.files("figures")}
+    modules = [pcnum, pcnum.plots, pcnum.notebook, pcnum.gallery, pcnum.experiments, pcnum.bench, pcnum.testing]
+    public = {name for module in modules for name in module.__all__} - {"notebook", "gallery"}
+    described = {term["id"].split(".")[-1] for term in reference.select("dl:has(> dd > p) > dt[id]")}
+    assert public <= described
+
+
+CAPTION = "<b>*mine*</b> costs $1 or $2, [a](b) {eq}`c`"
 
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    """A folder with no notebooks yet, two figures of which one has no rows, and one finding."""
-    copy_out(tmp_path)
-    for file in [*tmp_path.glob("notebooks/*"), tmp_path / "data/results/mass.csv"]:
-        file.unlink()
-    monkeypatch.setattr(gallery, "STRUCTURES", {})
-    monkeypatch.setattr(gallery, "FIGURES", {name: gallery.FIGURES[name] for name in ("gap", "mass")})
-    claim = Claim("It <b>is</b> `so`", "3", "01-mine", place="§2", main=True, figure="gap").found("2", "partly")
-    paper = Report("The paper", "", [claim, Claim("A lesser one", "4", "01-mine")], [], [])
-    monkeypatch.setattr(runner, "reports", lambda results: [paper])
-    monkeypatch.setattr(runner, "_USE_EVERY_KERNEL", "")
+    """A folder with no notebooks yet, and a small site: one page of manual, one finding and one figure without rows."""
+    shipped, folder = tmp_path / "shipped", tmp_path / "my study"
+    shutil.copytree(ROOT / "docs/site", shipped / "docs/site")
+    (shipped / "docs/site/api.rst").write_text("API\n===")
+    (shipped / "docs/circuits.md").write_text("# Circuits\n## A query")
+    (folder / "notebooks").mkdir(parents=True)
+    (folder / "data/results").mkdir(parents=True)
+    shutil.copy(ROOT / "data/results/wild.csv", folder / "data/results")
+    wild = replace(catalog.named("wild"), finding="A topic", caption=lambda results: CAPTION, notebook="01-mine")
+    few = {"wild": wild, "fronts": catalog.named("fronts")}
+    monkeypatch.setattr(catalog, "EXPERIMENTS", few)
+    monkeypatch.setattr(gallery, "EXPERIMENTS", few)
+    monkeypatch.setattr(site, "SHIPPED", shipped)
+    monkeypatch.setattr(site.claims_page, "page", lambda results: "# Claims")
+    monkeypatch.setattr(runner, "_USE_EVERY_KERNEL", [""])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    return tmp_path
+    return folder
 
 
 MEET = """
@@ -89,33 +138,31 @@ print(os.path.basename(os.getcwd()), "<script>", "met:", os.path.exists("{other}
 
 
 def test_a_whole_run_and_then_only_one_notebook(study):
-    text = "# Mine\n[a](../docs/api.md#training) [b](02-other.ipynb)"
+    text = "# Mine\n[a](../docs/circuits.md#a-query) [b](02-other%20[1].ipynb) $a < b$"
+    other, timed = "notebooks/02-other [1]", "notebooks/03-cost-model"
     write_notebook(study / "notebooks/01-mine.ipynb", text, MEET.format(mine="a", other="b"))
-    write_notebook(study / "notebooks/02-other.ipynb", "# Other", MEET.format(mine="b", other="a"), "1 / 0", "0")
-    with pytest.raises(ValueError, match=r"^02-other failed"):
+    write_notebook(study / f"{other}.ipynb", "No title", MEET.format(mine="b", other="a"), f"int({CAPTION!r})", "0")
+    write_notebook(study / f"{timed}.ipynb", "# Timed", "import os; os.environ['OMP_NUM_THREADS'] + ' threads'")
+    with pytest.raises(ValueError, match=r"^02-other \[1\] failed"):
         list(reproduce(study))
-    soup = read_page(study)
-    mine, other = soup.find(id="01-mine"), soup.find(id="02-other").get_text()
-    assert "notebooks <script> met: True 1" in mine.get_text() and "met: True 1" in other
-    assert "ZeroDivisionError" in other and "stale" not in other and not soup.script
-    (finding,) = soup.section.select(".finding")
-    assert (finding.h3.get_text(), finding.select_one(".verdict").get_text()) == ("It <b>is</b> so", "partly")
-    assert finding.find(id="gap").img["src"].startswith("data:image/png") and len(soup.select("#gap")) == 1
-    assert "not run" in soup.find(id="mass").get_text() and soup.find(id="claims").table
-    for link in (link["href"] for link in soup.select("a[href]") if link["href"] != "#"):
-        assert soup.find(id=link[1:]) if link[0] == "#" else (study / link.partition("#")[0]).exists(), link
+    front, mine, failed = read_page(study), read_page(study, "notebooks/01-mine"), read_page(study, other)
+    assert "notebooks <script> met: True 1" in mine.text and "met: True 1" in failed.text and not mine.script
+    assert mine.select_one(".math").text == r"\(a < b\)" and "'2 threads'" in read_page(study, timed).text
+    assert CAPTION in failed.select_one(".error").text and "Traceback" in failed.text and "stale" not in failed.text
+    assert "02-other [1] failed" in front.select_one(".error").text
+    assert front.h2.text.startswith("A topic") and front.figure.img and CAPTION in front.figcaption.text
+    assert "Not run" in read_page(study, "figures").find(id="fronts").text and broken_links(study) == []
 
-    (study / "figures/gap.pdf").unlink()
-    (study / "figures/gap.png").write_bytes(b"mine")
-    shutil.rmtree(study / "build")
-    write_notebook(study / "notebooks/02-other.ipynb", "# Other", "import os; os.environ['OMP_NUM_THREADS'] + ' now'")
-    write_notebook(study / "notebooks/03-new.ipynb", "# New", "1 / 0")
-    assert [line.split(":")[0] for line in reproduce(study, ["02"])][:-1] == ["02-other.ipynb"]
-    assert [(file.name, file.read_bytes()) for file in study.glob("figures/*")] == [("gap.png", b"mine")]
-    soup = read_page(study)
-    assert soup.find(id="01-mine") == mine and "'2 now'" in soup.find(id="02-other").get_text()
-    assert "Not run" in soup.find(id="03-new").get_text() and "not drawn" in soup.find(id="mass").get_text()
-    assert [link.get_text() for link in soup.select("#notebooks a")] == ["Mine", "Other", "03-new"]
+    for file in study.glob("figures/*"):
+        file.unlink()
+    (study / site.SITE / "mine.txt").write_text("mine")
+    write_notebook(study / f"{timed}.ipynb", "# Timed", "'again'.upper()")
+    write_notebook(study / "notebooks/04-new.ipynb", "# New", "1 / 0")
+    assert [line.split(":")[0] for line in reproduce(study, ["03"]) if ": ran in" in line] == ["03-cost-model.ipynb"]
+    assert not list(study.glob("figures/*")) and "not drawn yet" in read_page(study).text
+    assert read_page(study, "notebooks/01-mine") == mine and read_page(study, other) == failed
+    assert "AGAIN" in read_page(study, timed).text and "Not run" in read_page(study, "notebooks/04-new").text
+    assert (study / site.SITE / "mine.txt").read_text() == "mine"
 
 
 def test_an_abandoned_run_leaves_no_kernel_behind(study):
@@ -137,27 +184,16 @@ def test_the_kernels_are_all_compiled_before_the_notebooks_start(monkeypatch):
     for module in [importlib.import_module(f"pcnum.kernels.cpu.{file.stem}") for file in files]:
         for name in [name for name in names if hasattr(vars(module).get(name), "py_func")]:
             monkeypatch.setattr(module, name, watched.setdefault(name, Mock(wraps=getattr(module, name))))
-    exec(runner._USE_EVERY_KERNEL, {})
+    for script in runner._USE_EVERY_KERNEL:
+        exec(script, {})
     assert names and {name for name, kernel in watched.items() if kernel.called} == names
 
 
-def test_equations_become_pictures_and_code_stays_code(tmp_path):
-    text = r"""# Mine
-Let $a < b$, and `$c$`.
-
-$$\begin{aligned} x &\le \frac{1}{2} \\ y &= 3 \end{aligned}$$ or $\unknown{<script>}$"""
-    write_notebook(tmp_path / "mine.ipynb", text, "'$d$'")
-    write_index(tmp_path / "index.html", "", {}, [Chapter("mine", nbformat.read(tmp_path / "mine.ipynb", 4), "")])
-    chapter = read_page(tmp_path).find(id="mine")
-    pictures = [picture["alt"] for picture in chapter.select("img[src^='data:image/svg']")]
-    assert len(pictures) == 3 and pictures[0] == "a < b"
-    assert [code.get_text() for code in chapter.select("code")] == ["$c$", r"\unknown{<script>}"]
-    assert "'$d$'" in chapter.get_text() and not chapter.script
-
-
-def test_someone_elses_page_is_left_alone(tmp_path):
-    copy_out(tmp_path)
-    (tmp_path / "index.html").write_text("mine")
-    with pytest.raises(ValueError, match="not pcnum's page"):
-        list(reproduce(tmp_path))
-    assert (tmp_path / "index.html").read_text() == "mine"
+@pytest.mark.parametrize("name", ["index.html", "build/site/index.html", "build/site/notes.txt"])
+def test_someone_elses_page_is_left_alone(study, name):
+    write_notebook(study / "notebooks/01-mine.ipynb", "# Mine")
+    (study / name).parent.mkdir(parents=True, exist_ok=True)
+    (study / name).write_text("mine")
+    with pytest.raises(ValueError, match="is not pcnum's"):
+        next(reproduce(study))
+    assert (study / name).read_text() == "mine"
