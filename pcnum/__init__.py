@@ -8,6 +8,7 @@ from pcnum.api.functions import (
     audit,
     certified_log_likelihood,
     choose_precision,
+    compare_dropout,
     conditional_log_likelihood,
     dropout_moments,
     dropout_posterior,
@@ -27,6 +28,7 @@ from pcnum.api.functions import (
     probe_moments,
     reference_layers,
     reference_log_likelihood,
+    tdi_posterior,
 )
 from pcnum.arithmetic.completion import sample
 from pcnum.arithmetic.extended import ExtendedRange
@@ -108,6 +110,7 @@ __all__ = [
     "certified_log_likelihood",
     "choose_precision",
     "circuit_for",
+    "compare_dropout",
     "conditional_log_likelihood",
     "describe",
     "dropout_moments",
@@ -144,6 +147,7 @@ __all__ = [
     "sample",
     "table_tree",
     "taylor_posterior",
+    "tdi_posterior",
     "trace",
     "write_results",
 ]

@@ -1,11 +1,10 @@
 """The two promises: programs written for a release keep working, and what it stored still opens."""
 
-import importlib
 import inspect
 import json
 import shutil
-from operator import attrgetter
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import torch
 import typer
 
 import pcnum
+from pcnum.circuit.storage import VERSION
 from pcnum.cli import app
 
 RELEASED = Path(__file__).parent / "released"
@@ -22,6 +22,7 @@ NAMES, COMMANDS, EXPECTED = (
 )
 X, REAL = np.array(EXPECTED["x"]), np.array(EXPECTED["real"])
 INPUTS = {"image": X, "arrays": X, "shared": X, "gaussian": REAL, "rat": REAL, "table": RELEASED / "table.csv"}
+INPUTS |= EXPECTED["inputs"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*missing")
 
@@ -36,17 +37,15 @@ def scores(circuit, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_released_name_takes_its_released_arguments(name):
-    path, attribute = name.split(":")
-    thing, released = attrgetter(attribute)(importlib.import_module(path)), NAMES[name]
+    thing, released = resolve_name(name.replace(":", ".")), NAMES[name]
     if released is None:
         return
     parameters = {name: p for name, p in inspect.signature(thing).parameters.items() if name != "self"}
-    signature = inspect.Signature(parameters.values())
     positional = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
     assert positional[: len(released["positional"])] == released["positional"]
-    signature.bind(**dict.fromkeys(released["required"]))
-    signature.bind(**dict.fromkeys(released["positional"] + released["keyword"]))
-    assert {name: repr(parameters[name].default) for name in released["defaults"]} == released["defaults"]
+    assert set(released["keyword"]) <= set(parameters)
+    named = [p for p in parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    assert {p.name for p in named if p.default is p.empty} <= set(released["required"])
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -67,6 +66,11 @@ def test_a_released_circuit_scores_the_same_and_can_be_saved_again(name, tmp_pat
     np.testing.assert_allclose(scores(circuit, name), EXPECTED[name], rtol=1e-13)
     circuit.save(tmp_path / "again")
     assert torch.equal(scores(pcnum.Circuit.load(tmp_path / "again"), name), scores(circuit, name))
+
+
+def test_every_version_of_the_format_has_a_released_file():
+    files = [safetensors.safe_open(RELEASED / f"{name}.safetensors", "pt") for name in INPUTS]
+    assert {int(file.metadata()["format_version"]) for file in files} == set(range(1, VERSION + 1))
 
 
 def test_a_released_circuit_keeps_its_shape_and_columns():

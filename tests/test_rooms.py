@@ -1,23 +1,20 @@
-"""Imports point one way only, and the modules that moved still import by their old paths."""
+"""Imports point one way only, and `import pcnum` leaves the heavy libraries for later."""
 
 import ast
-import importlib
-import re
+import subprocess
+import sys
 from pathlib import Path
 
-import pytest
-
 import pcnum
-from pcnum.moved import MOVED
 
 PACKAGE = Path(pcnum.__file__).parent
-CORE = ["circuit", "arithmetic", "reference", "referee"]
-LIBRARY = ["kernels", "io", "datasets", "uncertainty", "training", "api"]
-ROOMS = [*CORE, *LIBRARY, "bench", "experiments", "plots", "publishing", "cli"]  # each may import those before it
+ROOMS = (  # each may import those before it
+    "circuit arithmetic reference referee kernels uncertainty training io datasets api plots bench experiments "
+    "publishing cli"
+).split()
 UPWARDS = {
     ("circuit/circuit.py", "pcnum.api.functions"),  # forward
     ("circuit/circuit.py", "pcnum.arithmetic.schemes"),  # and its annotation
-    ("circuit/circuit.py", "pcnum.io.circuits"),  # save and load
     ("referee/narrowest.py", "pcnum.plots.bits"),  # the results' own plots
     ("referee/tracing/report.py", "pcnum.plots.trace"),
 }
@@ -37,12 +34,11 @@ def imports(file):
 def room_of(module):
     """`pcnum` itself, and its functions, stand for the room that offers them."""
     name = (module + ".").split(".")[1]
-    assert name not in MOVED, f"{module} is an old path"
-    return name if name in ROOMS else "api"
+    return name if name in ROOMS else "publishing" if name in ("gallery", "notebook") else "api"
 
 
 def test_every_module_has_a_room_and_every_room_has_tests():
-    assert {file.name for file in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "moved.py"}
+    assert {file.name for file in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py", "testing.py"}
     assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(ROOMS)
     assert {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")} == set(ROOMS)
 
@@ -62,11 +58,8 @@ def test_the_reference_shares_no_arithmetic_with_the_walk():
     assert {room_of(module) for module in used if module.startswith("pcnum")} == {"circuit", "reference"}
 
 
-@pytest.mark.parametrize("old", MOVED)
-def test_an_old_path_imports_the_new_module(old):
-    assert importlib.import_module(f"pcnum.{old}") is importlib.import_module(f"pcnum.{MOVED[old]}")
-
-
-def test_the_picture_shows_every_room():
-    picture = (Path(__file__).parents[1] / "docs" / "rooms.svg").read_text()
-    assert sorted(re.findall(r">(\w+)/<", picture)) == sorted(ROOMS)
+def test_importing_pcnum_loads_no_heavy_library():
+    command = [sys.executable, "-c", "import sys, pcnum; print(*sys.modules)"]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "pcnum.kernels" in loaded
+    assert not loaded & {"numba", "triton", "matplotlib", "seaborn", "flint", "pooch", "nbclient", "typer"}

@@ -13,7 +13,7 @@ from pcnum.referee import probe as probing
 from pcnum.reference import certified, exact
 from pcnum.training import classifier
 from pcnum.training import fit as fitting
-from pcnum.uncertainty import moment_probe, moments, monte_carlo, posteriors
+from pcnum.uncertainty import comparison, moment_probe, moments, monte_carlo, posteriors
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -33,6 +33,9 @@ def taking_tables(
             raise TypeError(f"{function.__name__}() {error}") from None
         if given["circuit"] is None:  # there are no columns to read a table by, and the function says what it needs
             return function(*arguments, **keywords)
+        if "inliers" in given:  # two sets of inputs in place of x
+            sets = {name: given[name] for name in ("inliers", "outliers") if given[name] is not None}
+            return function(**given | {name: read(given["circuit"], x)["x"] for name, x in sets.items()})  # type: ignore[call-arg]
         masks = {name: given[name] for name in ("observed", "given") if name in given}
         return function(**given | read(given["circuit"], given["x"], **masks))  # type: ignore[call-arg]
 
@@ -61,6 +64,8 @@ fewest_bits = taking_tables(narrowest.fewest_bits)
 audit = taking_tables(auditing.audit)
 
 posterior = taking_tables(posteriors.posterior)
+tdi_posterior = taking_tables(posteriors.tdi_posterior)
+compare_dropout = taking_tables(comparison.compare_dropout)
 dropout_posterior = taking_tables(monte_carlo.dropout_posterior)
 dropout_moments = taking_tables(moments.dropout_moments)
 dropout_samples = taking_tables(monte_carlo.dropout_samples)

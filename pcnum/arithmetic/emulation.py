@@ -30,6 +30,8 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import require_memory
 
+# A scheme may branch on its dtype, and widens to float64 when it reads. So the dtype that stands for a format must be
+# one that it treats as ordinary, and must not be float64.
 CARRIER = torch.float32
 aten = torch.ops.aten
 Item = TypeVar("Item")
@@ -95,7 +97,7 @@ class FormatMode(TorchDispatchMode):
             return numbers
         numbers = wide.pair(numbers) if self.is_wide else numbers
         rounded = format.rounded(numbers, self.generator(format.seed) if format.rounding == "stochastic" else None, how)
-        if getattr(format, "overflow", None) == "infinity" or numbers.sum().isfinite():
+        if getattr(format, "overflow", None) == "infinity" or numbers.sum().isfinite():  # the quickest test for none
             return rounded
         return torch.where(numbers.isinf(), numbers, rounded)
 
@@ -125,6 +127,8 @@ class Emulation(FormatMode):
         tensors = [tensor for tensor in tensors_in((arguments, options)) if tensor.is_floating_point()]
         ours = [tensor for tensor in tensors if isinstance(tensor, Emulated)]
         dtype: Any = given or (_result_dtype(tensors) if tensors else None)
+        # Numbers enter the format by a cast to the carrier. In a wide one, so does an exponential, which may leave
+        # float64's range before it is cast.
         if not ours and not (given == CARRIER or (self.is_wide and name in ("exp", "exp2") and tensors)):
             return operator(*arguments, **options)
         if operator is aten.view.dtype:
@@ -193,10 +197,12 @@ def _result_dtype(tensors: list[Tensor]) -> torch.dtype:
 
 
 def seeded_generator(seed: int, *stream: int) -> torch.Generator:
+    """On the CPU, so that a seed gives the same draws on every device."""
     mixed = np.random.SeedSequence([seed, *stream]).generate_state(1, np.uint64)[0]
     return torch.Generator("cpu").manual_seed(int(mixed))
 
 
+# For plain numbers and for pairs. Their formats round nothing, and only say whether numbers are wide.
 _UNROUNDED = [Emulation(Precision(Float(exponent, 52)), None) for exponent in (11, 30)]
 
 
@@ -206,7 +212,10 @@ def carrier(dtype: Dtype) -> torch.dtype:
 
 
 def in_format(dtype: Dtype, layer: int, *, weights: bool = False, salt: int = 0) -> AbstractContextManager[Any]:
-    """The context in which a scheme computes a layer's values, or stores its `weights`. A dtype of torch needs none."""
+    """The context in which a scheme computes a layer's values, or stores its `weights`. A dtype of torch needs none.
+
+    Each `salt` gives stochastic rounding other draws.
+    """
     if not isinstance(dtype, Precision):
         return nullcontext()
     own = dtype.of_layer(layer)
@@ -233,20 +242,27 @@ def layer_by_layer(dtype: Dtype, values: Iterator[Item], salt: int = 0) -> Itera
 
 
 class EmulatedEvaluator(PlainEvaluator):
-    """An `Evaluator` for a `Precision`. Stochastic draws depend on the seed and the block, so a gradient has the same.
+    """An `Evaluator` for a `Precision`. `tables` are the circuit's float64 weights, if the caller has them already.
 
-    `tables` are the circuit's float64 weights, if the caller has them already.
+    Stochastic draws depend on the seed, the block of inputs and training's `step` alone. So a gradient sees the draws
+    that its value saw, and a run repeats. With the same draws in every step, a weight's error would never average out.
     """
 
     path = "emulated"
 
     def __init__(
-        self, circuit: Circuit, scheme: Scheme, precision: Precision, tables: list[Tensor] | None = None
+        self,
+        circuit: Circuit,
+        scheme: Scheme,
+        precision: Precision,
+        tables: list[Tensor] | None = None,
+        *,
+        step: int = 0,
     ) -> None:
         super().__init__(circuit, scheme, CARRIER)
         check_precision(precision, circuit, scheme)
-        self.precision, self.tables = precision, tables
-        self.block = max(1, self.block // 4)
+        self.precision, self.tables, self.step = precision, tables, step
+        self.block = max(1, self.block // 4)  # numbers are float64 or pairs, and rounding them takes further copies
 
     @cached_property
     def stored(self) -> list[Any]:
@@ -260,10 +276,11 @@ class EmulatedEvaluator(PlainEvaluator):
     def _store(self, tables: Sequence[Tensor]) -> list[Any]:
         """The leaves stay in float64, since a few inputs use little of them."""
         leaves = prepared(tables[0], self.precision, 0) if self.circuit.leaves.tabulated else tables[0]
-        return [leaves, *(stored(self.scheme, table, self.precision, n) for n, table in enumerate(tables[1:], start=1))]
+        layers = enumerate(tables[1:], start=1)
+        return [leaves, *(stored(self.scheme, table, self.precision, number, self.step) for number, table in layers)]
 
     def _walk(self, weights: Sequence[Any], codes: Tensor) -> Iterator[Value]:
-        salt = zlib.crc32(codes.detach().cpu().contiguous().numpy().data)
+        salt = zlib.crc32(codes.detach().cpu().contiguous().numpy().data, self.step)
         leaves = emulated_leaves(self.circuit, self.scheme, self.precision, weights[0], codes, salt)
         return layer_by_layer(self.precision, walk(self.circuit, self.scheme, leaves, weights[1:]), salt)
 
@@ -311,10 +328,10 @@ def emulated_leaves(circuit: Circuit, scheme: Scheme, dtype: Dtype, weights: Ten
         return scheme.leaf(kept)
 
 
-def stored(scheme: Scheme, weights: Tensor, dtype: Dtype, layer: int) -> Value:
+def stored(scheme: Scheme, weights: Tensor, dtype: Dtype, layer: int, salt: int = 0) -> Value:
     """A layer's float64 weights as the scheme keeps them, in any format."""
     weights = prepared(weights, dtype, layer)
-    with in_format(dtype, layer, weights=True):
+    with in_format(dtype, layer, weights=True, salt=salt):
         return scheme.store(weights, carrier(dtype))
 
 

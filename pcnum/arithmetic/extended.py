@@ -16,6 +16,7 @@ from pcnum.arithmetic.precision import Limits, limits_held, round_to
 from pcnum.arithmetic.schemes import Exact, Scheme, log
 from pcnum.arithmetic.walk import join
 from pcnum.circuit.leaves import Leaves
+from pcnum.circuit.leaves.categorical import look_up
 from pcnum.circuit.limits import MEDIUM, block_rows
 
 DIGIT_BITS = 30  # so that a million digits add up exactly in float64
@@ -109,6 +110,7 @@ def normalised(values: Tensor, exponent: Tensor) -> Extended:
     """values * 2**exponent, exactly."""
     size = values.detach().masked_fill(values == 0, 1)
     fraction, power = torch.frexp(size)
+    # The divisor is a power of two, which rounds nothing and is a constant to autograd. Its reciprocal could overflow.
     return Extended(values / (size / (2 * fraction)), _add(exponent, (power - 1).double()[..., None]))
 
 
@@ -168,7 +170,10 @@ def _scaled(mantissa: Tensor, exponent: Tensor) -> Tensor:
 
 def far_leaves(leaves: Leaves, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Extended:
     """The leaves' values, as `ExtendedRange` makes them, with every digit in the exponents of the far ones."""
-    scheme, logs = ExtendedRange(), leaves.log_values(weights, codes, torch.float64)
+    scheme, codes = ExtendedRange(), codes.to(weights.device)
+    if leaves.tabulated:  # a probability is never far
+        return scheme.store(look_up(weights, codes, 1.0), dtype)
+    logs = leaves.log_values(weights, codes, torch.float64)
     far = (logs < -_RESOLVED / len(logs)) & (logs > -math.inf)
     if not far.any():
         return scheme.leaf_from_log(logs, dtype)

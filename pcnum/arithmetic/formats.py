@@ -139,6 +139,7 @@ def _to_whole(numbers: Tensor, how: str, generator: torch.Generator | None) -> T
         return numbers.trunc_()
     if how == "away":
         return numbers.abs().ceil_().copysign_(numbers)
+    # Drawn on the CPU, so that a seed gives the same result on every device.
     draws = torch.rand(numbers.shape, generator=generator, dtype=numbers.dtype, device="cpu").to(numbers.device)
     below = numbers.floor()
     return below.add_(draws < numbers.sub_(below))
@@ -147,7 +148,7 @@ def _to_whole(numbers: Tensor, how: str, generator: torch.Generator | None) -> T
 def _power(exponent: Any) -> Any:
     """2 to a power. For the pairs of `wide.py`, whose mantissas are near 1, any far power serves for a farther one."""
     if isinstance(exponent, Tensor):
-        return exponent.clamp(-900, 900).exp2()
+        return exponent.clamp(-900, 900).exp2()  # which leaves float64 room for a format's 53 bits either way
     return math.ldexp(1, exponent) if exponent < 1024 else math.inf
 
 
@@ -246,6 +247,8 @@ class Float(Format):
 
     def _round(self, values: Tensor, exponent: Any, how: str, generator: torch.Generator | None) -> Tensor:
         smallest_normal, largest = _power(1 - self.bias - exponent), self.largest(exponent)
+        # The gap between neighbours at each value, which is constant among the subnormals. It is a power of two, so
+        # dividing and multiplying by it round nothing, and rounding to a whole number is the only rounding.
         step = _binade(values).clamp_(max=2.0**1023).clamp_min_(smallest_normal).mul_(self.spacing)
         units = values / step
         if self.fraction == 0 and how == "nearest":  # the last bit of a code is then the exponent's
@@ -446,3 +449,4 @@ class Logarithmic(Format):
 E4M3 = Float(4, 3, specials="nan")
 """The OCP 8-bit float with no infinity. It overflows to NaN; for the saturating mode, give overflow="saturate"."""
 E5M2 = Float(5, 2)
+"""The OCP 8-bit float with infinities, which has more range than `E4M3` and one bit less precision."""

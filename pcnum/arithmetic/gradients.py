@@ -229,6 +229,8 @@ def by_size(rows: np.ndarray, upstream: Tensor, dtype: torch.dtype) -> Iterator[
     sizes = upstream[rows].nan_to_num(0, 0, 0).abs().amax(1).cpu().numpy()
     while len(rows):
         power = math.frexp(sizes.max())[1] - 1
+        # A row whose slope is below `span` of the largest would be lost beside it, so it waits for a later group. In
+        # float32 a slope near 1 stays as it is, and keeps the bits of the named scheme.
         if dtype == torch.float64:
             unit, span = math.ldexp(1, min(power + _HEADROOM, 1023)), 2.0**-512
         else:

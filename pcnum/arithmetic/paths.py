@@ -80,10 +80,10 @@ def choose_kernel(
     return None
 
 
-def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: Dtype, path: str) -> Evaluator:
-    """The fast evaluator if `path` allows it and there is one, else the plain one."""
+def choose_evaluator(circuit: Circuit, scheme: Scheme, dtype: Dtype, path: str, *, step: int = 0) -> Evaluator:
+    """The fast evaluator if `path` allows it and there is one, else the plain one. `step` is that of training."""
     if kernel := choose_kernel(Task.EVALUATE, circuit, scheme, dtype, path):
         return kernel(circuit, scheme)
     if isinstance(dtype, Precision):
-        return EmulatedEvaluator(circuit, scheme, dtype)
+        return EmulatedEvaluator(circuit, scheme, dtype, step=step)
     return PlainEvaluator(circuit, scheme, dtype)

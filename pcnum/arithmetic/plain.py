@@ -1,5 +1,6 @@
 """The plain path: any scheme, dtype and device, in torch. Every fast kernel is a copy of something here."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -154,8 +155,11 @@ class PlainEvaluator:
     def backward(self, root: Tensor, upstream: Tensor, inputs: Iterable[Tensor]) -> None:
         root.backward(upstream, inputs=list(inputs))
 
+    @torch.inference_mode(False)
     def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
         require_memory(40 * sum(self.sizes), "this circuit's gradient on the plain path", self.circuit.device)
+        if any(wiring.is_inference() for wiring in self.circuit.buffers()):
+            self.circuit = copy.deepcopy(self.circuit)  # autograd cannot keep what was made under `inference_mode`
         with torch.no_grad():
             weights = [table.weights().requires_grad_() for table in self.circuit.tables]
         with torch.enable_grad():

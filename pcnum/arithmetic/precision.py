@@ -22,6 +22,7 @@ _AS_FORMATS = {
     torch.float16: Float(5, 10),
 }
 DTYPES = tuple(_AS_FORMATS)
+"""The dtypes of torch in which every scheme runs without emulation."""
 # torch's name means what the installed torch does past 448: it gives NaN before version 2.12, and saturates from there.
 _SATURATES = bool(torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
 _TORCHS_E4M3 = replace(E4M3, overflow="saturate") if _SATURATES else E4M3
@@ -155,6 +156,7 @@ def _limits(formats: list[Any], directed: bool = False, flushes: bool = False) -
     return Limits(u, least, lost, -largest)
 
 
+# Some processors' bfloat16 matrix instructions flush subnormals, and torch sums both 16-bit dtypes in float32.
 FORMATS = {dtype: _limits([format], flushes=dtype == torch.bfloat16) for dtype, format in _AS_FORMATS.items()}
 FORMATS |= {dtype: replace(FORMATS[dtype], sums=FORMATS[torch.float32]) for dtype in (torch.bfloat16, torch.float16)}
 _NARROW_SUMS_ON_CUDA = (

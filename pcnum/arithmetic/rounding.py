@@ -32,7 +32,7 @@ _FUSING = (
 )
 
 
-class Block(FormatMode):
+class RoundedCode(FormatMode):
     """For a user's code. Its tensors keep their dtypes, and an operator's inputs are rounded too."""
 
     is_open = True  # False while a block inside this one is in force
@@ -132,10 +132,10 @@ def _changed_by(operator: Any, arguments: tuple[Any, ...], options: dict[str, An
 _lasting_generator = cache(seeded_generator)
 
 
-class _Entry:
+class _Reusable:
     """What `rounding` returns. Unlike a generator's context, it can be entered again and again."""
 
-    def __init__(self, make: Callable[[], Block]) -> None:
+    def __init__(self, make: Callable[[], RoundedCode]) -> None:
         self.make = make
         self.stacks: list[ExitStack] = []
 
@@ -184,4 +184,6 @@ def rounding(
         raise ValueError("`rounding` cannot tell your code's weights or layers, so give one format and an accumulator")
     if generator is not None and not (isinstance(generator, torch.Generator) and generator.device.type == "cpu"):
         raise ValueError(f"generator must be a torch.Generator on the CPU, not {generator!r}")
-    return _Entry(lambda: Block(precision, precision.values, lambda seed: generator or _lasting_generator(seed)))
+    return _Reusable(
+        lambda: RoundedCode(precision, precision.values, lambda seed: generator or _lasting_generator(seed))
+    )

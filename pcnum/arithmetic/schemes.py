@@ -269,7 +269,7 @@ class NoFlo(Scheme):
 
     def rescale(self, values: Tensor, log_scale: Tensor | float) -> LogScaled:
         largest = scale_of(values, 0, 1)
-        return LogScaled(values / largest, log_scale + largest.log())
+        return LogScaled(values / largest, log_scale + largest.log())  # 1 / γ would overflow for a small γ
 
     def leaf(self, stored: Tensor) -> LogScaled:
         return self.rescale(stored, 0)
@@ -343,6 +343,7 @@ class PowerOfTwo(Scheme):
 
     def leaf_from_log(self, log_density: Tensor, dtype: torch.dtype) -> BinaryScaled:
         exponent = (scale_of(log_density, -math.inf, 0) / math.log(2)).floor()
+        # The exponents are summed up the circuit and read in float64, which must still hold the sum exactly.
         if (exponent.abs().sum(0) > 2**50).any():
             raise ExponentOverflow(
                 f"an input is so far from the leaves' means that {self.name}'s exponent cannot hold it; "
@@ -397,6 +398,7 @@ def _relative(exact: Exact) -> tuple[Tensor, Tensor]:
 
 
 SCHEMES = (Linear(), LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())
+"""The schemes that the probe compares, unless it is given others."""
 
 
 def check_scheme(scheme: Scheme) -> Scheme:

@@ -23,7 +23,10 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import block_rows, require_memory
 
 FAR = 2.0**30
-"""The size of a logarithm past which float64 leaves too few decimals for a difference, or for a gradient."""
+"""The size of a logarithm past which float64 leaves too few decimals for a difference, or for a gradient.
+
+There one unit in the last place is 2e-7 nats, so a few hundred roundings reach the tolerance.
+"""
 
 UNCOMPENSATED = PowerOfTwo(compensated=False)
 """Where rounding is no reason for doubt, in float64 and in a training step, one matrix product is enough."""
@@ -46,9 +49,11 @@ def is_far(log_p: Tensor) -> Tensor:
 
 
 def count_roundings(circuit: Circuit, per_leaf: int, per_sum: int) -> float:
-    """How many roundings can add up in a head. docs/default.md explains the count.
+    """How many roundings can add up in a head, if each is at its largest and all have one sign.
 
     The errors of a product's factors add up. Those of a mixture's partitions are averaged, so the largest is counted.
+    A sum of C terms is charged √C / 4 + C min(1, C / 8192) more, for the small part that its compensation leaves out.
+    That charge is an estimate; `error_bound` is the proof, for a named scheme.
     """
     counts = np.zeros(circuit.starts[-1] + 1)  # the last serves the padding
     counts[: circuit.starts[1]] = per_leaf
@@ -60,7 +65,11 @@ def count_roundings(circuit: Circuit, per_leaf: int, per_sum: int) -> float:
 
 
 def rounding_error(circuit: Circuit, dtype: torch.dtype) -> float:
-    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows."""
+    """The nats by which `PowerOfTwo` is off, at the worst, if nothing underflows.
+
+    A leaf rounds when it is stored and in the product that takes it. A sum rounds its weights and its result, and then
+    in the product above. Rescaling by a power of two rounds nothing.
+    """
     return count_roundings(circuit, per_leaf=2, per_sum=3) * unit_roundoff(dtype)
 
 
@@ -88,6 +97,7 @@ class _Watch:
         self.least_sure = least_sure_exponent(dtype)
 
     def value(self, stored: BinaryScaled, floor: Tensor) -> Tensor:
+        # Mantissas are below 2, and what was lost may be all that there is.
         ceiling = torch.maximum(stored.exponent.double() + 1, floor)
         return torch.cat([ceiling, floor - ceiling], 2)
 
@@ -108,6 +118,7 @@ class _Watch:
 def watched_root(circuit: Circuit, walked: Iterable[BinaryScaled], count: int) -> Tensor:
     """Log-likelihoods from `PowerOfTwo`'s walk over `count` rows, with NaN for a row that underflow could change.
 
+    Waiting for -inf would not do: a component that underflows early and should win later leaves a finite result.
     A row that is far out gets NaN too. The weights must not sum to more than 1.
     """
     try:
@@ -140,9 +151,7 @@ class ExtendedEvaluator(PlainEvaluator):
             return [self.circuit.leaves.weights(), *layers]
 
     def leaves(self, weights: Tensor, codes: Tensor) -> Extended:
-        if self.circuit.leaves.tabulated:
-            return super().leaves(weights, codes)
-        return far_leaves(self.circuit.leaves, weights, codes.to(self.circuit.device), self.dtype)
+        return far_leaves(self.circuit.leaves, weights, codes, self.dtype)
 
     def values(self, codes: Tensor) -> Iterator[Extended]:
         return walk(self.circuit, self.scheme, self.leaves(self.stored[0], codes), self.stored[1:])
@@ -211,6 +220,7 @@ def settle(
     def scaled(working: torch.dtype) -> Rung | None:
         # No tolerance can be met in 16 bits, so there only underflow is a reason for doubt.
         error = 0.0 if is_narrow(working) else rounding_error(circuit, working)
+        # Without a share of the size, the rounding alone decides, and it is the same for every row.
         if not (normalised or circuit.normalised) or (not tolerance.share and error > tolerance.nats):
             return None
         make = first if working == dtype else partial(PlainEvaluator, scheme=UNCOMPENSATED, dtype=working)
@@ -255,7 +265,7 @@ def climb(
     extended: Callable[[torch.dtype], Rung],
     kernel: Rung | None = None,
 ) -> None:
-    """Answer `count` rows, each in the quickest arithmetic that is sure of it.
+    """Answer `count` rows, each in the quickest arithmetic that is sure of it. Queries, dropout and training all do so.
 
     The rungs are a `kernel`, an arithmetic with a shared scale in `dtype`, the same in float64, and one with an
     exponent for each value, which is sure of every row. Making a rung converts all the weights, so it is made only

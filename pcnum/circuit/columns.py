@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from pcnum.circuit.arrays import as_numpy, values_and_mask
+
+if TYPE_CHECKING:
+    from pcnum.circuit.circuit import Circuit
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "<NA>", "null", "?")
 TRUTHS = {"false": 0, "true": 1}
@@ -144,7 +147,7 @@ def listing(texts: Sequence[str], most: int, separator: str = ", ") -> str:
     return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
 
 
-def set_columns(circuit: Any, columns: Columns | None) -> None:
+def set_columns(circuit: "Circuit", columns: Columns | None) -> None:
     """Give a circuit its first columns, and take all mass from the categories that have no label."""
     if columns and not circuit.columns:
         circuit.columns, leaves = columns, circuit.leaves

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from pcnum.circuit.limits import NotEnoughMemory, warn
 from pcnum.circuit.structures import Tree
 from pcnum.circuit.weights import WeightTable, is_correction
 
+if TYPE_CHECKING:
+    from pcnum.circuit.circuit import Circuit
+
+AnyCircuit = TypeVar("AnyCircuit", bound="Circuit")
 MARK = "_extra_state"  # torch's name for what `get_extra_state` returns
 _ASPECTS = ("tree", "kinds of layer", "scopes", "variance range or other settings of the leaves")
 
@@ -109,7 +113,7 @@ def _check_tables(state: Mapping[str, Any], prefix: str, tables: Mapping[str, We
             raise StateMismatch(f"{key} must hold a factor near 1 for each logit; nothing was loaded")
 
 
-def save_circuit(circuit: Any, path: StrPath) -> None:
+def save_circuit(circuit: "Circuit", path: StrPath) -> None:
     circuit.check_parameters(in_range=False)
     tensors = {}
     for number, layer in enumerate(circuit.layers, start=1):
@@ -128,14 +132,14 @@ def save_circuit(circuit: Any, path: StrPath) -> None:
         header["columns"] = asdict(circuit.columns.fitting(circuit.variables, circuit.leaves.sizes))
     if not circuit.normalised:
         header["normalised"] = [layer.normalised for layer in circuit.layers]
-    version = 1 if circuit.normalised else 2  # the oldest that holds the circuit
+    # The oldest version that holds the circuit: 2 adds weights that are not normalised, and 3 packed leaves.
+    version = 1 if circuit.normalised else 2
     if list(circuit.leaves.logits.shape) != circuit.leaves.padded_shape:
         version = 3
     write_tensors(path, FORMAT, version, tensors, header)
 
 
-def load_circuit(cls: type, path: StrPath) -> Any:
-    """`cls` is `Circuit`, which imports this module, or a subclass."""
+def load_circuit(cls: type[AnyCircuit], path: StrPath) -> AnyCircuit:
     tensors, header = read_tensors(path, FORMAT, VERSION)
     try:
         (leaf_kind, *kinds), shape, notes = (header.pop(name) for name in ("kinds", "image_shape", "notes"))

@@ -93,7 +93,7 @@ def _check_layer(rows: np.ndarray, kind: str, shape: tuple[int, ...], where: str
 
 def check_scopes(tree: Tree, leaves: np.ndarray) -> None:
     """Check the layers of `tree` above leaves that hold the variables `leaves` [regions, width], padded with -1."""
-    graph = _Graph(leaves)
+    graph = _FirstPartitions(leaves)
     rng = random.Random(0)
     variable_keys = {variable: rng.getrandbits(128) for variable in np.unique(leaves[leaves >= 0]).tolist()}
     keys = [sum(variable_keys[variable] for variable in scope) for scope in graph.leaves]
@@ -118,7 +118,7 @@ def check_scopes(tree: Tree, leaves: np.ndarray) -> None:
         raise ValueError(f"no leaf holds variable {min(lacking)}")
 
 
-class _Graph:
+class _FirstPartitions:
     """Each region's first partition. Below a leaf are its variables, numbered -1, -2, ... to tell them from regions."""
 
     def __init__(self, leaves: np.ndarray) -> None:

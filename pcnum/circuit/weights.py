@@ -116,7 +116,7 @@ class SoftmaxTable(WeightTable):
         least = _FEW_DIGITS if self.correction is None else 0
         return bool(((self.weights().detach() <= least) & (logits > -math.inf)).any())
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Any) -> None:
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, statistics: Any) -> None:
         """See `Leaves.maximise`. A weight of 0 stays 0, and a row without any count keeps its weights."""
         old = self.logits.detach()
         earlier = (uses[:, None] - flows.sum(1, keepdim=True)).clamp_min(0)

@@ -19,15 +19,15 @@ from pcnum.cli.options import (
     DTYPE_NAMES,
     SCHEMES,
     Array,
+    DataName,
+    DataOptions,
     Device,
     Drop,
     Header,
     Missing,
     PathName,
     Quiet,
-    Reading,
     Separator,
-    Source,
     Unseen,
     is_named,
     scheme_named,
@@ -56,7 +56,7 @@ _TREES = (
 
 
 def train(
-    data: Source,
+    data: DataName,
     out: Annotated[Path, Option(help="The file for the trained circuit.")],
     test: Annotated[Path | None, Option(help="A second file, to score the trained circuit on.")] = None,
     tree: Annotated[str | None, Option(help=_TREES)] = None,
@@ -97,14 +97,14 @@ def train(
     band = None if smoothing is None else pcnum.Smoothing(width=positive_number("--smoothing", smoothing))
     resumed = (checkpoint, Path.is_file)  # `fit` refuses any file but this run's checkpoint
     check_outputs((out, never), (history, is_results), resumed, overwrite=overwrite, inputs=(data, test))
-    rows = Reading(header, separator, array, missing, drop, "error", categories, match_case, real).read(data)
+    rows = DataOptions(header, separator, array, missing, drop, "error", categories, match_case, real).read(data)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
     is_table = rows.x.ndim == 2 and circuit.variables <= MAX_LINKED
     if tree is None and is_table and not (checkpoint and is_checkpoint_of(checkpoint, circuit)):
         circuit = pcnum.circuit_for(rows, components, CHOW_LIU, seed=seed)  # a balanced tree's checkpoint resumes
     held_out = None
     if test or is_named(data):
-        held_out = Reading(header, separator, array, unseen=unseen).read(str(test or data), circuit)
+        held_out = DataOptions(header, separator, array, unseen=unseen).read(str(test or data), circuit)
     print(rows, flush=True)
     table = pcnum.fit(
         circuit,
@@ -141,7 +141,7 @@ def train(
 @torch.no_grad()
 def score(
     circuit: Saved,
-    data: Source,
+    data: DataName,
     out: Annotated[Path | None, Option(help="A CSV file for each row's log p, by its line if DATA is CSV.")] = None,
     scheme: SchemeName = None,
     dtype: DtypeName = "float32",
@@ -157,7 +157,7 @@ def score(
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, DataOptions(header, separator, array, missing, drop, unseen))
     log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_format(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
@@ -168,7 +168,7 @@ def score(
 
 def probe(
     circuit: Saved,
-    data: Source,
+    data: DataName,
     images: Annotated[
         int | None, Option("--images", "--rows", help="How many inputs, from the first; by default up to 8.")
     ] = None,
@@ -201,7 +201,7 @@ def probe(
     titles = ["error by layer", "local error by layer", *(f"error map {dtype_name(each)}" for each in dtypes)]
     pictures = [(_picture(figures, title), is_figure) for title in dict.fromkeys(titles)] if figures else []
     check_outputs((out, is_results), *pictures, overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, DataOptions(header, separator, array, missing, drop, unseen))
     count = PROBED_ROWS if images is None else whole_number("--images", images, most=len(rows))
     rows = rows[:count]
     found = pcnum.examine(
@@ -237,7 +237,7 @@ def _picture(folder: Path, title: str) -> Path:
 
 def precision(
     circuit: Saved,
-    data: Source,
+    data: DataName,
     tolerance: Annotated[float, Option(help="The largest error of any log p, in nats.")],
     rows: Annotated[int | None, Option(help="Only so many inputs, from the first.")] = None,
     out: Annotated[Path | None, Option(help="A CSV file for the table of times and errors.")] = None,
@@ -253,7 +253,7 @@ def precision(
 ) -> None:
     """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, inputs = _open(circuit, data, DataOptions(header, separator, array, missing, drop, unseen))
     if rows is not None:
         inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
@@ -265,7 +265,7 @@ def precision(
 
 def bits(
     circuit: Saved,
-    data: Source,
+    data: DataName,
     tolerance: Annotated[float, Option(help="The most that the measure may be.")],
     measure: Annotated[
         str, Option(help=f"One of {', '.join(MEASURES)}. Completions fill the missing cells.")
@@ -291,7 +291,7 @@ def bits(
     if figure:
         one_of("the suffix of --figure", figure.suffix.lower(), (".png", ".pdf", ".svg"))
     check_outputs((out, is_results), (figure, is_figure), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, inputs = _open(circuit, data, DataOptions(header, separator, array, missing, drop, unseen))
     inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.fewest_bits(loaded, inputs, tolerance, measure=measure, device=device, **options)
     if out:
@@ -302,7 +302,7 @@ def bits(
     raise Exit(0 if choice else 1)
 
 
-def _open(circuit: Path, data: str, reading: Reading) -> tuple[pcnum.Circuit, pcnum.Data]:
+def _open(circuit: Path, data: str, reading: DataOptions) -> tuple[pcnum.Circuit, pcnum.Data]:
     loaded = pcnum.read_circuit(circuit)
     return loaded, reading.read(data, loaded)
 

@@ -21,7 +21,7 @@ Device = Annotated[str, Option(help="cpu or cuda.")]
 PathName = Annotated[str, Option("--path", help="plain, fast, or auto for the fast one where it exists.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress bar.")]
 
-Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
+DataName = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
 Header = Annotated[int | None, Option(help="The line of a CSV file's header, or 0 for none. By default it is found.")]
 Separator = Annotated[str | None, Option(help="A CSV file's separator. By default it is found.")]
 Missing = Annotated[list[str] | None, Option(help="What marks a missing cell, in place of NA, ? and so on; repeat it.")]
@@ -48,7 +48,7 @@ def is_named(source: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DataOptions:
     """The options of `read_data`, as a command was given them."""
 
     header: int | None

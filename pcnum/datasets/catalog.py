@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase, digits
 
 SAMPLE = "fashion-mnist-sample"
-EMNIST_PART = "emnist-mnist-part"  # some of EMNIST MNIST's training images, and its whole test set
-PART_FILE, PART_SHA256 = "mnist-train-part.npz", "256f13be4f6d7ff73139abaafbb9522f0116fe9f5a5bfa29f921543d979bae62"
 ARCHIVE = "gzip.zip"
 IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -161,7 +159,6 @@ TRAINING_IMAGES = {
     "kmnist": 60_000,
     "svhn": 73_257,
     SAMPLE: 6_000,
-    EMNIST_PART: 17_368,
 }
 SVHN_EXTRA_IMAGES = 531_131
 
@@ -169,7 +166,7 @@ SVHN_EXTRA_IMAGES = 531_131
 def canonical_name(name: str, *, sample: bool = False) -> str:
     """Return the member of DATASETS that `name` spells, such as "emnist-letters" for "EMNIST:Letters"."""
     key = str(name).lower().replace(":", "-").replace("fmnist", "fashion-mnist")
-    if key not in (*DATASETS, EMNIST_PART):
+    if key not in DATASETS:
         raise ValueError(f"unknown data set {name!r}; choose from {', '.join(DATASETS)}")
     if sample and key not in ("fashion-mnist", SAMPLE):
         raise ValueError(f"{key} has no bundled sample; only fashion-mnist has one")

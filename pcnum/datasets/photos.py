@@ -20,7 +20,7 @@ from pcnum.datasets.load import SOURCE_TEXT
 
 SIDE = 32
 _SCENES = "*_val_lmdb"  # the TDI paper's code tests on the validation images of LSUN's ten scenes
-Arrays = tuple[np.ndarray, np.ndarray | None]
+_Images = tuple[np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,7 +42,7 @@ class Storage(NamedTuple):
     """The files or folders that hold a split. With a published md5, it can be downloaded from `url`."""
 
     name: str
-    read: Callable[[Path, str, int | None], Arrays]
+    read: Callable[[Path, str, int | None], _Images]
     url: str = ""
     md5: str = ""
 
@@ -107,7 +107,7 @@ def _find(name: str, split: str, root: StrPath | None, download: bool) -> tuple[
     return published, destination / published.name
 
 
-def _svhn(path: Path, split: str, limit: int | None) -> Arrays:
+def _svhn(path: Path, split: str, limit: int | None) -> _Images:
     from scipy.io import matlab
 
     try:
@@ -121,18 +121,18 @@ def _svhn(path: Path, split: str, limit: int | None) -> Arrays:
     return np.moveaxis(content["X"], -1, 0), labels % 10
 
 
-def _cifar_archive(path: Path, split: str, limit: int | None) -> Arrays:
+def _cifar_archive(path: Path, split: str, limit: int | None) -> _Images:
     with tarfile.open(path) as archive:
         batch = pickle.load(_member(archive, f"cifar-100-python/{split}"), encoding="latin1")
     return batch["data"].reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1), np.array(batch["fine_labels"])
 
 
-def _cifar_arrays(path: Path, split: str, limit: int | None) -> Arrays:
+def _cifar_arrays(path: Path, split: str, limit: int | None) -> _Images:
     with np.load(path) as arrays:
         return arrays["images"], arrays["fine_labels"]
 
 
-def _cinic_archive(path: Path, split: str, limit: int | None) -> Arrays:
+def _cinic_archive(path: Path, split: str, limit: int | None) -> _Images:
     with tarfile.open(path) as archive:
         members = {m.name: m for m in archive if m.isfile() and Path(m.name).match(f"{split}/*/[!.]*.png")}
         names = _spaced(sorted(members), limit)
@@ -141,12 +141,15 @@ def _cinic_archive(path: Path, split: str, limit: int | None) -> Arrays:
     return np.array([images[name] for name in names]), None
 
 
-def _cinic_folder(path: Path, split: str, limit: int | None) -> Arrays:
+def _cinic_folder(path: Path, split: str, limit: int | None) -> _Images:
     return np.array([_decode(file) for file in _spaced(sorted(path.glob("*/[!.]*.png")), limit)]), None
 
 
-def _lsun(path: Path, split: str, limit: int | None) -> Arrays:
-    import lmdb
+def _lsun(path: Path, split: str, limit: int | None) -> _Images:
+    try:
+        import lmdb
+    except ImportError as error:
+        raise ValueError("reading LSUN needs lmdb, which pcnum's extra `lsun` installs") from error
 
     images, scenes = [], sorted(path.parent.glob(_SCENES))
     for scene in scenes:

@@ -60,7 +60,7 @@ _OTHER_KINDS = {
 def read_circuit(path: StrPath) -> Circuit:
     """Read a circuit that another program wrote, or one that pcnum saved. The file's suffix names its format.
 
-    The weights stay as the file has them, and its first variable is column 0. docs/graphs.md has each format.
+    The weights stay as the file has them, and its first variable is column 0. docs/circuits.md has each format.
 
     Args:
         path: A PSDD (.psdd), Juice's .jpc, ACE's .ac with its .lmap beside it, or SPFlow's text (.spn), each

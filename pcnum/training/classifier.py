@@ -286,8 +286,8 @@ class MaskedWalk:
 
     def _values(self, codes: Tensor, rows: Tensor) -> Iterator[Value]:
         circuit, scheme, dtype, masks = self.circuit, self.scheme, self.dtype, self.masks
-        if masks.leaves is None and type(scheme) is ExtendedRange and not circuit.leaves.tabulated:
-            leaves = far_leaves(circuit.leaves, self.leaves, codes[rows].to(circuit.device), dtype)
+        if masks.leaves is None and type(scheme) is ExtendedRange:
+            leaves = far_leaves(circuit.leaves, self.leaves, codes[rows], dtype)
         elif masks.leaves is None:
             leaves = leaf_values(circuit, scheme, dtype, self.leaves, codes[rows])
         else:

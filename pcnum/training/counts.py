@@ -32,11 +32,13 @@ class Counter:
         self.kernel = kernel(circuit, first, watch=scheme is None) if kernel else None
         self.path = "fast" if self.kernel else choose_evaluator(circuit, first, dtype, path).path
 
-    def add(self, codes: Tensor, counts: Sequence[Tensor], weight: float, take: TakeShares | None = None) -> float:
+    def add(
+        self, codes: Tensor, counts: Sequence[Tensor], weight: float, step: int, take: TakeShares | None = None
+    ) -> float:
         """Add `weight` times the inputs' mean counts to `counts`, which are shaped like the logits.
 
         Returns the mean of -log p. If that is not finite, `counts` mean nothing. Computed leaves also give each
-        input's part of those counts to `take`.
+        input's part of those counts to `take`. The number of the `step` decides a stochastic format's draws.
         """
         shortcut = None
         if self.kernel:  # which counts the rows that it is sure of as it goes
@@ -45,7 +47,7 @@ class Counter:
                 return -float(log_p.mean())
             shortcut = log_p, torch.zeros_like(log_p)
         log_p, answers = evaluate(
-            self.circuit, codes.__getitem__, len(codes), self.scheme, self.dtype, self.asked, shortcut
+            self.circuit, codes.__getitem__, len(codes), self.scheme, self.dtype, self.asked, shortcut, step
         )
         ones = torch.ones_like(log_p)
         for answer in answers:
@@ -67,9 +69,10 @@ def evaluate(
     dtype: torch.dtype,
     path: str,
     shortcut: tuple[Tensor, Tensor] | None = None,
+    step: int = 0,
 ) -> tuple[Tensor, list[Answer]]:
     """As `settle`, for training, which rounds as its dtype does. A named scheme answers for every row."""
-    first = partial(choose_evaluator, scheme=scheme or UNCOMPENSATED, dtype=dtype, path=path)
+    first = partial(choose_evaluator, scheme=scheme or UNCOMPENSATED, dtype=dtype, path=path, step=step)
     if scheme is None:
         return settle(circuit, codes, count, dtype, first, Tolerance(nats=math.inf), shortcut, normalised=True)
     evaluator = first(circuit)

@@ -1,4 +1,4 @@
-"""Steps that start from expected counts: mini-batch EM, and Adam on smoothed or emulated counts."""
+"""Mini-batch EM."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import ElementwiseLayer
-from pcnum.circuit.leaves.base import Leaves, Sample
+from pcnum.circuit.leaves.base import BatchStatistics, Leaves
 from pcnum.circuit.limits import MEDIUM, block_rows, positive_number
 from pcnum.circuit.weights import set_to_counts
 from pcnum.training.counts import Counter, Spread
@@ -91,10 +91,11 @@ class EmStepper:
         for total in counts:
             total.mul_(1 - step)
         leaves = self.circuit.leaves
-        tally = _Tally(leaves, counts[0])
+        gathered = _Gatherer(leaves, counts[0])
         if not leaves.all_discrete:
-            tally.others += _leaf_uses(self.circuit, counts)[:, None]
-        loss = self.counter.add(codes, counts, step * self.inputs, None if leaves.all_discrete else tally.add)
+            gathered.others += _leaf_uses(self.circuit, counts)[:, None]
+        take = None if leaves.all_discrete else gathered.add
+        loss = self.counter.add(codes, counts, step * self.inputs, self.state.steps, take)
         if not math.isfinite(loss):
             return loss
         first = 0 if leaves.tabulated else 1  # other leaves keep no counts: their weights stand for the earlier batches
@@ -106,13 +107,14 @@ class EmStepper:
                 starts[number] = table.logits.softmax(1, dtype=totals.dtype).mul_(totals)
                 counts[number] += starts[number]
             if not leaves.all_discrete:
-                tally.others += _leaf_uses(self.circuit, starts)[:, None]
+                gathered.others += _leaf_uses(self.circuit, starts)[:, None]
         for number, table in tables:
             if table.logits.requires_grad:
                 self._maximise(number, table.logits, counts[number], step)
         if not leaves.tabulated:
             if leaves.logits.requires_grad and self.finite:
-                leaves.maximise(counts[0], _leaf_uses(self.circuit, counts), step * em.pseudo_count, tally.sample)
+                uses = _leaf_uses(self.circuit, counts)
+                leaves.maximise(counts[0], uses, step * em.pseudo_count, gathered.statistics)
             counts[0].zero_()
         self.state.steps += 1
         return loss
@@ -147,13 +149,13 @@ class EmStepper:
         return torch.where(members.sum(1)[:, None, None] > 1, shared, prior) * max(1, self.inputs / remembered)
 
 
-class _Tally:
-    """Gathers a `Sample` block by block, each about its own mean (Chan, Golub and LeVeque, 1979)."""
+class _Gatherer:
+    """Gathers a `BatchStatistics` block by block, each about its own mean (Chan, Golub and LeVeque, 1979)."""
 
     def __init__(self, leaves: Leaves, like: Tensor) -> None:
         self.leaves, width = leaves, 0 if leaves.all_discrete else leaves.scopes.shape[1]
         moments = like.new_zeros(4, len(like), width, like.shape[2], dtype=torch.float64)
-        self.count, self.mean, self.squares, self.others = self.sample = Sample(*moments)
+        self.count, self.mean, self.squares, self.others = self.statistics = BatchStatistics(*moments)
 
     def add(self, codes: Tensor, shares: Tensor) -> None:
         """A `TakeShares`."""

@@ -54,7 +54,7 @@ def train(
         start()
 
     require_memory(memory + bytes_to_place(circuit, plan.device), "training this circuit", plan.device)
-    with placed(circuit, plan.device), weights_file() as file, torch.no_grad():
+    with torch.inference_mode(False), placed(circuit, plan.device), weights_file() as file, torch.no_grad():
         objective = make_objective()
         run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
         try:

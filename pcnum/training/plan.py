@@ -99,4 +99,6 @@ def _check_trainable(circuit: Circuit) -> None:
         raise ValueError("the parameters must be float32 or float64; to compute in less, pass `dtype`")
     if not any(p.requires_grad for p in circuit.parameters()):
         raise ValueError("every parameter is frozen (requires_grad is False), so there is nothing to train")
+    if any(tensor.is_inference() for tensor in (*circuit.parameters(), *circuit.buffers())):
+        raise ValueError("the circuit was made under torch.inference_mode(), so train copy.deepcopy(circuit) instead")
     circuit.check_parameters()

@@ -21,7 +21,7 @@ _FIRST_STEP, _LAST_STEP, _PSEUDO_COUNT = 0.5, 0.1, 0.1
 _LEAST = 1e-12  # is added to a posterior, since arithmetic on subnormal numbers is slow
 
 
-class _Leaves:
+class _LeafPlace:
     """The leaves that are in one place under alike regions. An *example* is one input in one of those regions."""
 
     def __init__(self, codes: Tensor, categories: int, smoothing: Smoothing | None) -> None:
@@ -44,7 +44,7 @@ class _Leaves:
         return counts if self.spread is None else self.spread @ counts
 
 
-class _Sums:
+class _SumPlace:
     """The same for inner regions, given the logarithms of their products [examples, components]."""
 
     def __init__(self, products: Tensor, patterns: np.ndarray, variables: int) -> None:
@@ -77,14 +77,14 @@ def start_from_data(circuit: Circuit, codes: Tensor, smoothing: Smoothing | None
     require_memory(4 * inputs * sum(layer.logits[..., 0].numel() for layer in circuit.layers), "a start from the data")
     logits = [row for table in circuit.tables for row in table.logits.detach()]
     frozen = np.repeat([not table.logits.requires_grad for table in circuit.tables], np.diff(circuit.starts))
-    below: dict[int, _Sums] = {}  # the regions whose parents have not been started yet
+    below: dict[int, _SumPlace] = {}  # the regions whose parents have not been started yet
 
-    def gather(regions: np.ndarray) -> _Leaves | _Sums:
+    def gather(regions: np.ndarray) -> _LeafPlace | _SumPlace:
         if regions[0] < circuit.variables:
-            return _Leaves(codes[:, regions.tolist()].T, circuit.categories, smoothing)
+            return _LeafPlace(codes[:, regions.tolist()].T, circuit.categories, smoothing)
         parts = [below.pop(region) for region in regions]
         patterns = np.concatenate([part.patterns for part in parts])
-        return _Sums(torch.cat([part.products for part in parts]), patterns, parts[0].variables)
+        return _SumPlace(torch.cat([part.products for part in parts]), patterns, parts[0].variables)
 
     def replace(region: int, weights: Tensor) -> Tensor:
         """Give a region these weights as far as it takes them, and return those that it then has."""
@@ -103,11 +103,11 @@ def start_from_data(circuit: Circuit, codes: Tensor, smoothing: Smoothing | None
             own = torch.arange(number * inputs, (number + 1) * inputs, device="cpu")
             factors = zip(places, map(replace, row, starts), strict=True)
             products = torch.stack([place.values(own, weights).log() for place, weights in factors]).sum(0)
-            below[region] = _Sums(products, patterns[own.numpy()], variables)
+            below[region] = _SumPlace(products, patterns[own.numpy()], variables)
     replace(len(logits) - 1, torch.ones_like(logits[-1]))
 
 
-def _patterns(places: list[_Leaves | _Sums]) -> np.ndarray:
+def _patterns(places: list[_LeafPlace | _SumPlace]) -> np.ndarray:
     """A number for each example, which is the same for two examples if all their values are."""
     patterns = np.zeros_like(places[0].patterns)
     for place in places:
@@ -129,7 +129,9 @@ def _blur(weights: Tensor, background: Tensor, rng: np.random.Generator) -> Tens
     return weights / weights.sum(0)
 
 
-def _refine(places: list[_Leaves | _Sums], starts: list[Tensor], steps: int, rng: np.random.Generator) -> list[Tensor]:
+def _refine(
+    places: list[_LeafPlace | _SumPlace], starts: list[Tensor], steps: int, rng: np.random.Generator
+) -> list[Tensor]:
     """Fit one mixture of the products to the pooled examples, by mini-batch EM."""
     if not steps:
         return starts

@@ -142,7 +142,7 @@ class CountingAdamStepper:
     def step(self, codes: Tensor) -> float:
         logits: list[Tensor] = [table.logits for table in self.circuit.tables]
         counts = [torch.zeros_like(table) for table in logits]
-        loss = self.counter.add(codes, counts, 1) if self.finite else math.nan
+        loss = self.counter.add(codes, counts, 1, self.adam.steps) if self.finite else math.nan
         if math.isfinite(loss):
             if self.spread:
                 counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)

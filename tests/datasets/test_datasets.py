@@ -21,7 +21,7 @@ import torch
 
 from pcnum.datasets import DATASETS, circuits, download, load_dataset, load_test_images
 from pcnum.datasets.catalog import CATALOG, IDX_FILES
-from pcnum.datasets.load import NPZ
+from pcnum.datasets.load import KMNIST_ARRAYS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -388,21 +388,6 @@ def test_unpacked_emnist_is_verified_file_by_file(tmp_path, monkeypatch):
         assert load_dataset("emnist-letters", root=tmp_path).source == "unverified"
 
 
-def test_the_emnist_part_says_that_it_is_one_and_takes_no_other_files(tmp_path, monkeypatch, server):
-    with pytest.raises(FileNotFoundError, match="needs mnist-train-part.npz"):
-        load_dataset("emnist-mnist-part", root=tmp_path)
-    publish_members(monkeypatch, "emnist-mnist")
-    place(tmp_path, MEMBERS)
-    np.savez(tmp_path / "mnist-train-part.npz", images=[LETTER_L], labels=[7])
-    with pytest.raises(ValueError, match="mnist-train-part.npz is no file of emnist-mnist-part"):
-        load_dataset("emnist-mnist-part", root=tmp_path)
-    monkeypatch.setattr("pcnum.datasets.load.PART_SHA256", digest((tmp_path / "mnist-train-part.npz").read_bytes()))
-    data = load_dataset("emnist-mnist-part", root=tmp_path)
-    assert (data.source, data.label) == ("part", "EMNIST MNIST (part: 1 of 60,000 training images)")
-    assert np.array_equal(data.train.x[0], LETTER_L) and np.array_equal(data.test.x[0], LETTER_L)
-    assert data.train.y.tolist() == [7] and not server.requests
-
-
 LETTERS_Y = "emnist-letters-test-labels-idx1-ubyte.gz"
 DAMAGED_ARCHIVES = {
     "html": (HTML, "not an intact zip"),
@@ -425,11 +410,6 @@ def test_damaged_archive_is_named_and_left_alone(content, cause, tmp_path):
 # Test images alone
 
 
-def publish_arrays(monkeypatch, name, folder, **changes):
-    hashes = {file: digest((folder / file).read_bytes()) for file in NPZ[name].hashes}
-    monkeypatch.setitem(NPZ, name, NPZ[name]._replace(hashes=hashes, **changes))
-
-
 def test_kmnists_arrays_spare_the_download(tmp_path, monkeypatch, server):
     with pytest.raises(FileNotFoundError, match="KMNIST was not found"):
         load_test_images("kmnist", root=tmp_path, download=False)
@@ -437,22 +417,12 @@ def test_kmnists_arrays_spare_the_download(tmp_path, monkeypatch, server):
     np.savez(tmp_path / "kmnist-test-labels.npz", np.uint8([9, 0]))
     with pytest.raises(ValueError, match="kmnist-test-imgs.npz is no file of KMNIST"):
         load_test_images("kmnist", root=tmp_path)
-    publish_arrays(monkeypatch, "kmnist", tmp_path, published_images=2)
+    for file in KMNIST_ARRAYS:
+        monkeypatch.setitem(KMNIST_ARRAYS, file, digest((tmp_path / file).read_bytes()))
     test, label = load_test_images("KMNIST", root=tmp_path)
     assert (label, test.y.tolist(), server.requests) == ("KMNIST (full test set)", [9, 0], [])
     np.testing.assert_array_equal(test.x, [LETTER_L] * 2)
     np.testing.assert_array_equal(load_test_images("kmnist")[0].x, ARRAYS["kmnist"][2])
-
-
-def test_a_part_of_the_letters_says_so_and_gives_way_to_the_whole_set(tmp_path, monkeypatch, server):
-    np.savez(tmp_path / "letters-test-part.npz", images=[LETTER_L], labels=np.uint8([12]))
-    publish_arrays(monkeypatch, "emnist-letters", tmp_path)
-    test, label = load_test_images("emnist-letters", root=tmp_path)
-    assert (label, test.y.tolist()) == ("EMNIST Letters (part: 1 of 20,800 test images)", [11])
-    np.testing.assert_array_equal(test.x[0], LETTER_L)
-    place(tmp_path, FILES["emnist"])
-    test, label = load_test_images("emnist-letters", root=tmp_path)
-    assert (label, test.y.tolist(), server.requests) == ("EMNIST Letters (full set)", [0, 25], [])
 
 
 # Real files

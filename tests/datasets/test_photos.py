@@ -12,6 +12,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pcnum.experiments.tdi.claims import claims
+from pcnum.experiments.tdi.outliers import Outliers
+from pcnum.experiments.tdi.run import Classifier, Trained
+from pcnum.experiments.tdi.tables import slides_table
 from PIL import Image
 from scipy.io import savemat
 
@@ -20,10 +24,6 @@ from pcnum.datasets.download import md5
 from pcnum.datasets.photos import PHOTOS
 from pcnum.experiments import profiles
 from pcnum.experiments.sweep import Place, read_table, sweep
-from pcnum.experiments.tdi.claims import claims
-from pcnum.experiments.tdi.outliers import Outliers
-from pcnum.experiments.tdi.run import Classifier, Trained
-from pcnum.experiments.tdi.tables import slides_table
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
 EXTRA = IMAGES[:7] // 2

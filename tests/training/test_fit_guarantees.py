@@ -13,6 +13,7 @@ import torch
 from circuits import each, each_path
 
 import pcnum
+from pcnum.arithmetic import emulation
 from pcnum.training import state, steppers
 
 RNG = np.random.default_rng(0)
@@ -262,3 +263,47 @@ def test_extended_range_trains_on_weights_that_float32_cannot_hold():
     history = pcnum.fit(tiny_weights(), [[1, 1]], pcnum.ExtendedRange(), epochs=2, validation=0, progress=False)
     assert history["train_bpd"][0] == pytest.approx(-np.log2(2e-100) / 2, rel=1e-6)
     assert history["train_bpd"][1] < history["train_bpd"][0]
+
+
+def test_a_stochastic_format_draws_afresh_in_every_step_and_a_run_repeats(monkeypatch):
+    def run():
+        seen = []
+        monkeypatch.setattr(emulation, "stored", lambda *given: seen.append(stored(*given)) or seen[-1])
+        circuit = pcnum.Circuit.random(pcnum.table_tree(4), 8, 2)
+        for layer in circuit.layers:
+            layer.logits.requires_grad_(False)  # so that only the draws can differ between steps
+        dtype = pcnum.Float(5, 2, rounding="stochastic")
+        pcnum.fit(
+            circuit,
+            [[0, 1, 1, 0]] * 3,
+            pcnum.Linear(),
+            batch_size=1,
+            epochs=1,
+            validation=0,
+            dtype=dtype,
+            progress=False,
+        )
+        return [tuple(table.numbers.flatten().tolist()) for table in seen if len(table) == 2], circuit.leaves.logits
+
+    stored = emulation.stored
+    (first, logits), (second, again) = run(), run()
+    assert first == second and torch.equal(logits, again)
+    assert len(set(first)) == 3  # a step's value and its gradient share their draws
+
+
+def test_a_circuit_from_inference_mode_is_probed_as_any_other_and_trained_only_as_a_copy():
+    def make():
+        return pcnum.Circuit.random(pcnum.table_tree(5), 2, 3)
+
+    with torch.inference_mode():
+        circuit = make()
+    x, options = [[0, 1, 2, 1, 0]], {"epochs": 1, "validation": 0, "path": "plain", "progress": False}
+    ours, usual = (pcnum.probe(c, x, [pcnum.NoFlo()], [torch.float32], path="plain") for c in (circuit, make()))
+    assert (usual["gradient_error"] < 1e-6).all() and ours["gradient_error"].equals(usual["gradient_error"])
+    with pytest.raises(ValueError, match="inference_mode"):
+        pcnum.fit(circuit, x, **options)
+    twin, usual = copy.deepcopy(circuit), make()
+    with torch.inference_mode():
+        pcnum.fit(twin, x, **options)
+    pcnum.fit(usual, x, **options)
+    assert all(map(torch.equal, twin.parameters(), usual.parameters()))

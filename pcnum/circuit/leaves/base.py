@@ -24,7 +24,7 @@ class Modes(NamedTuple):
     heights: Tensor
 
 
-class Sample(NamedTuple):
+class BatchStatistics(NamedTuple):
     """A batch's values as each component saw them, weighted by its share in each input: [regions, width, components].
 
     `others` counts what else the component explains: the earlier batches, and the values that are missing.
@@ -118,17 +118,17 @@ class Leaves(WeightTable):
 
     @abstractmethod
     def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
-        """(r, a) such that a result y of `log_values` is within r |y| + a of the truth. See docs/bounds.md."""
+        """(r, a) such that a result y of `log_values` is within r |y| + a of the truth."""
 
     def cancellation(self, weights: Tensor, codes: Tensor) -> Tensor:
         """[batch]: the unit roundoffs that other code may lose, if it computes these logarithms in its own dtype."""
         return weights.new_zeros(len(codes))
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, statistics: BatchStatistics) -> None:
         """EM's step, in place. A `SoftmaxTable` has one already.
 
         `uses` [regions, components] counts the inputs that each component explains. `flows` come from the newest of
-        those, and the present weights stand for the others. Leaves for real numbers also get those inputs' `sample`.
+        those, and the present weights stand for the others. Leaves for real numbers also get their `statistics`.
         """
         raise ValueError(f"{self.kind} leaves have no step for EM")
 

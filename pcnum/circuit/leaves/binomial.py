@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.arrays import as_numpy
-from pcnum.circuit.leaves.base import U64, Leaves, Modes, Sample, log_of, one_variable_each
+from pcnum.circuit.leaves.base import U64, BatchStatistics, Leaves, Modes, log_of, one_variable_each
 from pcnum.circuit.weights import SoftmaxTable, to_logits
 
 MAX_TRIALS = 65_535  # so that the float64 logarithms of the factorials keep eight decimals
@@ -83,8 +83,8 @@ class BinomialLeaves(SoftmaxTable, Leaves):
         rarer = torch.binomial(trials, torch.minimum(p, q), generator=rng)
         return torch.where(p <= q, rarer, trials - rarer)
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
-        super().maximise(flows, uses * self.trials[:, None], pseudo_count, sample)
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, statistics: BatchStatistics) -> None:
+        super().maximise(flows, uses * self.trials[:, None], pseudo_count, statistics)
 
     def modes(self, weights: Tensor) -> Modes:
         trials = self.trials[:, None, None]
@@ -92,6 +92,7 @@ class BinomialLeaves(SoftmaxTable, Leaves):
         return Modes(successes, self._log_probabilities(weights, successes).exp())
 
     def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """Three logarithms of factorials, each at most log n!, are added to two terms of one sign."""
         return 8 * U64, 32 * U64 * (math.lgamma(int(self.trials.max()) + 1) + 1)
 
     def cancellation(self, weights: Tensor, codes: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class CategoricalRegions(SoftmaxTable, Leaves):
         return Modes(categories.double(), heights)
 
     def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """One logarithm."""
         return 4 * U64, 0
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.arrays import as_numpy
-from pcnum.circuit.leaves.base import U64, Leaves, Modes, Sample
+from pcnum.circuit.leaves.base import U64, BatchStatistics, Leaves, Modes
 from pcnum.circuit.limits import CACHED, MAX_REAL, block_rows, positive_number
 from pcnum.circuit.weights import select
 
@@ -87,7 +87,7 @@ class GaussianLeaves(Leaves):
         return {"scopes": self.scopes, "variance_range": self.variance_range}
 
     def fingerprint(self) -> dict[str, Tensor]:
-        """In the form that the first release's checkpoints hold."""
+        """In the form that stored checkpoints hold."""
         return {"scopes": self.scopes, "range": torch.tensor(self.variance_range or (), device="cpu")}
 
     def region_sizes(self) -> np.ndarray:
@@ -109,18 +109,18 @@ class GaussianLeaves(Leaves):
             flows.chunk(2, 1)[1].mul_((high - low) * free.sigmoid() * (-free).sigmoid() / self._variances(free))
         return flows.to(self.logits.dtype)
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, statistics: BatchStatistics) -> None:
         """The pseudo-count stands for inputs that are distributed as the component is now.
 
         The flows are moments about the present mean, whose squares would cancel if the inputs lie far from it. Here
         every term of the variance is positive.
         """
         means, variances = self.weights().detach().chunk(2, 1)
-        others = sample.others + pseudo_count
-        total = sample.count + others
-        new, old = (sample.count / total).nan_to_num(0), (others / total).nan_to_num(1)
-        centres = new * sample.mean + old * means
-        spread = (sample.squares / total).nan_to_num(0) + old * variances + new * old * (sample.mean - means).square()
+        others = statistics.others + pseudo_count
+        total = statistics.count + others
+        new, old = (statistics.count / total).nan_to_num(0), (others / total).nan_to_num(1)
+        centres, apart = new * statistics.mean + old * means, (statistics.mean - means).square()
+        spread = (statistics.squares / total).nan_to_num(0) + old * variances + new * old * apart
         self._set(centres, spread)
         # The parameters' dtype may hold no mean so near. The best variance is the one about the mean that it holds.
         self._set(centres, spread + (self.weights().detach().chunk(2, 1)[0] - centres).square())
@@ -200,6 +200,11 @@ class GaussianLeaves(Leaves):
 
     @torch.no_grad()
     def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """A sum of n terms in float64, with r = (3n + 16) 2**-53.
+
+        The squares have one sign, so the terms' sizes add up to at most |y| + 2K, where K is the largest
+        Σ |log σ√(2π)|. Multiplying the squares out about the centre c adds 8r max Σ (μ - c)² / 2σ².
+        """
         means, precisions, constants = self.terms(weights)
         error, width = _rounding(means), means.shape[1]
         sizes = float(constants.abs().sum(1).max())

@@ -89,6 +89,7 @@ class HistogramLeaves(SoftmaxTable, Leaves):
         return Modes(breaks.gather(1, bins)[:, None], heights[:, None])
 
     def accuracy(self, weights: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        """A logarithm, less that of a bin's width."""
         return 6 * U64, 10 * U64 * (float(np.abs(np.log(np.diff(self.breaks))).max()) + 1)
 
     def _breaks(self) -> Tensor:

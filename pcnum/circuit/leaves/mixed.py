@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pcnum.circuit.leaves.base import Leaves, Modes, Sample
+from pcnum.circuit.leaves.base import BatchStatistics, Leaves, Modes
 
 _MOST_PADDING = 2**16  # values that a table may spend on padding, if that is more than its own
 
@@ -86,9 +86,9 @@ class MixedLeaves(Leaves):
     def gradient(self, flows: Tensor) -> Tensor:
         return self._join(part.gradient(share) for part, share in self.split(flows))
 
-    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, sample: Sample) -> None:
+    def maximise(self, flows: Tensor, uses: Tensor, pseudo_count: float, statistics: BatchStatistics) -> None:
         for (part, share), start, end in zip(self.split(flows), self.starts, self.starts[1:], strict=False):
-            own = Sample(*(moment[start:end, : part.scopes.shape[1]] for moment in sample))
+            own = BatchStatistics(*(moment[start:end, : part.scopes.shape[1]] for moment in statistics))
             part.maximise(share, uses[start:end], pseudo_count, own)
 
     def loses_weights(self) -> bool:
