@@ -29,7 +29,7 @@ def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, schedu
         >>> from pathlib import Path
         >>> from distributed import LocalCluster
         >>> from pcnum.experiments.cluster import Place, sweep_on_cluster
-        >>> from pcnum.experiments.tdi.workings import Convergence
+        >>> from pcnum.experiments.tdi.convergence import Convergence
         >>> jobs, place = [Convergence(most_passes=20)], Place(Path("runs"), progress=False)
         >>> with LocalCluster(n_workers=1, processes=False, protocol="tcp", dashboard_address=None) as cluster:
         ...     len(sweep_on_cluster(jobs, "results", place, cluster.scheduler_address))

@@ -10,10 +10,8 @@ import pandas as pd
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.experiments.catalog import STUDIES
 from pcnum.experiments.checks import CHECKS, Check, choice, dataset_name
-from pcnum.experiments.noflo.profiles import training_hours as noflo_hours
 from pcnum.experiments.sweep import Job
-from pcnum.experiments.tdi.profiles import training_hours as tdi_hours
-from pcnum.experiments.tdi.recipes import RECIPES
+from pcnum.experiments.tdi.classifier import RECIPES
 
 PROFILES = ("quick", "full", "paper")
 Changes = Mapping[str, Sequence[Any]]
@@ -125,7 +123,8 @@ def estimate(todo: Sequence[Job], device: str = "cpu") -> pd.DataFrame:
 
     `hours_at_most` assumes that no run stops early. Jobs that share a circuit count once. Scoring is left out.
     """
-    rows = [*noflo_hours(todo, device), *tdi_hours(todo, device)]
+    circuits = {key: row for key, *row in (job.hours(device) for job in todo if hasattr(job, "hours"))}
+    rows = list(circuits.values())
     table = pd.DataFrame(rows, columns=["dataset", "components", "hours", "hours_at_most"]).assign(runs=1)
     groups = table.groupby(["dataset", "components"], as_index=False, sort=False)
     return groups[["runs", "hours", "hours_at_most"]].sum()

@@ -48,7 +48,6 @@ class Place:
         device: The device that trains and evaluates.
         progress: Whether to show progress bars.
         given: A notebook's parameters, for what a job's settings can only name: the reader's schemes and arrays.
-        circuit: A trained circuit, which a job then takes in place of training its own.
     Example:
         >>> from pathlib import Path
         >>> from pcnum.experiments.sweep import Place
@@ -59,7 +58,6 @@ class Place:
     work: Path
     device: str = "cpu"
     progress: bool = True
-    circuit: Circuit | None = field(default=None, kw_only=True)
     given: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     def scheme(self, name: str, known: Iterable[Scheme] = SCHEMES) -> Scheme:
@@ -226,8 +224,6 @@ def train_once(
     `fit` takes the checkpoint's path, and returns the circuit and its history. The history and the origin go into
     the circuit's notes. `data` are the arrays that it learns from: a circuit of other data is neither used nor lost.
     """
-    if place.circuit is not None:
-        return place.circuit.on(place.device)
     digest = checksum(data)
     file, checkpoint = place.work / f"{name}.safetensors", place.work / f"{name}.checkpoint"
     with FileLock(place.work / "locks" / file.name):

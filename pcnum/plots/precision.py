@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from pcnum.arithmetic.precision import as_format, dtype_name
-from pcnum.plots.style import COLUMN, PAGE, described, facets, legend, literal, picture, printed, require, style
+from pcnum.plots.style import COLUMN, PAGE, PAPER, described, facets, legend, literal, picture, printed, require, style
 
 _BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 0.6, "marker": ""}
 _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 3.5, "markeredgewidth": 0.8}
@@ -76,11 +76,13 @@ def _errors(table: pd.DataFrame, x: str, column: str, label: str) -> Figure:
     for panel, part in panels:
         panel.set(xlabel=literal(label), yscale="log")
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        # Where nothing is rounded, a bound can be so far below every error that it would flatten the panel.
+        least = _drawable(part[column.replace("max", "max_finite")]).min()
         for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
             look, lost = style(scheme), rows[x][rows[column] == math.inf]
             panel.plot(rows[x], _drawable(rows[column.replace("max", "max_finite")]), **look)
             if accumulated:
-                panel.plot(rows[x], _drawable(rows["bound"]), **look | _BOUND)
+                panel.plot(rows[x], _drawable(rows["bound"]).mask(rows["bound"] < least), **look | _BOUND)
             height = np.full(len(lost), 0.98 - 0.035 * schemes.index(scheme))
             panel.plot(lost, height, transform=panel.get_xaxis_transform(), **look | _LOST)
         if (part[column] == math.inf).any():  # room for the crosses
@@ -153,17 +155,18 @@ def magnitudes(table: pd.DataFrame, *, title: str | None = None) -> Figure:
         >>> figure = pcnum.plots.magnitudes(pcnum.experiments.magnitudes(circuit, [[0, 1, 1, 0]]))
     """
     require(table, "layer", "smallest", "largest")
-    figure = picture(COLUMN, 2.4)
+    figure = picture(COLUMN, 2.7)
     panel = figure.subplots()
     panel.fill_between(table["layer"], table["smallest"], table["largest"], color="black", alpha=0.12, linewidth=0)
-    panel.plot(table["layer"], table["largest"], "k.-", label="largest value in the layer")
+    panel.plot(table["layer"], table["largest"], "k.-", label="largest in the layer")
     panel.plot(table["layer"], table["smallest"], "k.:", label="smallest")
     for dtype in (torch.float16, torch.float32, torch.float64):
         floor = math.log(torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
-        panel.axhline(floor, color=style("Linear")["color"], linewidth=0.6)
-        panel.annotate(f"smallest {dtype_name(dtype)}", (0, floor), (3, -8), ("axes fraction", "data"), "offset points")
+        line = panel.axhline(floor, color=PAPER, linewidth=0.6)
+        panel.annotate(dtype_name(dtype), (0, floor), (3, -8), ("axes fraction", "data"), "offset points", color=PAPER)
+    line.set_label("a dtype's smallest number")
     panel.set_yscale("symlog", linthresh=1)
     panel.set(xlabel="layer (0 = leaves)", ylabel="true log p (nats)", ylim=(None, 0))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))
-    panel.legend(loc="upper right")
+    figure.legend(loc="outside lower center", ncols=2)
     return described(figure, "True probabilities beside each format's smallest number", table, title)

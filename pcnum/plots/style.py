@@ -17,7 +17,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogFormatterSciNotation
-from PIL import Image, ImageDraw, ImageOps
 from tueplots import axes as tue_axes
 
 from pcnum.circuit.files import StrPath, atomic
@@ -50,34 +49,20 @@ _STYLES = {  # Okabe and Ito's colours, which stay apart under colour blindness
     "Posit": ("#CC79A7", "^"),
     "Logarithmic": ("#E69F00", "D"),
     "plain": ("#999999", "v"),
+    "plain, trained without dropout": ("#000000", "s"),
     "TDI": ("#D55E00", "^"),
-    "TDI, exact covariance": ("#E69F00", "d"),
-    "log-normal": ("#56B4E9", "s"),
-    "ours": ("#009E73", "D"),
     "Monte Carlo": ("#0072B2", "o"),
     "Monte Carlo, stratified": ("#000000", "s"),
-    "ignored": ("#D55E00", "^"),
-    "exact": ("#E69F00", "d"),
-    "upper": ("#6A3D9A", "X"),
-    "lower": ("#CC79A7", "P"),
-    "relative": ("#009E73", "D"),
-    "printed": ("#D55E00", "^"),
 }
 _OTHER_COLOURS = ("#8C510A", "#B2182B", "#808000", "#004D40", "#E7298A", "#1A237E", "#00BFC4")
 _OTHER_MARKERS = "P*hp<>"
 POINT: dict[str, Any] = {"linestyle": "", "markersize": 4}
 HOLLOW: dict[str, Any] = POINT | {"markerfacecolor": "none"}
 PAPER = "#777777"
-_NOTEBOOK_DPI = 130
-_WIDEST_PAIR = 7  # inches
 
 
 class NothingToDraw(ValueError):
     """The table has none of the rows that a figure shows."""
-
-
-class FormerTitle(str):
-    """A default title of the first release. It stays in its signature and is never drawn, since it may not fit."""
 
 
 @contextmanager
@@ -115,14 +100,16 @@ class Picture(Figure):
             super().savefig(*arguments, **options)
 
     def _repr_png_(self) -> bytes:
-        return _png(self)
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=130)
+        return buffer.getvalue()
 
     def _ipython_display_(self) -> None:
-        _display(_png(self), [self])
+        show_in_notebook(self._repr_png_(), [self])
 
 
-def _display(png: bytes, figures: Sequence[Figure]) -> None:
-    """Show a picture in a notebook, with the figures' captions below it."""
+def show_in_notebook(png: bytes, figures: Sequence[Figure]) -> None:
+    """Show a picture, with the figures' captions below it."""
     from IPython.display import Image, display
 
     display(Image(png))
@@ -184,48 +171,6 @@ def facets(
     return figure, [(panel, part) for panel, (_, part) in zip(axes, groups, strict=False)]
 
 
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=_NOTEBOOK_DPI)
-    return buffer.getvalue()
-
-
-class SideBySide:
-    """Two labelled figures as one picture for a notebook. If they are wide, the second goes under the first.
-
-    A line of text may stand in for a figure.
-    """
-
-    def __init__(self, sides: Sequence[tuple[str, Figure | str]]) -> None:
-        self.figures = [_notice(side) if isinstance(side, str) else side for _, side in sides]
-        one, two = (_labelled(figure, label) for figure, (label, _) in zip(self.figures, sides, strict=True))
-        x, y = (one.width + 20, 0) if one.width + two.width <= _WIDEST_PAIR * _NOTEBOOK_DPI else (0, one.height + 20)
-        both = Image.new("RGB", (max(one.width, x + two.width), max(one.height, y + two.height)), "white")
-        both.paste(one, (0, 0))
-        both.paste(two, (x, y))
-        buffer = io.BytesIO()
-        both.save(buffer, format="png")
-        self.png = buffer.getvalue()
-
-    def __repr__(self) -> str:
-        return " | ".join(figure.get_suptitle().strip() for figure in self.figures)
-
-    def _ipython_display_(self) -> None:
-        _display(self.png, self.figures)
-
-
-def _labelled(figure: Figure, label: str) -> Image.Image:
-    image = ImageOps.expand(Image.open(io.BytesIO(_png(figure))).convert("RGB"), (0, 24, 0, 0), "white")
-    ImageDraw.Draw(image).text((4, 2), label, "black", font_size=16)
-    return image
-
-
-def _notice(text: str) -> Figure:
-    figure = picture(COLUMN, 0.4)
-    figure.text(0.5, 0.5, "not run", ha="center", va="center", color=PAPER)
-    return captioned(figure, text)
-
-
 def style(scheme: object) -> dict[str, Any]:
     """A scheme's or a method's colour and marker. A user's scheme keeps its own too, in every figure."""
     name = str(scheme)
@@ -256,29 +201,6 @@ def require(table: pd.DataFrame, *columns: str) -> None:
         raise NothingToDraw("the table has no rows, so there is nothing to draw")
 
 
-def panels(
-    table: pd.DataFrame, title: str, count: int, size: tuple[float, float], rows: int = 1, share: str = ""
-) -> tuple[Figure, list[Axes]]:
-    """Rows of `count` panels, each of `size` inches, under a title and a line that says where the table comes from.
-
-    A row has one scale on the axis `share`, "x" or "y". Axes that are shared after drawing can cut points off.
-    """
-    width = max(8, count * size[0])
-    figure = Picture((width, rows * size[1] + 1.2), layout="constrained")
-    caption = textwrap.wrap(origin(table), int(13 * width), max_lines=2) or [""]
-    figure.suptitle(literal(title) + "\n" * len(caption), fontweight="bold")
-    figure.text(0.5, 1 - 0.33 / figure.get_figheight(), literal("\n".join(caption)), ha="center", va="top", size=9)
-    axes = [figure.add_subplot(rows, count, place + 1) for place in range(rows * count)]
-    for place, panel in enumerate(axes):
-        panel.spines[["top", "right"]].set_visible(False)
-        first_in_row = axes[place - place % count]
-        if share == "x":
-            panel.sharex(first_in_row)
-        elif share == "y":
-            panel.sharey(first_in_row)
-    return figure, axes
-
-
 def origin(table: pd.DataFrame) -> str:
     """The data, the reference and the hardware that the table names, each once, for a caption."""
     parts = []
@@ -289,15 +211,6 @@ def origin(table: pd.DataFrame) -> str:
         if column in table:
             parts.append(" / ".join(form.format(value) for value in table[column].dropna().unique()))
     return "; ".join(parts)
-
-
-def stacked_panels(table: pd.DataFrame, title: str, heights: Sequence[float]) -> tuple[Figure, list[Axes]]:
-    """Like `panels`, but one under another, each with its own height in inches, and room for a title and an axis."""
-    figure, axes = panels(table, title, 1, (8, sum(heights) / len(heights) + 0.6), rows=len(heights))
-    grid = axes[0].get_gridspec()
-    assert grid is not None
-    grid.set_height_ratios(heights)
-    return figure, axes
 
 
 def lines(panel: Axes, table: pd.DataFrame, x: str, y: str, by: str, **look: Any) -> None:

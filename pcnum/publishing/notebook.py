@@ -1,6 +1,8 @@
 """What the notebooks share: a reader's own run of an experiment, shown beside the recorded one."""
 
 import hashlib
+import io
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,8 +11,8 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
+from PIL import Image, ImageDraw, ImageOps
 
-from pcnum.arithmetic.schemes import Scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.files import StrPath, atomic
 from pcnum.circuit.hardware import describe
@@ -20,7 +22,7 @@ from pcnum.experiments.checks import CHECKS, DEFAULTS, checked, is_ours, naming
 from pcnum.experiments.recorded import results_in
 from pcnum.experiments.sweep import Job, Place, origin, perform, record
 from pcnum.io.results import write_results
-from pcnum.plots.style import NothingToDraw, SideBySide, captioned, save, titled
+from pcnum.plots.style import COLUMN, PAPER, NothingToDraw, captioned, picture, save, show_in_notebook, titled
 
 __all__ = ["Results", "Yours", "check"]
 
@@ -105,6 +107,39 @@ class Results(experiment.Results):
             return f"{self.label}, {name}: not run"
 
 
+class SideBySide:
+    """Two labelled figures as one picture. If either is wider than a column, the second goes under the first."""
+
+    def __init__(self, sides: Sequence[tuple[str, Figure | str]]) -> None:
+        self.figures = [_notice(side) if isinstance(side, str) else side for _, side in sides]
+        one, two = (_labelled(figure, label) for figure, (label, _) in zip(self.figures, sides, strict=True))
+        narrow = all(figure.get_figwidth() <= COLUMN for figure in self.figures)
+        x, y = (one.width + 20, 0) if narrow else (0, one.height + 20)
+        both = Image.new("RGB", (max(one.width, x + two.width), max(one.height, y + two.height)), "white")
+        both.paste(one, (0, 0))
+        both.paste(two, (x, y))
+        buffer = io.BytesIO()
+        both.save(buffer, format="png")
+        self.png = buffer.getvalue()
+
+    def _ipython_display_(self) -> None:
+        show_in_notebook(self.png, self.figures)
+
+
+def _labelled(figure: Figure, label: str) -> Image.Image:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    image = ImageOps.expand(Image.open(buffer).convert("RGB"), (0, 24, 0, 0), "white")
+    ImageDraw.Draw(image).text((4, 2), label, "black", font_size=16)
+    return image
+
+
+def _notice(text: str) -> Figure:
+    figure = picture(COLUMN, 0.4)
+    figure.text(0.5, 0.5, "not run", ha="center", va="center", color=PAPER)
+    return captioned(figure, text)
+
+
 class Yours(Results):
     """A reader's own results, which start empty: `run` an experiment, and draw it `beside` the recorded one.
 
@@ -182,9 +217,7 @@ class Yours(Results):
 
     def _place(self, job: Job, given: dict[str, Any], unkept: str) -> Place:
         """Where the job runs. If code of the reader's own trains its circuit, that goes into the folder `unkept`."""
-        scheme = getattr(job, "scheme", None)
-        schemes = [each for each in (scheme, *given["SCHEMES"]) if isinstance(each, Scheme)]
-        code = [job, *(each for each in schemes if each is scheme or each.name == scheme)]
+        code = [job, *(scheme for scheme in given["SCHEMES"] if scheme.name == job.settings.get("scheme"))]
         if all(is_ours(type(each)) for each in code):
             work = self.kept / hashlib.sha256(f"{_CODE} {self.hardware}".encode()).hexdigest()[:12]
         else:
@@ -231,10 +264,10 @@ class Yours(Results):
             'Your run, wild: not run'
         """
         sides = [self, other or Results()]
-        picture = SideBySide([(results.label, results.show(name, title)) for results in sides])
+        both = SideBySide([(results.label, results.show(name, title)) for results in sides])
         with atomic(self.figures / f"{name}.png") as temporary:
-            temporary.write_bytes(picture.png)
-        return picture
+            temporary.write_bytes(both.png)
+        return both
 
     def save(self, name: str, figure: Figure | None = None) -> None:
         """Write a figure of your run alone into the folder `figures`, as a PDF that is ready to print.

@@ -2,36 +2,9 @@
 
 import math
 
-import numpy as np
-import pandas as pd
 import pytest
 
-from pcnum.experiments.claim import (
-    VERDICTS,
-    Cells,
-    Claim,
-    Experiment,
-    effect_verdict,
-    gather,
-    judge,
-    overall,
-    power_verdict,
-)
-
-
-@pytest.mark.parametrize("verdict", VERDICTS)
-def test_a_claim_takes_any_verdict_over_any_other(verdict):
-    for before in VERDICTS:
-        claim = Claim("a", "b", "c").found("first", before).found("second", verdict)
-        assert (claim.ours, claim.verdict) == ("second", verdict)
-        assert claim.holds == {"reproduced": True, "not reproduced": False}.get(verdict)
-
-
-def test_a_claim_of_the_first_release_still_works():
-    assert Claim("a", "b", "c").verdict == "not run" and Claim("a", "b", "c", "d", False).verdict == "not reproduced"
-    assert Claim("a", "b", "c").found("d", holds=np.True_).verdict == "reproduced"
-    with pytest.raises(ValueError, match="no verdict 'maybe'"):
-        Claim("a", "b", "c").found("d", "maybe")
+from pcnum.experiments.experiment import effect_verdict, overall, power_verdict
 
 
 @pytest.mark.parametrize(
@@ -76,15 +49,3 @@ def test_a_low_power_does_not_show_linear_cost():
 )
 def test_cases_add_up(cases, expected):
     assert overall(cases) == expected
-
-
-def test_our_own_experiments_are_no_claims(tmp_path):
-    def section(read):
-        yield Claim("It is so", "3", "01", place="§2").found("2", "partly")
-        yield Experiment("Is it?", "02").found("yes")
-        yield Cells("Table 1", "", pd.DataFrame())
-
-    report = gather(tmp_path, [section])
-    assert (len(report.claims), report.experiments[0].ours, report.tables[0].title) == (1, "yes", "Table 1")
-    row = {"claim": "§2: It is so", "the paper's": "3", "ours": "2", "verdict": "partly", "notebook": "01"}
-    assert judge(tmp_path, [section]).to_dict("records") == [row]

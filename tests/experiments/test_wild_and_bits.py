@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import pcnum
-from pcnum.experiments.bits.jobs import CONTENDERS, Front, Record
+from pcnum.experiments.bits import CONTENDERS, Front, Record
 from pcnum.experiments.sweep import Place, sweep
-from pcnum.experiments.wild.published import Wild
+from pcnum.experiments.wild import Wild
 from pcnum.publishing import gallery
 
 COINS = 30

@@ -3,11 +3,14 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from matplotlib.colors import to_hex
 
 import pcnum
 from pcnum import experiments, plots
+from pcnum.plots.style import lines, picture, style
 
 
 class Odd(pcnum.NoFlo):
@@ -46,6 +49,28 @@ def test_users_text_stays_text_and_a_stored_table_draws_again(found, tmp_path):
     plots.save(plots.error_map(found.variables), tmp_path / "new" / "map.png")
     assert sorted(file.read_bytes()[:4] for file in (tmp_path / "new").iterdir()) == [b"%PDF", b"\x89PNG"]
     assert Odd.name in [text.get_text().replace(r"\$", "$") for text in figure.legends[0].texts]
+
+
+def test_a_caption_names_the_data_and_only_a_users_title_is_drawn(found):
+    plain, titled = (plots.error_by_layer(found.layers, title=title) for title in (None, "Mine"))
+    assert r"($\bad$; inputs: 2; against flint" in plain.get_suptitle() and titled.get_suptitle() == "Mine"
+    assert [[text.get_visible() for text in figure.texts] for figure in (plain, titled)] == [[False], [True]]
+
+
+@pytest.mark.parametrize("lost", [math.nan, math.inf])
+def test_lines_show_every_row_exactly_and_do_not_bridge_a_lost_one(lost):
+    table = pd.DataFrame({"x": [0, 0, 1, 2, 0], "y": [0, 1, lost, 3, 4], "by": ["NoFlo"] * 4 + ["Linear"]})
+    panel = picture().subplots()
+    lines(panel, table, "x", "y", "by")
+    drawn = [(to_hex(line.get_color()), list(line.get_ydata())) for line in panel.lines]
+    assert drawn == [("#d55e00", [0, 1]), ("#d55e00", [3]), ("#999999", [4])]
+
+
+def test_users_schemes_get_and_keep_colours_of_their_own(monkeypatch):
+    monkeypatch.setattr("pcnum.plots.style._STYLES", {"NoFlo": ("#D55E00", "^")})
+    names = ["NoFlo", *"abcdefg"]
+    colours = [style(name)["color"] for name in names]
+    assert len(set(colours)) == len(names) and colours[::-1] == [style(name)["color"] for name in names[::-1]]
 
 
 def test_a_table_that_cannot_be_drawn_is_refused(found):

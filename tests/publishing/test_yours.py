@@ -1,100 +1,101 @@
-"""A reader's own run: its rows, its figures, and the circuits that are kept for it."""
+"""A reader's own run: its parameters, its rows, its figures, and the circuits that are kept for it."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
 
 import pcnum
-from pcnum.experiments.noflo.ablation import Mass
+from pcnum import notebook
+from pcnum.experiments.noflo import run as training
+from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.noflo.run import Run
-from pcnum.publishing import kept
-from pcnum.publishing.notebook import Results, Yours
 
-X = np.random.default_rng(0).integers(0, 2, (40, 4))
-OPTIONS = {"epochs": 2, "progress": False, "path": "plain"}
-PATCH = Mass("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=2)
+PATCH = Density("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=2)
+
+
+@dataclass(frozen=True)
+class Mine(pcnum.NoFlo):
+    gain: float = 0.0
+
+    def read(self, value):
+        return super().read(value) + self.gain
 
 
 @pytest.fixture
 def fresh(tmp_path):
     """Each call stands for one run of a notebook."""
-    return lambda: Yours(device="cpu", figures=tmp_path / "figures", kept=tmp_path / "kept")
+    folders = {"figures": tmp_path / "figures", "kept": tmp_path / "kept"}
+    return lambda **parameters: notebook.Yours(device="cpu", **folders, **{"IMAGES": 100} | parameters)
 
 
 @pytest.fixture
 def trainings(monkeypatch):
-    """The plans of the trainings that really took place."""
-    plans, train = [], pcnum.fit.__globals__["train"]
-    monkeypatch.setitem(pcnum.fit.__globals__, "train", lambda plan, *more: plans.append(plan) or train(plan, *more))
-    return plans
+    """The circuits that were really trained."""
+    circuits, fit = [], training.fit
+    monkeypatch.setattr(training, "fit", lambda circuit, x, **more: circuits.append(circuit) or fit(circuit, x, **more))
+    return circuits
 
 
-def start(seed=0):
-    return pcnum.Circuit.random(pcnum.image_tree(2, 2), 2, 2, seed)
+def test_a_second_run_gets_the_first_ones_result_without_training(fresh, trainings):
+    first, second = fresh(), fresh()
+    first.run(PATCH)
+    second.run(PATCH)
+    assert len(trainings) == 1 and second["density"].equals(first["density"])
 
 
-def test_a_second_run_gets_the_weights_and_history_of_a_real_one_without_training(fresh, trainings):
-    first, second, plain = start(), start(), start()
-    history = fresh().remembering(pcnum.fit)(first, X, **OPTIONS)
-    again = fresh().remembering(pcnum.fit)(second, X, **OPTIONS)
-    assert len(trainings) == 1
-    pcnum.fit(plain, X, **OPTIONS)
-    torch.testing.assert_close(second.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    pd.testing.assert_frame_equal(again, history)
-
-
-@pytest.mark.parametrize("change", ["start", "data", "option", "setting", "scheme", "frozen", "code"])
-def test_any_change_trains_again(fresh, trainings, monkeypatch, change):
-    fresh().remembering(pcnum.fit)(start(), X, pcnum.NoFlo(), em=pcnum.EM(), **OPTIONS)
-    circuit = start(seed=int(change == "start"))
-    circuit.leaves.logits.requires_grad_(change != "frozen")
-    if change == "code":
-        monkeypatch.setattr(kept, "_CODE", "another")
-    fresh().remembering(pcnum.fit)(
-        circuit,
-        1 - X if change == "data" else X,
-        pcnum.LogSumExp() if change == "scheme" else pcnum.NoFlo(),
-        em=pcnum.EM(first_step=0.5) if change == "setting" else pcnum.EM(),
-        **OPTIONS | ({"epochs": 3} if change == "option" else {}),
-    )
+@pytest.mark.parametrize("change", ["setting", "scheme", "images", "data", "code"])
+def test_any_change_trains_again_and_loses_nothing(fresh, trainings, change):
+    fresh().run(PATCH)
+    job = {"setting": replace(PATCH, seed=1), "scheme": replace(PATCH, scheme="LogSumExp")}.get(change, PATCH)
+    with pytest.MonkeyPatch.context() as patch:
+        if change == "code":
+            patch.setattr(notebook, "_CODE", "another")
+        if change == "data":
+            data = pcnum.load_dataset(PATCH.dataset)
+            inverted = replace(data, train=replace(data.train, x=255 - data.train.x))
+            patch.setattr(training, "load_dataset", lambda name: inverted)
+        for _ in range(2):
+            fresh().run(job, IMAGES=99 if change == "images" else 100)
+    fresh().run(PATCH)
     assert len(trainings) == 2
 
 
-def test_a_readers_scheme_and_a_file_are_never_kept(fresh, tmp_path):
-    @dataclass(frozen=True)
-    class Mine(pcnum.NoFlo):
-        pass
-
-    np.save(tmp_path / "x.npy", X)
-    fit = fresh().remembering(pcnum.fit)
-    assert len(fit(start(), X, Mine(), **OPTIONS)) == len(fit(start(), str(tmp_path / "x.npy"), **OPTIONS)) == 2
-    assert not (tmp_path / "kept").exists()
-
-
-def test_a_run_that_warns_does_so_every_time(fresh, monkeypatch):
-    monkeypatch.setattr("pcnum.training.loop.warn_of_collapse", lambda plan: warnings.warn("collapsed", stacklevel=1))
+def test_a_circuit_of_a_readers_scheme_is_never_kept(fresh, trainings, tmp_path):
     for _ in range(2):
-        with pytest.warns(UserWarning, match="collapsed"):
-            fresh().remembering(pcnum.fit)(start(), X, **OPTIONS)
+        fresh(SCHEMES=[Mine()]).run(replace(PATCH, scheme="Mine"))
+    assert len(trainings) == 2 and not (tmp_path / "kept").exists()
 
 
-def test_a_job_keeps_its_circuit_or_scores_the_one_that_it_is_given(fresh, trainings):
-    for _ in range(2):
-        fresh().run(PATCH)
-    yours, circuit = fresh(), start()
-    assert len(trainings) == 1
-    with pytest.raises(ValueError, match="remembering"):
-        yours.run(PATCH, circuit=circuit)
-    yours.remembering(pcnum.fit)(circuit, X, **OPTIONS)
-    yours.run(PATCH, circuit=circuit)
-    test = PATCH.cut(pcnum.load_dataset(PATCH.dataset).test.x)
-    assert yours["mass"]["test_bpd"][0] == pytest.approx(pcnum.bits_per_dimension(circuit(test), 4), rel=1e-6)
-    assert len(trainings) == 2
+def test_an_experiment_runs_with_the_readers_scheme_and_shows_the_last_run(fresh, tmp_path):
+    yours = fresh(C=1, PROBED=1, SCHEMES=[Mine(gain=0.5)])
+    yours.run("error-by-layer", SEED=1, SCHEMES=[pcnum.NoFlo()])
+    yours.run("error-by-layer")
+    assert yours.table("error-by-layer")[["Scheme", "float64"]].values.tolist() == [["Mine", "5.0e-01"]]
+    assert yours.circuit("error-by-layer").leaves.logits.shape[2] == 1
+    assert len(list((tmp_path / "kept").glob("*/*.safetensors"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"C": [4]}, "C must be a whole number"),
+        ({"SIZES": 4}, "SIZES must be a list"),
+        ({"DTYPE": "float"}, "DTYPE: .*float64, float32, bfloat16, float16"),
+        ({"DATASET": "minst"}, "DATASET: .*choose from .*fashion-mnist-sample"),
+        ({"REFERENCE": "exact"}, "REFERENCE must be one of .*mpmath"),
+        ({"SCHEMES": [pcnum.NoFlo]}, "SCHEMES: a scheme is an instance"),
+        ({"SCHEMES": [Mine(), Mine(gain=1)]}, "the name Mine is taken"),
+        ({"SCHEMES": [type("NoFlo", (pcnum.NoFlo,), {"__module__": "__main__"})()]}, "the name NoFlo is taken"),
+        ({"EPOCH": 1}, "must be one of .*EPOCHS"),
+        ({"device": "gpu"}, "DEVICE: .*'cpu' or 'cuda'"),
+    ],
+)
+def test_a_bad_parameter_is_named_at_once_with_the_choices(parameters, message):
+    with pytest.raises(ValueError, match=message):
+        notebook.Yours(**parameters)
 
 
 def test_rows_replace_their_jobs_earlier_ones_and_must_agree_with_it(fresh):
@@ -108,13 +109,16 @@ def test_rows_replace_their_jobs_earlier_ones_and_must_agree_with_it(fresh):
     assert yours["density"]["test_bpd"].tolist() == [4.0]
 
 
-def test_beside_draws_your_rows_and_the_recorded_ones(fresh, tmp_path):
-    yours = fresh()
-    yours.add("density", {"test_bpd": 9.25, "stopped_by": "patience"}, Run("mine", "cross", 3))
-    picture = yours.beside("density")
-    mine, recorded = picture.figures
-    assert [line.get_xdata()[0] for line in mine.axes[0].lines if line.get_marker() == "^"] == [9.25]
-    assert mine.get_suptitle().startswith("Your run: ")
-    assert recorded.get_suptitle() == Results().show("density").get_suptitle()
-    assert (tmp_path / "figures/density.png").read_bytes() == picture._repr_png_()
-    assert Image.open(tmp_path / "figures/density.png").width > 90 * recorded.get_figwidth()
+def test_your_run_is_shown_beside_the_recorded_one_and_saved_alone(fresh, tmp_path):
+    yours = fresh(SCHEMES=[Mine(gain=0.25)], DRAWS=2, PROBED=1)
+    with pytest.raises(ValueError, match=r"call run\('wild'\) first"):
+        yours.save("wild")
+    with pytest.raises(ValueError, match="needs the parameter CIRCUIT"):
+        yours.run("wild")
+    yours.run("wild", CIRCUIT=pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).to(torch.float64))
+    mine, recorded = yours.beside("wild").figures
+    np.testing.assert_allclose(mine.axes[0].lines[0].get_xdata(), [0.25])
+    assert mine.get_suptitle().startswith("Your run: ") and recorded.get_suptitle().startswith("Recorded: ")
+    assert Image.open(tmp_path / "figures/wild.png").height > 130 * (mine.get_figheight() + recorded.get_figheight())
+    yours.save("wild")
+    assert b"/MediaBox [ 0 0 486 " in (tmp_path / "figures/wild.pdf").read_bytes()
