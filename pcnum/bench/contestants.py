@@ -1,43 +1,30 @@
-"""Who is timed, behind one interface, and the check that they all compute the same thing."""
+"""Who trains and evaluates a workload, the check that all compute the same thing, and what is measured of them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import pcnum
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.precision import unit_roundoff
+from pcnum.arithmetic.precision import strict, unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
-from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
-from pcnum.bench import cirkit_model
+from pcnum.bench.turns import Case, Disagreement, Row, call_fresh, held_mb, peak_mb, rise_in_memory, take_turns
 from pcnum.bench.workload import CATEGORIES, LEARNING_RATE, Workload
-from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.kernels import FAST_SCHEMES
+from pcnum.kernels.step import Adam
 from pcnum.referee.timing import timed
-from pcnum.training.adam import Adam
 from pcnum.training.fit import fit
 from pcnum.training.steppers import choose_stepper
 
-SCHEMES = (NoFlo(), LogSumExp(), PowerOfTwo())
-PATHS = ("fast", "plain")
 DEFAULT = "default"  # in the column of schemes, for a call that names none
+CHECKED_IMAGES = 50
 Step = Callable[[np.ndarray], float]
-
-
-class Disagreement(ValueError):
-    """A contestant computes another likelihood, so its time would mean nothing.
-
-    Example:
-        >>> issubclass(pcnum.bench.Disagreement, ValueError)
-        True
-    """
 
 
 @dataclass(eq=False)
@@ -49,25 +36,37 @@ class Contestant(ABC):
 
     work: Workload
     name: str
-    scheme: Scheme | None = field(default_factory=LogSumExp)
+    scheme: pcnum.Scheme | None = field(default_factory=pcnum.LogSumExp)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.scheme_name}, C = {self.work.components})"
+        return "{contestant} ({scheme}, C = {components})".format_map(self.label())
 
-    @property
-    def scheme_name(self) -> str:
-        return DEFAULT if self.scheme is None else self.scheme.name
+    def label(self) -> Row:
+        """The columns that say who ran on what, or why not."""
+        obstacle = self.obstacle()
+        return {
+            "contestant": self.name,
+            "scheme": DEFAULT if self.scheme is None else self.scheme.name,
+            "components": self.work.components,
+            "variables": self.work.tree.variables,
+            "parameters": self.work.parameters,
+            "status": f"not run: {obstacle}" if obstacle else "ok",
+        }
+
+    def tune(self, x: np.ndarray) -> Row:
+        """Choose the settings that evaluate `x` fastest, if there are any, and return their columns."""
+        return {}
 
     @abstractmethod
     def obstacle(self) -> str | None:
-        """Why it cannot run here, if it cannot."""
+        """Import what it needs, and say why it cannot run here, if it cannot."""
 
     @abstractmethod
     def build(self) -> int:
         """Allocate the model, and return its number of parameters."""
 
     @abstractmethod
-    def load(self, circuit: Circuit) -> None:
+    def load(self, circuit: pcnum.Circuit) -> None:
         """Copy the weights of `circuit`."""
 
     @abstractmethod
@@ -83,14 +82,13 @@ class Contestant(ABC):
         """What a user would run: an epoch on half of `x`, and validation on the rest."""
 
 
-@dataclass(eq=False)
 class Ours(Contestant):
     """pcnum, on the path `name`."""
 
     def obstacle(self) -> str | None:
         tiny = Workload((1, 2), self.work.components, self.work.device).circuit()
         try:
-            choose_evaluator(tiny, self.scheme or PowerOfTwo(), torch.float32, self.name)
+            choose_evaluator(tiny, self.scheme or pcnum.PowerOfTwo(), torch.float32, self.name)
         except ValueError as error:
             return str(error)
         return None
@@ -99,7 +97,7 @@ class Ours(Contestant):
         self.circuit = self.work.circuit()
         return sum(tensor.numel() for tensor in self.circuit.parameters())
 
-    def load(self, circuit: Circuit) -> None:
+    def load(self, circuit: pcnum.Circuit) -> None:
         self.circuit.load_state_dict(circuit.state_dict())
 
     @torch.no_grad()
@@ -118,89 +116,119 @@ class Ours(Contestant):
         fit(self.circuit, x, self.scheme, LEARNING_RATE, batch_size, 1, validation=0.5, path=self.name, progress=False)
 
 
-@dataclass(eq=False)
-class Theirs(Contestant):
-    """cirkit, which evaluates `block` images at once. Its log-sum-exp semiring is the scheme LogSumExp."""
+@torch.no_grad()
+def time_steps(
+    contestants: Sequence[Contestant], images: int, batch_size: int, *, warmup: int, repeats: int, steps: int
+) -> list[Row]:
+    """Time `repeats` turns of `steps` Adam steps, after a first call and `warmup` more steps.
 
-    compiled: bool = False
-    patched: bool = False
-    block: int = 50
+    All start from the same weights and draw the same batches from `images` images, so they meet the same subnormals.
+    `bpd` is the loss on the last batch, and shows that they have learnt the same.
+    """
+    work, generator = contestants[0].work, np.random.default_rng(0)
+    x = work.images(images)
+    batches = [generator.choice(images, batch_size, replace=False) for _ in range(1 + warmup + repeats * steps)]
+    truth = _truth(work.circuit(), x[batches[0]]).mean()
 
-    def obstacle(self) -> str | None:
-        return cirkit_model.absence()
+    def losses(contestant: Contestant) -> Iterator[float]:
+        yield from map(contestant.stepper(x), batches)  # a generator, so that the first call includes the preparation
 
-    def build(self) -> int:
-        self.model = cirkit_model.Cirkit(self.work, compiled=self.compiled)
-        return self.model.parameters
+    def check(contestant: Contestant, loss: float) -> None:
+        _agree(contestant, truth.new_tensor(-loss), truth)
 
-    def load(self, circuit: Circuit) -> None:
-        self.model.load(circuit)
+    def learnt(contestant: Contestant, loss: float) -> Row:
+        if not math.isfinite(loss):  # such a step skips its update, and would look fast
+            raise Disagreement(f"the loss of {contestant} became {loss} while it was timed")
+        return {"bpd": pcnum.bits_per_dimension(-loss, work.tree.variables)}
 
-    def evaluate(self, x: np.ndarray) -> Tensor:
-        with self.model.normalised_once() if self.patched else nullcontext():
-            return self.model.evaluate(x, self.block)
-
-    def stepper(self, x: np.ndarray) -> Step:
-        return lambda rows: self.model.step(x[rows])
-
-    def train(self, x: np.ndarray, batch_size: int) -> None:
-        half = len(x) // 2
-        for start in range(0, half, batch_size):
-            self.model.step(x[start : start + batch_size])
-        self.model.evaluate(x[half:], batch_size)
-
-
-def check_entries(schemes: Sequence[Scheme], paths: Sequence[str]) -> None:
-    if not schemes or any(type(check_scheme(scheme)) not in FAST_SCHEMES for scheme in schemes):
-        raise ValueError(f"schemes must be one or more of NoFlo(), LogSumExp() and PowerOfTwo(), not {schemes!r}")
-    if not paths or not set(paths) <= set(PATHS):
-        raise ValueError(f"paths must be one or both of {PATHS}, not {paths!r}")
-    if len(set(schemes)) < len(schemes) or len(set(paths)) < len(paths):
-        raise ValueError("a scheme or a path is given twice")
+    cases = []
+    for contestant, row in _admit(contestants, x[batches[0]]):
+        row |= {"task": "step", "images": images, "batch": batch_size}
+        cases.append(Case(row, losses(contestant).__next__, partial(check, contestant), partial(learnt, contestant)))
+    return take_turns(work.device, cases, repeats, calls=steps, warmup=warmup)
 
 
-def label(contestant: Contestant) -> dict[str, Any]:
-    """The columns that say who ran on what, or why not."""
-    work, obstacle = contestant.work, contestant.obstacle()
-    return {
-        "contestant": contestant.name,
-        "scheme": contestant.scheme_name,
-        "components": work.components,
-        "variables": work.tree.variables,
-        "parameters": work.parameters,
-        "status": f"not run: {obstacle}" if obstacle else "ok",
-    }
+def time_evaluations(contestants: Sequence[Contestant], images: int, *, repeats: int) -> list[Row]:
+    """Time `repeats` evaluations of `images` images, each from the logits and the raw images, after a first call."""
+    work = contestants[0].work
+    x = work.images(images)
+    truth = _truth(work.circuit(), x[-CHECKED_IMAGES:])
+
+    def check(contestant: Contestant, log_p: Tensor) -> None:
+        _agree(contestant, log_p[-CHECKED_IMAGES:], truth)
+
+    def score(log_p: Tensor) -> Row:
+        return {"bpd": pcnum.bits_per_dimension(log_p, work.tree.variables)}
+
+    cases = []
+    for contestant, row in _admit(contestants, x[:CHECKED_IMAGES]):
+        row |= {"task": "evaluate", "images": images}
+        if row["status"] == "ok":
+            row |= contestant.tune(x)
+        cases.append(Case(row, partial(contestant.evaluate, x), partial(check, contestant), score))
+    return take_turns(work.device, cases, repeats)
 
 
-def admit(contestants: Sequence[Contestant], x: np.ndarray) -> dict[Contestant, dict[str, Any]]:
+def run_fresh(job: Callable[..., Row], contestant: Contestant, size: int) -> Row:
+    """The contestant's row for one of the two jobs below, which a new process runs on an unbuilt copy of it."""
+    row = contestant.label()
+    if row["status"] == "ok":
+        row |= {"samples": 1, **call_fresh(contestant.work.device, job, replace(contestant), size)}
+    return row
+
+
+def training_memory(contestant: Contestant, batch_size: int) -> Row:
+    """The process's peak over three steps and a validation, and what it held after its imports."""
+    device, x = contestant.work.device, contestant.work.images(6 * batch_size)
+    contestant.obstacle()
+    baseline = held_mb(device)
+    contestant.build()
+    contestant.train(x, batch_size)
+    return {"unit": "MB", "value": peak_mb(device), "baseline_mb": baseline}
+
+
+def evaluation_memory(contestant: Contestant, images: int) -> Row:
+    """How far evaluation takes the process above what it held with the kernels, the circuit and the images loaded."""
+    work = contestant.work
+    x, tiny = work.images(images), replace(contestant, work=replace(work, shape=(1, 2)))
+    tiny.build()
+    tiny.evaluate(x[:1].reshape(1, -1)[:, :2])
+    contestant.build()
+    return rise_in_memory(work.device, lambda: contestant.evaluate(x))
+
+
+def _admit(contestants: Sequence[Contestant], x: np.ndarray) -> list[tuple[Contestant, Row]]:
     """Build those that can run, check them against float64 on `x`, and leave them all with the same weights.
 
-    Returns their columns. `compile_s` covers building the model and its first evaluation.
+    Each comes back with its row, whose `compile_s` covers the imports, building the model and its first evaluation.
     """
-    work = contestants[0].work
-    start, sharp = work.circuit(), _sharpen(work.circuit())
-    truth = exact_log_p(sharp, x)
-    admitted = {}
+    work, admitted = contestants[0].work, []
+    start, sharp = work.circuit(), work.circuit()
+    for layer in sharp.layers:  # One input gets most of each sum's weight. Even weights would hide a wrong wiring.
+        logits = layer.logits.detach()
+        logits += (math.log(logits.shape[1]) + 3) * (logits == logits.amax(1, keepdim=True))
+    truth = _truth(sharp, x)
     for contestant in contestants:
-        seconds, obstacle = timed(work.device, contestant.obstacle)  # which imports the kernels
-        if obstacle:
-            continue
-        building, parameters = timed(work.device, contestant.build)
-        if parameters != work.parameters:
-            raise Disagreement(f"{contestant} has {parameters:,} parameters, not {work.parameters:,}")
-        contestant.load(sharp)
-        evaluating, log_p = timed(work.device, contestant.evaluate, x)
-        admitted[contestant] = {"compile_s": seconds + building + evaluating, **agree(contestant, log_p, truth)}
-        contestant.load(start)
+        importing, row = timed(work.device, contestant.label)
+        if row["status"] == "ok":
+            building, parameters = timed(work.device, contestant.build)
+            if parameters != work.parameters:
+                raise Disagreement(f"{contestant} has {parameters:,} parameters, not {work.parameters:,}")
+            contestant.load(sharp)
+            with strict(work.device):
+                evaluating, log_p = timed(work.device, contestant.evaluate, x)
+            row |= {"compile_s": importing + building + evaluating, **_agree(contestant, log_p, truth)}
+            contestant.load(start)
+        admitted.append((contestant, row))
     return admitted
 
 
 @torch.no_grad()
-def exact_log_p(circuit: Circuit, x: np.ndarray) -> Tensor:
-    return log_likelihood(circuit, x, LogSumExp(), torch.float64, path="plain").cpu()
+def _truth(circuit: pcnum.Circuit, x: np.ndarray) -> Tensor:
+    return log_likelihood(circuit, x, pcnum.LogSumExp(), torch.float64, path="plain").cpu()
 
 
-def agree(contestant: Contestant, log_p: Tensor, truth: Tensor) -> dict[str, float]:
+def _agree(contestant: Contestant, log_p: Tensor, truth: Tensor) -> Row:
     """The largest error in nats and its tolerance, or `Disagreement`.
 
     To first order, a leaf's softmax adds (categories + 8) u to the error of log p, and a region's softmax and dot
@@ -216,12 +244,3 @@ def agree(contestant: Contestant, log_p: Tensor, truth: Tensor) -> dict[str, flo
             f"float64, and float32's rounding explains at most {tolerance:.3g}"
         )
     return {"error": error, "tolerance": tolerance}
-
-
-@torch.no_grad()
-def _sharpen(circuit: Circuit) -> Circuit:
-    """Give one input most of each sum's weight. Nearly even weights would average away a fault in the wiring."""
-    for layer in circuit.layers:
-        logits = layer.logits
-        logits.add_((math.log(logits.shape[1]) + 3) * (logits == logits.amax(1, keepdim=True)))
-    return circuit

@@ -1,7 +1,7 @@
 """What the user sees: progress, where a table comes from, and the table as text."""
 
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -11,71 +11,49 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from pcnum.bench.workload import DATASET, SIDE
-from pcnum.datasets import load_dataset
 from pcnum.referee.timing import conditions
 
 Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint", "klaycircuits")
-SETTING = ["components", "variables", "parameters", "images", "batch", "contestant", "scheme", "status"]
-MEASUREMENT = ["unit", "value", "q1", "q3", "samples"]
-HEADINGS = {  # the columns that `render` shows, in their order
-    "operation": "operation",
-    "cache": "cache",
-    "grown": "grown",
-    "variables": "variables",
-    "images": "images",
-    "contestant": "contestant",
-    "scheme": "scheme",
-    "value": "value",
-    "spread": "quartiles",
-    "growth": "growth",
-    "expected": "expected",
-    "vs_cirkit": "vs cirkit",
-    "vs_best_cirkit": "vs its best",
-    "vs_plain": "vs plain",
-    "over_power_of_two": "/ PowerOfTwo",
-    "over_noflo": "/ NoFlo",
-    "worst_over_noflo": "at worst",
-    "over_call": "/ plain call",
-    "over_floor": "/ floor",
-    "compile_s": "compile s",
-    "first_call_s": "1st call s",
-    "baseline_mb": "baseline MB",
-    "import_s": "import s",
-    "evaluation_s": "evaluated s",
-    "step_s": "stepped s",
-    "mpmath_s": "mpmath s",
-    "flint_s": "flint s",
-    "speedup": "speedup",
-    "memory_mb": "MB",
-    "max_error": "error, nats",
+SHOWN = """operation cache grown variables images contestant scheme value quartiles growth expected vs_cirkit
+    vs_best_cirkit vs_plain over_power_of_two over_noflo worst_over_noflo over_call over_floor compile_s first_call_s
+    baseline_mb import_s evaluation_s step_s mpmath_s flint_s speedup memory_mb max_error""".split()
+HEADINGS = {"over_power_of_two": "/ PowerOfTwo", "over_noflo": "/ NoFlo", "over_floor": "/ floor"}
+TITLES = {
+    "step": "Adam step of batch {batch:.0f}",
+    "evaluate": "Evaluation",
+    "memory": "Peak memory in training, batch {batch:.0f}",
+    "posterior": "Time an image",
+    "sparse": "Time for 1,000 inputs of {circuit}",
+    "startup": "Seconds from launch",
 }
+# A table without the column `task` holds one task, which the first of these columns that it has gives away.
+TASKS = {"circuit": "sparse", "cache": "startup", "digits": "references", "batch": "step", "sums": "posterior"}
 
 
-def stages(plan: Sequence[Stage], name: Callable[[Stage], str], progress: bool) -> Iterator[Stage]:
-    """Go through `plan` under a progress bar that names the stage in hand."""
-    with tqdm(total=len(plan), disable=not progress, bar_format="{desc}{bar} {n}/{total} [{elapsed}]") as bar:
-        for stage in plan:
-            bar.set_description(name(stage))
+def stages(plan: Sequence[Stage], name: str, progress: bool) -> Iterator[Stage]:
+    """Go through `plan` under a progress bar. `name` is a format for the stage in hand."""
+    if not plan:
+        raise ValueError("there is nothing to measure: give at least one size")
+    with tqdm(plan, disable=not progress, bar_format="{desc}{bar} {n}/{total} [{elapsed}]") as bar:
+        for stage in bar:
+            bar.set_description(name.format(stage))
             yield stage
-            bar.update()
 
 
-def stamp(table: pd.DataFrame, device: torch.device, *shapes: tuple[int, int]) -> pd.DataFrame:
+def stamp(table: pd.DataFrame, device: torch.device, source: str) -> pd.DataFrame:
     """Add the columns that say where, when and on what data `table` was measured."""
     versions = [f"python {platform.python_version()}"]
     for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-    others = " and ".join(f"{height}x{width}" for height, width in shapes if (height, width) != (SIDE, SIDE))
     return table.astype({name: "Int64" for name in ("images", "batch", "samples") if name in table}).assign(
         hardware=conditions(device),
         device=device.type,
         threads=torch.get_num_threads(),
         versions=", ".join(versions),
         date=datetime.now(UTC).date().isoformat(),
-        source=load_dataset(DATASET).label + (f", cut or tiled for {others}" if others else ""),
+        source=source,
     )
 
 
@@ -95,53 +73,38 @@ def render(table: pd.DataFrame) -> str:
     lines = [f"{first['hardware']}; {first['date']}; {first['source']}", first["versions"]]
     if "gflop_s" in table:
         lines.append(f"Limits: {_number(first['bandwidth_gb_s'])} GB/s, {_number(first['gflop_s'])} GFLOP/s in float32")
-    blocks = [name for name in ("task", "components", "sums", "circuit") if name in table]
-    for _, part in table.groupby(blocks, sort=False):
-        lines += ["", _title(part)]
-        status = part.get("status", pd.Series("ok", part.index))
-        if (status == "ok").any():
-            lines.append(_body(part[status == "ok"]))
-        if (status != "ok").any():
-            absent = part[status != "ok"]
-            lines += (absent["contestant"] + ": " + absent["status"]).unique().tolist()
+    if "task" not in table:
+        table = table.assign(task=next(task for column, task in TASKS.items() if column in table))
+    for _, part in table.groupby(list(table.filter(["task", "components", "sums", "circuit"])), sort=False):
+        ran = part.get("status", pd.Series("ok", part.index)) == "ok"
+        shared = [name for name in ("variables", "images") if name in part and part[name].nunique() == 1]
+        lines += ["", _title(part.iloc[0].dropna(), shared)]
+        if ran.any():
+            lines.append(_body(part[ran].drop(columns=shared).dropna(axis="columns", how="all")))
+        lines += dict.fromkeys(f"{row.contestant}: {row.status}" for row in part[~ran].itertuples())
     return "\n".join(lines)
 
 
-def _title(part: pd.DataFrame) -> str:
-    first = part.iloc[0]
-    if "circuit" in part:
-        return f"Time for 1,000 inputs of {first['circuit']}"
-    if "sums" in part:
-        task = f"Training step of batch {first['batch']:.0f}" if pd.notna(first.get("batch")) else "Time an image"
-        return f"{task}, a RAT-SPN with {first['sums']} sums"
-    task = first.get("task", "Seconds from launch" if "cache" in part else "References")
-    names = {
-        "step": "Adam step of batch {:.0f}",
-        "evaluate": "Evaluation",
-        "memory": "Peak memory in training, batch {:.0f}",
-    }
-    words = [names.get(task, task.capitalize()).format(first.get("batch")), f"C = {first['components']}"]
-    shared = ["variables"] if task == "step" else ["variables", "images"]
-    words += [f"{int(first[name]):,} {name}" for name in shared if name in part and part[name].nunique() == 1]
-    title = ", ".join(words)
-    if pd.notna(first.get("floor_ms")):
-        title += f"; floor {_number(first['floor_ms'])} ms ({first['limit']})"
-    return title
+def _title(row: pd.Series, shared: list[str]) -> str:
+    words = [TITLES.get(row["task"], row["task"].capitalize()).format_map(row)]
+    if "components" in row:
+        words.append(f"C = {row['components']}")
+    if "sums" in row:
+        words.append(f"a RAT-SPN with {row['sums']} sums")
+    words += [f"{row[name]:,.0f} {name}" for name in shared if name in row]
+    floor = f"; floor {_number(row['floor_ms'])} ms ({row['limit']})" if "floor_ms" in row else ""
+    return ", ".join(words) + floor
 
 
 def _body(part: pd.DataFrame) -> str:
-    part = part.dropna(axis="columns", how="all")
-    hidden = [name for name in ("variables", "images") if name in part and part[name].nunique() == 1]
     if "vs_cirkit" in part and part["vs_cirkit"].equals(part["vs_best_cirkit"]):
-        hidden.append("vs_best_cirkit")
+        part = part.drop(columns="vs_best_cirkit")
     if "operation" in part:  # its rows differ in their units
         part = part.assign(operation=part["operation"] + " (" + part["unit"] + ")", unit="value")
     if "q1" in part:
-        part = part.assign(spread=part["q1"].map(_number) + "-" + part["q3"].map(_number))
-    shown = part[[name for name in HEADINGS if name in part and name not in hidden]].astype(object).map(_number)
-    if "unit" in part:
-        shown = shown.rename(columns={"value": part["unit"].iloc[0]})
-    return shown.rename(columns=HEADINGS).to_string(index=False)
+        part = part.assign(quartiles=part["q1"].map(_number) + "-" + part["q3"].map(_number))
+    headings = HEADINGS | {"value": part["unit"].iloc[0]} if "unit" in part else HEADINGS
+    return part.filter(SHOWN).astype(object).map(_number).rename(columns=headings).to_string(index=False)
 
 
 def _number(value: Any) -> str:

@@ -1,88 +1,111 @@
-"""One task at one size, for several contestants: check them, warm them up, and time them in turn."""
+"""How everything is measured: time by one loop in which cases take turns, and memory in a process of its own."""
 
-import math
-from collections.abc import Sequence
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import cloudpickle
+import psutil
 import torch
 
 from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.queries import bits_per_dimension
-from pcnum.bench.contestants import Contestant, Disagreement, Theirs, admit, agree, exact_log_p, label
+from pcnum.circuit.limits import whole_number
 from pcnum.referee.timing import quartiles, race, timed
 
-Rows = list[dict[str, Any]]
-CHECKED_IMAGES = 50
-SMALLEST_BLOCK = 50
+Row = dict[str, Any]
 
 
-@torch.no_grad()
-def time_steps(
-    contestants: Sequence[Contestant], images: int, batch_size: int, *, warmup: int, repeats: int, steps: int
-) -> Rows:
-    """Time `repeats` turns of `steps` Adam steps, after a first call and `warmup` more steps.
-
-    All start from the same weights and draw the same batches from `images` images, so they meet the same subnormals.
-    `bpd` is the loss on the last batch, and shows that they have learnt the same.
-    """
-    work, generator = contestants[0].work, np.random.default_rng(0)
-    x = work.images(images)
-    count = 1 + warmup + repeats * steps
-    first, *batches = (generator.choice(images, batch_size, replace=False) for _ in range(count))
-    with strict(work.device):
-        rows = admit(contestants, x[first])
-        truth = exact_log_p(work.circuit(), x[first]).mean()
-        steppers = {}
-        for contestant, row in rows.items():
-            preparing, steppers[contestant] = timed(work.device, contestant.stepper, x)
-            stepping, loss = timed(work.device, steppers[contestant], first)
-            agree(contestant, torch.tensor(-loss, dtype=torch.float64, device="cpu"), truth)
-            row["first_call_s"] = preparing + stepping
-        race(work.device, steppers, [batches[:warmup]])
-        turns = [batches[start : start + steps] for start in range(warmup, len(batches), steps)]
-        seconds, losses = race(work.device, steppers, turns)
-    for contestant, row in rows.items():
-        if not math.isfinite(losses[contestant]):  # such a step skips its update, and would look fast
-            raise Disagreement(f"the loss of {contestant} became {losses[contestant]} while it was timed")
-        row |= {"bpd": bits_per_dimension(-losses[contestant], work.tree.variables), **quartiles(seconds[contestant])}
-    return [{"task": "step", "images": images, "batch": batch_size, **label(c), **rows.get(c, {})} for c in contestants]
+class Disagreement(ValueError):
+    """A contestant computes another likelihood, so its time would mean nothing."""
 
 
-def time_evaluations(contestants: Sequence[Contestant], images: int, *, repeats: int) -> Rows:
-    """Time `repeats` evaluations of `images` images, each from the logits and the raw images, after a first call."""
-    work = contestants[0].work
-    x = work.images(images)
-    with strict(work.device):
-        rows = admit(contestants, x[:CHECKED_IMAGES])
-        truth = exact_log_p(work.circuit(), x[-CHECKED_IMAGES:])
-        for contestant, row in rows.items():
-            if isinstance(contestant, Theirs):
-                row["batch"] = _choose_block(contestant, x)
-            row["first_call_s"], log_p = timed(work.device, contestant.evaluate, x)
-            agree(contestant, log_p[-CHECKED_IMAGES:], truth)
-            row["bpd"] = bits_per_dimension(log_p, work.tree.variables)
-        seconds, _ = race(work.device, {contestant: contestant.evaluate for contestant in rows}, [[x]] * repeats)
-    for contestant, row in rows.items():
-        row |= quartiles(seconds[contestant])
-    return [{"task": "evaluate", "images": images, **label(c), **rows.get(c, {})} for c in contestants]
+@dataclass
+class Case:
+    """A call to time, and its row of the table. It is not run if the row has a `status` other than "ok"."""
+
+    row: Row
+    call: Callable[[], Any]
+    check: Callable[[Any], object] = lambda first: None  # raises Disagreement if the first result is wrong
+    columns: Callable[[Any], Row] = lambda last: {}  # what the last result adds to the row
+    units: float = 1  # of work in a call, such as images. The time is given for one
 
 
-def _choose_block(contestant: Theirs, x: np.ndarray) -> int:
-    """Give cirkit the fastest of the batch sizes len(x), len(x) / 2, len(x) / 4 and so on that fit in memory."""
-    work = contestant.work
-    seconds: dict[int, float] = {}
-    blocks = [len(x)]
-    while blocks[-1] >= 2 * SMALLEST_BLOCK:
-        blocks.append(math.ceil(blocks[-1] / 2))
-    if contestant.compiled:  # every size takes minutes to compile, so it gets a quarter, a sixteenth and so on
-        blocks = blocks[2::2] or [len(x)]
-    for block in reversed(blocks):
-        if seconds and not work.has_room(block):
-            break
-        contestant.block = block
-        if contestant.compiled or work.device.type == "cuda":
-            contestant.evaluate(x)  # there, a new shape has a cost of its own
-        seconds[block] = timed(work.device, contestant.evaluate, x)[0]
-    contestant.block = min(seconds, key=lambda block: seconds[block])
-    return contestant.block
+def take_turns(
+    device: torch.device, cases: Sequence[Case], repeats: int, *, calls: int = 1, warmup: int = 0
+) -> list[Row]:
+    """Check each case's first call, make `warmup` more, and then time `repeats` turns of `calls` calls each."""
+    turns = [range(calls)] * whole_number("repeats", repeats)
+    running = {number: case for number, case in enumerate(cases) if case.row.get("status", "ok") == "ok"}
+    entries = {number: lambda _, call=case.call: call() for number, case in running.items()}
+    rows = [dict(case.row) for case in cases]
+    with strict(device):  # or TF32 would let a contestant compute in less than float32
+        for number, case in running.items():
+            rows[number]["first_call_s"], first = timed(device, case.call)
+            case.check(first)
+        if warmup:
+            race(device, entries, [range(warmup)])
+        seconds, last = race(device, entries, turns)
+    for number, case in running.items():
+        rows[number] |= quartiles([each / case.units for each in seconds[number]]) | case.columns(last[number])
+    return rows
+
+
+def call_fresh(
+    device: torch.device, job: Callable[..., Any], *arguments: Any, env: Mapping[str, str] | None = None
+) -> Any:
+    """Call `job` in a new interpreter with as many threads. A process's peak memory remembers all its earlier work."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder) / "result"
+        # Unlike pickle, it takes along a class that the new process cannot import, such as a notebook's.
+        request = cloudpickle.dumps((torch.get_num_threads(), result, device, job, *arguments))
+        process = subprocess.run(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            input=request,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})},
+            capture_output=True,
+        )
+        if process.returncode:
+            said = process.stderr.decode(errors="replace").strip()[-2000:] or "it may have run out of memory"
+            raise ChildProcessError(f"the process for {arguments[0]} ended with status {process.returncode}: {said}")
+        return pickle.loads(result.read_bytes())
+
+
+def serve() -> None:
+    threads, result, device, job, *arguments = pickle.load(sys.stdin.buffer)
+    torch.set_num_threads(threads)
+    with strict(device):
+        result.write_bytes(pickle.dumps(job(*arguments)))
+
+
+def rise_in_memory(device: torch.device, call: Callable[[], Any]) -> Row:
+    """How far a call takes a fresh process above the `baseline_mb` that it held before."""
+    baseline = held_mb(device)
+    call()
+    return {"unit": "MB", "value": peak_mb(device) - baseline, "baseline_mb": baseline}
+
+
+def held_mb(device: torch.device) -> float:
+    """What torch has allocated on a GPU, or the resident set on a CPU."""
+    return (torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss) / 1e6
+
+
+def peak_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+    elif sys.platform == "linux":  # where getrusage would report the parent's peak, which survives fork and exec
+        peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    elif sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    else:
+        resource = import_module("resource")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 1e6

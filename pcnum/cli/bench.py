@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pandas as pd
 from typer import Argument, Option
@@ -13,17 +13,7 @@ from pcnum.cli.options import Device, Quiet
 from pcnum.cli.outputs import Overwrite, check_outputs
 from pcnum.io.results import is_results
 
-
-class Suite(StrEnum):
-    compare = "compare"
-    scaling = "scaling"
-    startup = "startup"
-    references = "references"
-    dropout = "dropout"
-    depth = "depth"
-    sparse = "sparse"
-    trace = "trace"
-    epoch = "epoch"
+Suite = StrEnum("Suite", "compare scaling startup references dropout depth sparse trace epoch")
 
 
 def bench(
@@ -47,45 +37,38 @@ def bench(
 
     out = out or Path(f"bench-{suite}.csv")
     check_outputs((out, is_results), overwrite=overwrite, inputs=circuit or ())
-    size = 64 if components is None else components
-    if suite is Suite.compare:
-        sizes = [64, 256] if components is None else [components]
-        table = bench.benchmark(
+    if suite in (Suite.sparse, Suite.trace) and device != "cpu":
+        raise ValueError(f"{suite} is timed on the CPU, so leave out --device")
+    usual = {Suite.compare: [64, 256], Suite.dropout: [5, 10, 20], Suite.depth: [2]}
+    sizes = usual.get(suite, [64]) if components is None else [components]
+    size, progress = sizes[0], not quiet
+    turns: dict[str, Any] = {"repeats": repeats, "device": device, "progress": progress}
+    suites: dict[Suite, Callable[[], pd.DataFrame]] = {
+        Suite.compare: lambda: bench.benchmark(
             step_components=sizes,
             evaluation_components=sizes[:1],
             memory_components=sizes[-1:],
-            repeats=repeats,
             noise=noise,
             cirkit=cirkit,
             compile_cirkit=compile_cirkit,
-            device=device,
-            progress=not quiet,
-        )
-    elif suite is Suite.scaling:
-        table = bench.scaling(components=size, repeats=repeats, device=device, progress=not quiet)
-    elif suite is Suite.dropout:
-        sums = [5, 10, 20] if components is None else [components]
-        tasks: dict[str, Callable[..., pd.DataFrame]] = {
-            "posterior": bench.dropout_speed,
-            "step": bench.classifier_step,
-        }
-        parts = [measure(sums, repeats=repeats, device=device, progress=not quiet) for measure in tasks.values()]
-        table = pd.concat([part.assign(task=task) for task, part in zip(tasks, parts, strict=True)], ignore_index=True)
-    elif suite is Suite.sparse:
-        if device != "cpu":
-            raise ValueError("sparse times a CPU kernel, so leave out --device")
-        table = bench.sparse_speed(circuit or (), repeats=repeats, compile_klay=compile_klay, progress=not quiet)
-    elif suite is Suite.trace:
-        if device != "cpu":
-            raise ValueError("trace is timed on the CPU, so leave out --device")
-        table = bench.trace_cost(size, repeats=repeats)
-    elif suite is Suite.epoch:
-        table = bench.epoch_cost(size, dataset=dataset, repeats=repeats, device=device, progress=not quiet)
-    elif suite is Suite.depth:
-        table = bench.depth_scaling(states=2 if components is None else components, progress=not quiet)
-    elif suite is Suite.startup:
-        table = bench.startup(components=size, device=device, progress=not quiet)
-    else:
-        table = bench.references(components=size, progress=not quiet)
+            **turns,
+        ),
+        Suite.scaling: lambda: bench.scaling(components=size, **turns),
+        Suite.startup: lambda: bench.startup(components=size, device=device, progress=progress),
+        Suite.references: lambda: bench.references(components=size, progress=progress),
+        Suite.dropout: lambda: pd.concat(
+            [
+                bench.dropout_speed(sizes, **turns).assign(task="posterior"),
+                bench.classifier_step(sizes, **turns).assign(task="step"),
+            ]
+        ).reset_index(drop=True),
+        Suite.depth: lambda: bench.depth_scaling(states=size, progress=progress),
+        Suite.sparse: lambda: bench.sparse_speed(
+            circuit or (), repeats=repeats, compile_klay=compile_klay, progress=progress
+        ),
+        Suite.trace: lambda: bench.trace_cost(size, repeats=repeats),
+        Suite.epoch: lambda: bench.epoch_cost(size, dataset=dataset, **turns),
+    }
+    table = suites[suite]()
     pcnum.write_results(table, out)
     print(f"{bench.render(table)}\n\nWrote {out}.")

@@ -1,24 +1,27 @@
 """The benchmarks at tiny sizes: their structure and their checks, never their speed."""
 
 import gc
+import inspect
 import io
 import math
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import pcnum
-from pcnum import bench
-from pcnum.bench import cirkit_model, contestants, first_calls, fresh
+from pcnum import bench, cli
+from pcnum.bench import compare, contestants, features, turns
+from pcnum.bench.peers import Cirkit
 from pcnum.bench.workload import CPU, Workload
 from pcnum.circuit import hardware
-from pcnum.experiments.sweep import RECORDED
-from pcnum.referee.timing import race
 
+RECORDED = Path(__file__).parents[2] / "data" / "results"
 needs_cirkit = pytest.mark.skipif(not list(metadata.distributions(name="libcirkit")), reason="libcirkit is absent")
 RATES = bench.Rates(bandwidth=1e6, arithmetic=1e9)
 TINY = {
@@ -87,7 +90,7 @@ def test_all_contestants_run_the_same_model(device):
 @needs_cirkit
 @pytest.mark.parametrize("layer", range(7))
 def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
-    real = cirkit_model.Cirkit.load
+    real = Cirkit.load
 
     def load(self, circuit):
         wrong = Workload((8, 8), 32).circuit()
@@ -95,7 +98,7 @@ def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
         wrong.tables[layer].logits.data = wrong.tables[layer].logits.data.roll(1, 1)
         real(self, wrong)
 
-    monkeypatch.setattr(cirkit_model.Cirkit, "load", load)
+    monkeypatch.setattr(Cirkit, "load", load)
     with pytest.raises(bench.Disagreement, match="cirkit .* does not give the same likelihood"):
         bench.benchmark(**PLAIN | {"image_shape": (8, 8), "step_components": [], "evaluation_components": [32]})
 
@@ -103,12 +106,12 @@ def test_a_fault_in_any_layer_of_cirkit_is_caught(monkeypatch, layer):
 @needs_cirkit
 def test_the_patch_leaves_no_stale_weights_in_cirkit():
     work = Workload((2, 3), 2)
-    model, x = cirkit_model.Cirkit(work), work.images(4)
-    with model.normalised_once():
-        before = model.evaluate(x, 3)
-    assert torch.equal(before, model.evaluate(x, 3))
-    model.step(x)
-    assert model.evaluate(x, 3).sum() > before.sum()
+    model, x = Cirkit(work, "cirkit", patched=True, block=3), work.images(4)
+    model.build()
+    before, model.patched = model.evaluate(x), False
+    assert torch.equal(before, model.evaluate(x))
+    model.stepper(x)(np.arange(4))
+    assert model.evaluate(x).sum() > before.sum()
 
 
 @pytest.mark.parametrize("offset", [0.01, math.nan])
@@ -162,7 +165,7 @@ def test_peak_memory_is_the_childs_own():
     table = bench.benchmark(**PLAIN | {"step_components": [], "evaluation_components": [], "memory_components": [2]})
     assert list(table["contestant"]) == ["plain", "cirkit"] and (table["unit"] == "MB").all()
     assert ((table["baseline_mb"] > 0) & (table["baseline_mb"] <= table["value"])).all()
-    assert (table["value"] < (fresh._held(CPU) - ballast.nbytes / 2) / 1e6).all()
+    assert (table["value"] < turns.held_mb(CPU) - ballast.nbytes / 2e6).all()
     assert_stamped(table)
 
 
@@ -203,11 +206,25 @@ def test_images_are_real_ones_cut_or_tiled():
     np.testing.assert_array_equal(Workload((28, 84), 1).images(2)[1], np.hstack(sample[1:4]))
 
 
-def test_contestants_take_turns_in_a_rotating_order():
+def test_cases_are_checked_and_warmed_up_and_then_take_turns_in_a_rotating_order():
     seen = []
-    calls = {name: lambda given, name=name: seen.append(f"{name}{given}") for name in "ab"}
-    seconds, _ = race(CPU, calls, [[1, 2], [3]])
-    assert seen == ["a1", "a2", "b1", "b2", "b3", "a3"] and len(seconds["a"]) == len(seconds["b"]) == 3
+
+    def case(name, **row):
+        def call():
+            seen.append(name)
+            return len(seen)
+
+        return turns.Case(row, call, lambda first: seen.append("?"), lambda last: {"last": last})
+
+    rows = turns.take_turns(CPU, [case("a"), case("x", status="not run"), case("b")], 2, calls=2, warmup=1)
+    assert "".join(seen) == "a?b?" + "ab" + "aabb" + "bbaa" and rows[1] == {"status": "not run"}
+    assert [(row["samples"], row["last"]) for row in rows[::2]] == [(4, 14), (4, 12)]
+
+
+def test_a_time_is_for_one_unit_of_work(monkeypatch):
+    monkeypatch.setattr(turns, "race", lambda *_: ({0: [1, 2, 3, 4, 100]}, {0: None}))
+    (row,) = turns.take_turns(CPU, [turns.Case({}, list, units=4)], 5)
+    assert (row["q1"], row["value"], row["q3"], row["unit"]) == (500, 750, 1000, "ms")
 
 
 def test_scaling():
@@ -224,11 +241,11 @@ def test_scaling():
 def test_startup_shares_one_new_cache_between_two_processes(monkeypatch):
     caches = []
 
-    def run_fresh(*arguments, env):
+    def call_fresh(*arguments, env):
         caches.append(env)
-        return fresh.run_fresh(*arguments, env=env)
+        return turns.call_fresh(*arguments, env=env)
 
-    monkeypatch.setattr(first_calls, "run_fresh", run_fresh)
+    monkeypatch.setattr(compare, "call_fresh", call_fresh)
     table = bench.startup(components=2, image_shape=(2, 2), batch_size=2, path="plain", progress=False)
     assert list(table["cache"]) == ["empty", "filled"]
     assert caches[0] == caches[1] and set(caches[0]) == {"NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"}
@@ -242,10 +259,10 @@ def test_references(monkeypatch):
     assert list(table["images"]) == [1, 3] and (table["width"] < 1e-25).all()
     assert_stamped(table)
 
-    def shifted(*arguments):
-        return [replace(found, lower=found.upper) for found in pcnum.certified_log_likelihood(*arguments)]
+    def shifted(*arguments, real=pcnum.certified_log_likelihood):
+        return [replace(found, lower=found.upper) for found in real(*arguments)]
 
-    monkeypatch.setattr(first_calls, "certified_log_likelihood", shifted)
+    monkeypatch.setattr(pcnum, "certified_log_likelihood", shifted)
     with pytest.raises(bench.Disagreement, match="outside"):
         bench.references(**options)
 
@@ -257,18 +274,65 @@ def test_noise_is_labelled_and_costs_eight_bits_a_pixel():
 
 
 def test_depth_compares_each_operation_with_itself(monkeypatch):
-    monkeypatch.setattr(bench.depth, "call_fresh", lambda device, job, *arguments: job(*arguments))
-    monkeypatch.setattr(bench.depth, "LEAVES", ("gaussian",))
+    monkeypatch.setattr(features, "call_fresh", lambda device, job, *arguments: job(*arguments))
+    monkeypatch.setattr(features, "LEAVES", ("gaussian",))
     table = bench.depth_scaling([2, 6], progress=False)
     short, long = (table[table["variables"] == steps].set_index("operation") for steps in (2, 6))
     pd.testing.assert_series_equal(long["growth"], long["value"] / short["value"], check_names=False)
     assert set(long["expected"]) == {3} and "peak memory (MB)" in bench.render(table)
 
 
-def test_the_dropout_tables_render():
+def test_a_classifiers_paths_must_agree_on_the_loss(monkeypatch):
     steps = bench.classifier_step([2], repeats=1, progress=False).set_index("contestant", drop=False)
     times = steps["value"]
     assert steps["vs_plain"]["TDI's recipe, fast"] == times["TDI's recipe, plain"] / times["TDI's recipe, fast"]
-    assert "Training step of batch 200, a RAT-SPN with 2 sums" in bench.render(steps)
-    posteriors = pcnum.read_results(RECORDED / "dropout-speed.csv")
-    assert "Time an image, a RAT-SPN with 20 sums" in bench.render(posteriors)
+    assert "step of batch 200, a RAT-SPN with 2 sums" in bench.render(steps)
+    losses = iter([1.0, 1.01])
+    monkeypatch.setattr(features.CrossEntropy, "step", lambda *_: next(losses))
+    with pytest.raises(bench.Disagreement, match="the fast 1.01"):
+        bench.classifier_step([2], progress=False)
+
+
+@pytest.mark.parametrize(
+    ("measure", "first", "ratio"),
+    [
+        (lambda: bench.dropout_speed([2], images=16, repeats=1, memory=False), "Monte Carlo", "speedup"),
+        (lambda: bench.epoch_cost(2, repeats=1), "NoFlo", "over_noflo"),
+        (lambda: bench.trace_cost(2, repeats=1), "a layer at a time", "over_call"),
+    ],
+)
+def test_a_feature_is_timed_beside_its_baseline(monkeypatch, measure, first, ratio):
+    monkeypatch.setattr(features, "Workload", lambda shape, components: Workload((3, 3), components))  # for the trace
+    table = measure()
+    assert table["contestant"][0] == first and table[["value", ratio]].gt(0).all(axis=None)
+    assert_stamped(table)
+
+
+@pytest.mark.parametrize("file", sorted(RECORDED.glob("bench-*.csv")), ids=lambda file: file.stem)
+def test_a_recorded_table_renders_every_row(file):
+    table = pcnum.read_results(file)
+    _, *blocks = bench.render(table).split("\n\n")
+    assert sum(len(block.splitlines()) - 2 for block in blocks) == len(table)  # less a title and the headings
+
+
+@pytest.mark.parametrize(
+    ("suite", "function", "argument", "size"),
+    [
+        ("compare", "benchmark", "memory_components", [3]),
+        ("scaling", "scaling", "components", 3),
+        ("startup", "startup", "components", 3),
+        ("depth", "depth_scaling", "states", 3),
+        ("epoch", "epoch_cost", "components", 3),
+        ("trace", "trace_cost", "components", 3),
+    ],
+)
+def test_the_command_hands_a_suite_its_size(monkeypatch, tmp_path, suite, function, argument, size):
+    signature, given = inspect.signature(getattr(bench, function)), {}
+
+    def measure(*arguments, **options):
+        given.update(signature.bind(*arguments, **options).arguments)
+        return pcnum.read_results(RECORDED / "bench-trace.csv")
+
+    monkeypatch.setattr(bench, function, measure)
+    result = CliRunner().invoke(cli.app, ["bench", suite, "--components", "3", "--out", str(tmp_path / "out.csv")])
+    assert result.exit_code == 0 and given[argument] == size
