@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow
-from pcnum.arithmetic.values import Value
+from pcnum.arithmetic.walk import Value
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import one_of, share
 
@@ -55,7 +55,8 @@ def stratified_masks(rng: np.random.Generator, masks: str, p: float, shape: Sequ
     """As `draw_mask`, one pass after another, in rounds of ⌊1 / p⌋ passes that take turns to drop each node or edge.
 
     Each draws one uniform number for a whole round, and is dropped in turn t if that lies in [t p, (t + 1) p). So any
-    one pass has the masks of ordinary dropout.
+    one pass has the masks of ordinary dropout, and the limit is the same. The average settles sooner, because much of
+    its noise comes from important nodes that happen to be dropped too often or too seldom.
     """
     regions, outputs, inputs = shape
     while True:

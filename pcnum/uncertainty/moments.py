@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import Extended, ExtendedRange, log_ratio
-from pcnum.arithmetic.ladder import Rung, climb
 from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import strict
-from pcnum.arithmetic.values import join
+from pcnum.arithmetic.trusted import Rung, climb
+from pcnum.arithmetic.walk import join
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows, one_of, require_memory
@@ -78,7 +78,8 @@ def dropout_moments(
         x: Its inputs, as in `log_likelihood`.
         p: The probability of a drop, in [0, 1).
         masks: "edge" drops each edge. "node" drops a product for all the sums of its region.
-        covariance: "exact", "ignored", or the Cauchy-Schwarz bound "lower" or "upper".
+        covariance: "exact", "ignored", or the Cauchy-Schwarz bound "lower" or "upper". "exact" needs regions that
+            form a tree. "ignored" is a tighter lower bound than "lower", which is refused where huge variances cancel.
         dtype: float32 or float64, the format to try first. The lower bound is always computed in float64.
         root: With False, the last layer drops nothing.
         observed: As in `log_likelihood`. A leaf whose variables are all False is exactly 1.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.ladder import Rung, climb
 from pcnum.arithmetic.precision import strict
+from pcnum.arithmetic.trusted import Rung, climb
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
@@ -136,7 +136,7 @@ def dropout_posterior(
     p: float = 0.2,
     masks: str = "edge",
     *,
-    passes: int = 60,  # whole rounds at most rates, and as near to the limit as 100 ordinary passes in docs/tdi.md
+    passes: int = 60,  # whole rounds at most rates, and as near to the limit as 100 ordinary ones in tdi-passes
     priors: Any = None,
     root: bool = True,
     seed: int = 0,
@@ -146,6 +146,9 @@ def dropout_posterior(
     path: str = "auto",
 ) -> Posterior:
     """The posterior under dropout, by the estimator that we recommend: stratified passes of Monte Carlo dropout.
+
+    It approximates nothing. A posterior from the heads' moments does, and is often no nearer to the limit than the
+    plain one, because their Var / mean² is far above 1.
 
     Args:
         circuit, x, p, masks: As in `dropout_moments`.

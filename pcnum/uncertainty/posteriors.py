@@ -1,4 +1,8 @@
-"""Posteriors over classes, by Bayes' rule on the heads: plain, and from dropout's moments."""
+"""Posteriors over classes, by Bayes' rule on the heads: plain, and from dropout's moments.
+
+Those from moments only approximate Monte Carlo dropout. A head's moments are ruled by the rare passes that drop little,
+while a posterior depends on the typical passes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,10 +19,11 @@ from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows
-from pcnum.uncertainty.moments import DropoutMoments
+from pcnum.uncertainty.moments import DropoutMoments, dropout_moments
 from pcnum.uncertainty.taylor import expand
 
-_POINTS = 128
+AUTHORS_DROPOUT: dict[str, Any] = {"masks": "node", "root": False}  # what the TDI paper's code drops
+_POINTS = 128  # of the log-normal posterior: fixed, so that it is the same in every call
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +123,46 @@ def taylor_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterio
             "terms cancel beyond the digits of the moments; take those in float64, a smaller p, or dropout_posterior"
         )
     return Posterior(mean, variance)
+
+
+def tdi_posterior(
+    circuit: Circuit,
+    x: Any,
+    p: float = 0.2,
+    *,
+    priors: Any = None,
+    dtype: torch.dtype = torch.float32,
+    observed: Any = None,
+    device: str | torch.device | None = None,
+    path: str = "auto",
+) -> Posterior:
+    """The posterior by Tractable Dropout Inference, in one pass, with the settings of its authors' code.
+
+    That code drops product nodes, drops nothing at the root, and ignores covariances. It sets the negative entries
+    of the Taylor expansion to 0, and renormalises. For other settings, take `dropout_moments` and `taylor_posterior`.
+
+    Args:
+        circuit, x, p: As in `dropout_moments`.
+        priors: A weight for each class, by default equal.
+        dtype, observed, device, path: As in `dropout_moments`.
+
+    Returns:
+        A `Posterior` whose mean is a distribution. Its variance is the paper's Equation 14, whose last term divides
+        by the square of the sum of the heads' means; the authors' code divides by the sum of their squares.
+
+    Example:
+        >>> circuit = pcnum.rat_spn(8, classes=2, depth=2, sums=2, leaves=2)
+        >>> pcnum.tdi_posterior(circuit, np.zeros((3, 8)), p=0.2).mean.sum(1).round(decimals=6).tolist()
+        [1.0, 1.0, 1.0]
+    """
+    found = unclipped_tdi(circuit, x, p, priors, dtype=dtype, observed=observed, device=device, path=path)
+    return Posterior(found.clipped(), found.variance)
+
+
+def unclipped_tdi(circuit: Circuit, x: Any, p: float, priors: Any, **options: Any) -> Posterior:
+    """`tdi_posterior` before its repair, so that it still shows where the expansion left [0, 1]."""
+    moments = dropout_moments(circuit, x, p, covariance="ignored", **AUTHORS_DROPOUT, **options)
+    return taylor_posterior(moments, priors=priors)
 
 
 def lognormal_posterior(moments: DropoutMoments, *, priors: Any = None) -> Posterior:

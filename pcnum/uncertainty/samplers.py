@@ -15,8 +15,7 @@ from pcnum.arithmetic.plain import log_leaves
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.trusted import ExtendedEvaluator
-from pcnum.arithmetic.values import map_parts
-from pcnum.arithmetic.walk import walk
+from pcnum.arithmetic.walk import map_parts, walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MEDIUM, block_rows

@@ -6,6 +6,11 @@ s[a, i] = W[a, i] mean[i] / Σ_j W[a, j] mean[j] and q = 1 - p, sums a and b hav
     R[a, b] = Σ_ij s[a, i] s[b, j] R[i, j] + (p / q) Σ_i s[a, i] s[b, i] (1 + R[i, i]),
 
 where edge masks have the second term only if a = b. No term is negative, so nothing cancels. A mean of 0 has R = 0.
+
+The paper differs in two ways. It drops edges, so it lacks the second term for a ≠ b, which the node masks of its code
+need. And its variance of a product is a difference of nearly equal numbers, which cancels in float32.
+
+R is relative because a mean can be as small as e^-1000, and log(1 + R) is held because R overflows in a deep circuit.
 """
 
 import math
@@ -23,8 +28,7 @@ from pcnum.arithmetic.extended import Extended, ExtendedRange, normalised, relat
 from pcnum.arithmetic.precision import round_to, unit_roundoff
 from pcnum.arithmetic.schemes import scale_of
 from pcnum.arithmetic.trusted import ExtendedEvaluator, Tolerance
-from pcnum.arithmetic.values import map_parts
-from pcnum.arithmetic.walk import walk
+from pcnum.arithmetic.walk import map_parts, walk
 from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import LARGE, block_rows
@@ -176,7 +180,10 @@ def _geometric_means(spread: Tensor) -> Tensor:
 
 
 class Ignored(Treatment):
-    """Every covariance is taken as 0, as if each sum had its own copy of its inputs. This is a lower bound too."""
+    """Every covariance is taken as 0, as if each sum had its own copy of its inputs: the paper's copy-paste.
+
+    Dropout makes no covariance negative, so this is a lower bound too, and a tighter one than `Lower`.
+    """
 
     def spread(self, shares: Tensor, nodes: Tensor, log_odds: float, partitions: Partitions) -> Tensor:
         return softplus(_alone(shares, nodes[..., 0], log_odds))[..., None]

@@ -9,13 +9,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import lmdb
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from pcnum.experiments.tdi.claims import claims
-from pcnum.experiments.tdi.outliers import Outliers
-from pcnum.experiments.tdi.run import Classifier, Trained
-from pcnum.experiments.tdi.tables import slides_table
 from PIL import Image
 from scipy.io import savemat
 
@@ -23,7 +18,11 @@ import pcnum
 from pcnum.datasets.download import md5
 from pcnum.datasets.photos import PHOTOS
 from pcnum.experiments import profiles
-from pcnum.experiments.sweep import Place, read_table, sweep
+from pcnum.experiments.experiment import Results
+from pcnum.experiments.sweep import Place, sweep
+from pcnum.experiments.tdi import flagged
+from pcnum.experiments.tdi.classifier import Classifier
+from pcnum.experiments.tdi.data import Data, self_standardised
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
 EXTRA = IMAGES[:7] // 2
@@ -122,30 +121,26 @@ def test_a_cut_off_file_is_named(data, file, share):
         pcnum.load_photos(file.split("/")[0])
 
 
-@pytest.mark.parametrize(("recipe", "count"), [("tdi", 27), ("tdi-script", 27), ("authors", 20), ("ours", 20)])
+@pytest.mark.parametrize(("recipe", "count"), [("tdi", 27), ("tdi-script", 27), ("ours", 20)])
 def test_only_the_authors_recipes_add_svhns_extra_images(data, recipe, count):
-    images, _ = Classifier("svhn", recipe=recipe).training_set()
+    images, _ = Data("svhn", 10, {}).training_set(Classifier("svhn", recipe=recipe).takes_extra)
     expected = (np.concatenate([IMAGES, EXTRA])[:count] - IMAGES.mean((0, 1, 2))) / IMAGES.std((0, 1, 2))
     np.testing.assert_allclose(images.x, expected, atol=1e-5)
     assert images.y.tolist() == [*LABELS, *LABELS][:count]
 
 
 def test_lsuns_own_statistics_are_the_constants_in_the_authors_code():
-    run, x = Trained(pcnum.rat_spn(2, depth=1)), torch.from_numpy(IMAGES)
-    theirs, usual = (run.standardise_outliers(x, name, "own") for name in ("lsun", "cinic10"))
+    theirs, usual = (self_standardised(torch.from_numpy(IMAGES), name) for name in ("lsun", "cinic10"))
     np.testing.assert_allclose(theirs[..., 2], (IMAGES[..., 2] / 255 - 0.4325) / 0.0382, atol=1e-4)
     assert float(usual.std()) == pytest.approx(1, abs=1e-3)
 
 
-def test_the_slides_table_fills_in(data, tmp_path):
-    assert (slides_table(pd.DataFrame()).filter(like="here") == "not run").all(axis=None)
-    planned, missing = profiles.with_data(profiles.select("paper", datasets=["svhn"], tables=["outliers"]))
-    small = {"sums": 2, "max_epochs": 1, "images": 4, "long_run": 10}
-    sweep(
-        [Outliers(**job.settings | small) for job in planned if job.standardised == "own"],
-        tmp_path,
-        Place(tmp_path, progress=False),
-    )
-    ours = slides_table(read_table(tmp_path, "outliers")).filter(like="here").astype(float)
-    assert not missing and ours.shape == (4, 3) and ((ours >= 0) & (ours <= 100)).all(axis=None)
-    assert claims(tmp_path).query("verdict != 'not run'")["claim"].str.contains("SVHN").tolist() == [True]
+def test_the_papers_table_1_fills_in(data, tmp_path):
+    results = Results(tmp_path)
+    assert (flagged.table(results).filter(like="here") == "not run").all(axis=None)
+    planned, missing = profiles.with_data(profiles.select("paper", datasets=["svhn"], tables=["detection"]))
+    small = {"sums": 2, "max_epochs": 1, "images": 4}
+    sweep([flagged.Thresholds(**job.settings | small) for job in planned], tmp_path, Place(tmp_path, progress=False))
+    ours = flagged.table(results).filter(like="here").astype(float)
+    assert not missing and ours.shape == (3, 3) and ((ours >= 0) & (ours <= 100)).all(axis=None)
+    assert [claim.ours[:7] for claim in flagged.claims(results)] == ["not run", "On SVHN", "not run"]

@@ -9,9 +9,8 @@ from circuits import random_arrays, random_rat
 
 import pcnum
 from pcnum.reference.exact import mpmath_layers
-from pcnum.reference.inputs import read_inputs
+from pcnum.reference.inputs import factors, partitions, read_inputs
 from pcnum.reference.moments import mpmath_moments
-from pcnum.reference.wiring import factors, partitions
 from pcnum.uncertainty.posteriors import _normal_points
 
 BITS = 700  # a log-density reaches 1e62, and its decimals count

@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from circuits import each
+from scipy import stats
 
 from pcnum.uncertainty import scores
 
@@ -49,3 +51,27 @@ def test_what_cannot_be_scored_is_refused():
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_detection_scores_against_their_definitions():
+    rng = np.random.default_rng(0)
+    inliers, outliers = torch.tensor(rng.integers(10, size=70) / 12), torch.tensor(rng.integers(3, 13, size=40) / 12)
+    assert scores.roc_auc(inliers, outliers) == pytest.approx(stats.mannwhitneyu(outliers, inliers).statistic / 2800)
+    enough = [level for level in outliers if (outliers >= level).sum() >= 38]
+    assert scores.false_positive_rate(inliers, outliers) == float((inliers >= max(enough)).double().mean())
+    levels = torch.linspace(0, 1, 10_001)
+    curve = 100 * (outliers > levels[:, None]).double().mean(1)
+    assert scores.slides_area(outliers) == pytest.approx(float(torch.trapezoid(curve, levels)), abs=0.02)
+
+
+def test_a_uniform_guess_has_the_full_area_and_detects_nothing():
+    entropy = scores.entropy(torch.full((5, 10), 0.1, dtype=torch.float64))
+    assert (scores.slides_area(entropy), scores.roc_auc(entropy, entropy)) == pytest.approx((100, 0.5))
+
+
+def test_calibration_and_distance_by_hand():
+    posterior = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [1.0, 0.0]], dtype=torch.float64)
+    labels = torch.tensor([0, 1, 1, 0])
+    assert scores.calibration_error(posterior, labels) == pytest.approx((2 * 0.4 + 0.3) / 4)
+    assert scores.total_variation(posterior, posterior.flip(1)) == pytest.approx((0.8 + 0.8 + 0.4 + 1) / 4)
+    assert scores.accuracy(posterior, labels) == 0.75

@@ -1,7 +1,6 @@
 """The paper's Figure 4: entropy, accuracy and the posterior's deviation as the test images turn."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import ClassVar
@@ -13,12 +12,15 @@ from scipy import ndimage
 from torch import Tensor
 
 import pcnum
+from pcnum import plots
 from pcnum.circuit.limits import whole_number
-from pcnum.experiments.sweep import Place
-from pcnum.experiments.tdi.run import MASKS, MONTE_CARLO, PLAIN, TDI, Classifier
-from pcnum.uncertainty import scores
-from pcnum.uncertainty.moments import DropoutMoments
-from pcnum.uncertainty.posteriors import Posterior
+from pcnum.experiments.experiment import Claim, Experiment, Parameters, Results, effect_verdict
+from pcnum.experiments.sweep import Place, Tables
+from pcnum.experiments.tdi import classifier
+from pcnum.experiments.tdi.classifier import Classifier, own_classifier, own_scoring, twins
+from pcnum.experiments.tdi.data import standardised
+from pcnum.experiments.tdi.trainings import NO_DROPOUT, Curves, by_training, judged, seeds_range, setting, shown
+from pcnum.uncertainty.comparison import TDI
 
 
 def rotated(x: Tensor, degrees: float) -> Tensor:
@@ -30,8 +32,7 @@ def rotated(x: Tensor, degrees: float) -> Tensor:
     Returns:
         The turned images, with the shape, dtype and device of `x`.
     Example:
-        >>> from pcnum.experiments.tdi.rotation import rotated
-        >>> rotated(torch.tensor([[[1, 2], [3, 4]]]), 90).tolist()
+        >>> pcnum.experiments.tdi.rotated(torch.tensor([[[1, 2], [3, 4]]]), 90).tolist()
         [[[2, 4], [1, 3]]]
     """
     if x.ndim not in (3, 4):
@@ -46,58 +47,9 @@ def rotated(x: Tensor, degrees: float) -> Tensor:
     return turned
 
 
-def medians(found: Mapping[str, Posterior], labels: Tensor, *, moments: DropoutMoments | None = None) -> pd.DataFrame:
-    """The points of the paper's Figure 4 at one angle.
-
-    Args:
-        found: Each method's posterior on the same images.
-        labels: The images' classes.
-        moments: Those of the method "TDI". With them, its row also has `deviation_in_their_code`.
-    Returns:
-        A row for each method: its `accuracy`, the median `entropy` in nats, and the median `deviation`, which is the
-        root of the variance of the predicted class's probability.
-    Example:
-        >>> from pcnum.experiments.tdi.rotation import medians
-        >>> found = pcnum.Posterior(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.25, 0.25]]))
-        >>> medians({"TDI": found}, torch.tensor([0])).to_dict("records")
-        [{'method': 'TDI', 'accuracy': 1.0, 'entropy': 0.0, 'deviation': 0.5}]
-    """
-    rows = []
-    for method, posterior in found.items():
-        mean = posterior.clipped()
-        row = {
-            "method": method,
-            "accuracy": scores.accuracy(mean, labels),
-            "entropy": float(scores.entropy(mean).quantile(0.5)) * math.log(mean.shape[1]),
-            "deviation": median_deviation(mean, posterior.variance),
-        }
-        if method == TDI and moments is not None:
-            row["deviation_in_their_code"] = median_deviation(mean, variance_in_their_code(moments))
-        rows.append(row)
-    return pd.DataFrame(rows)
-
-
-def median_deviation(mean: Tensor, variance: Tensor) -> float:
-    """Of the predicted class's probability, from two tensors [batch, classes]."""
-    return float(variance.gather(1, mean.argmax(1, keepdim=True)).sqrt().quantile(0.5))
-
-
-def variance_in_their_code(moments: DropoutMoments) -> Tensor:
-    """The posterior's variance [batch, classes] as the authors' code has it, for equal priors.
-
-    The last term of the paper's Equation 14 divides by the square of the sum of the heads' means. Their code divides
-    by the sum of the squares. That adds a positive term to the equation, so no two terms cancel here.
-    """
-    plain = moments.log_mean.double().softmax(1)
-    weighted = plain.square() * moments.log1p_relative_covariance.double().diagonal(0, 1, 2).expm1()
-    others = plain @ (1 - torch.eye(plain.shape[1], dtype=plain.dtype, device=plain.device))
-    excess = (plain * others).sum(1, keepdim=True) / plain.square().sum(1, keepdim=True)  # 1 / Σ π² - 1
-    return pcnum.taylor_posterior(moments).variance + plain.square() * weighted.sum(1, keepdim=True) * excess
-
-
 @dataclass(frozen=True)
 class Rotation(Classifier):
-    """`medians` from 0 to 90 degrees. Monte Carlo runs at the multiples of `sampled_step`, or never if that is 0."""
+    """From 0 to 90 degrees. Monte Carlo runs at the multiples of `sampled_step`, or never if that is 0."""
 
     table: ClassVar[str] = "rotation"
     p: float = 0.2
@@ -105,14 +57,84 @@ class Rotation(Classifier):
     step: int = 5
     sampled_step: int = 15
 
-    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+    def perform(self, place: Place) -> Tables:
         angles = range(0, 91, whole_number("step", self.step, most=90))
-        run, test, tables = self.train(place), self.inlier_images("test").first(self.images), []
+        circuit, data = self.train(place)
+        test, tables = data.inliers("test", self.images), []
         for degrees in angles:
-            x = run.standardise(rotated(test.x, degrees))
-            moments = pcnum.dropout_moments(run.circuit, x, self.p, MASKS, "ignored", torch.float32, root=False)
-            found = run.posteriors(x, self.p, [PLAIN]) | {TDI: pcnum.taylor_posterior(moments)}
-            if self.sampled_step and degrees % self.sampled_step == 0:
-                found |= run.posteriors(x, self.p, [MONTE_CARLO])
-            tables.append(medians(found, test.y, moments=moments).assign(degrees=degrees))
-        return {self.table: pd.concat(tables, ignore_index=True).assign(source=test.source)}
+            x = standardised(circuit, rotated(test.x, degrees))
+            passes = [100] if self.sampled_step and degrees % self.sampled_step == 0 else []
+            rows = pcnum.compare_dropout(circuit, x, None, self.p, labels=test.y, passes=passes)
+            nats = rows["median_entropy_in"] * math.log(self.classes)  # as on the paper's axis
+            rows = rows[["method", "accuracy"]].assign(entropy=nats, deviation=rows["deviation_in"])
+            tables.append(rows.assign(degrees=degrees, source=test.source))
+        return {self.table: pd.concat(tables, ignore_index=True)}
+
+
+def _job(model: Classifier, step: int = 5, sampled_step: int = 15, **settings: float) -> Rotation:
+    sampled = model.train_p > 0 and model.seed == 0  # Monte Carlo takes most of the time
+    return Rotation(**model.model | settings, step=step, sampled_step=sampled_step if sampled else 0)
+
+
+def jobs(profile: str, device: str) -> list[Rotation]:
+    if profile == "quick":
+        return [_job(model, step=15, images=200) for model in twins(classifier.QUICK)]
+    return [_job(model) for model in (classifier.THEIR_SIZE if profile == "full" else twins(classifier.THEIR_RECIPE))]
+
+
+def own_jobs(given: Parameters) -> list[Rotation]:
+    step = given.get("STEP", 15)
+    return [
+        Rotation(**model.model, **own_scoring(given), step=step, sampled_step=step if model.train_p else 0)
+        for model in twins(own_classifier(given))
+    ]
+
+
+def _rows(results: Results) -> pd.DataFrame:
+    return shown(results.rows("rotation"))
+
+
+def caption(results: Results) -> str:
+    rows = _rows(results)
+    means = rows[rows["degrees"] >= 45].groupby("method", sort=False)["entropy"].mean()
+    nats = "; ".join(f"{method}: {mean:.2f}" for method, mean in means.items())
+    return (
+        "Rotated test images, as in the TDI paper's Figure 4. Plain, TDI and Monte Carlo share one circuit, which was "
+        f"trained with dropout. Each method has this mean entropy from 45° to 90° ({nats}). The deviation is that "
+        f"of the predicted class's probability under dropout. {setting(rows)}"
+    )
+
+
+def table(results: Results) -> pd.DataFrame:
+    """Every training, and not only the one that is drawn, at those of three angles that it has."""
+    rows = by_training(results.rows("rotation", degrees=[0, 45, 90]))
+    rows = pd.concat([runs for _, runs in rows.groupby(["training", "degrees"], sort=False)], ignore_index=True)
+    columns = {"Training": "{training}", "Degrees": "{degrees}", "Method": "{method}", "Accuracy": "{accuracy:.1%}"}
+    columns |= {"Entropy": "{entropy:.2g}", "Deviation": "{deviation:.2g}"}
+    return pd.DataFrame({name: rows.apply(form.format_map, axis=1) for name, form in columns.items()})
+
+
+def _larger(results: Results) -> tuple[str, str]:
+    rows = results.rows("rotation")
+
+    def evidence(found: Curves) -> tuple[str, str]:
+        plain, tdi = (found[name]["entropy"].loc[45:].mean() for name in (NO_DROPOUT, TDI))
+        spread = seeds_range(rows, "entropy", "degrees").loc[45:].mean()
+        text = f"{tdi:.2f} nats against {plain:.2f}, from 45° to 90° (we ask for 1.5 times)"
+        return text, effect_verdict(tdi - plain, spread, enough=plain / 2)
+
+    return judged(rows, "degrees", [NO_DROPOUT, TDI], evidence)
+
+
+_CLAIM = Claim("TDI, Figure 4", "TDI gives rotated digits a much larger entropy", "Up to about 0.2 nats")
+EXPERIMENT = Experiment(
+    name="tdi-figure-4",
+    notebook="09-tdi-shift",
+    jobs=jobs,
+    own_jobs=own_jobs,
+    checks=classifier.CHECKS | {"STEP": lambda name, value: whole_number(name, value, most=90)},
+    draw=lambda results: plots.scores_by(_rows(results), "degrees", ["entropy", "accuracy", "deviation"]),
+    caption=caption,
+    table=table,
+    claims=lambda results: [_CLAIM.tested(_larger, results)],
+)

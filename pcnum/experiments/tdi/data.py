@@ -1,0 +1,175 @@
+"""What a classifier is shown: a data set's images or a reader's own arrays, and how they are standardised."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import pcnum
+from pcnum.circuit.arrays import as_numpy
+from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.evidence import check_labels
+from pcnum.circuit.limits import require_memory
+from pcnum.datasets import load_test_images
+from pcnum.datasets.photos import PHOTOS
+from pcnum.experiments.checks import dataset_name
+from pcnum.experiments.experiment import Parameters
+
+HELD_OUT = "held-out classes"  # as outliers: the test inputs of the classes that were not trained on
+YOUR_ARRAYS, YOUR_OUTLIERS = "your arrays", "your outliers"  # the jobs' names for ARRAYS, and an array in OUTLIERS
+_TEST_SHARE = 5  # one in so many of a reader's inputs
+_LSUN_IN_THEIR_CODE = [[0.5071, 0.4699, 0.4325], [0.0355, 0.0356, 0.0382]]  # means and deviations, as shares of white
+
+
+class Inputs(NamedTuple):
+    """Rows of a table, or images [count, height, width] that may have a last axis of colours."""
+
+    x: Tensor
+    y: Tensor
+    source: str
+
+    def take(self, rows: Any) -> "Inputs":
+        return Inputs(self.x[rows], self.y[rows], self.source)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The first `classes` classes of a data set. `given` holds a reader's arrays."""
+
+    name: str
+    classes: int
+    given: Parameters
+
+    def inliers(self, split: str = "test", count: int | None = None) -> Inputs:
+        inputs = self._split(split)
+        known = inputs.y < self.classes
+        return (inputs if known.all() else inputs.take(known)).take(slice(count))
+
+    def outliers(self, name: str, count: int | None) -> Inputs:
+        """For a circuit on grey images, photos are made grey and scaled down."""
+        test = self._split("test")
+        if name == HELD_OUT:
+            if (test.y < self.classes).all():
+                raise ValueError(f"there are no {HELD_OUT} in {self.name} if the circuit learns {self.classes} classes")
+            return test.take(test.y >= self.classes).take(slice(count))
+        if name == YOUR_OUTLIERS:
+            x = self.given["OUTLIERS"][:count]
+            found = Inputs(x, torch.full((len(x),), -1, device=x.device), name)
+        else:
+            found = _load(name, "test", count)
+        if name in PHOTOS and test.x.ndim == 3:
+            size = (test.x.shape[2], test.x.shape[1])
+            grey = [Image.fromarray(x).convert("L").resize(size, Image.Resampling.BILINEAR) for x in found.x.numpy()]
+            found = found._replace(x=torch.from_numpy(np.array(grey)))
+        if found.x.shape[1:] != test.x.shape[1:]:
+            raise ValueError(f"an outlier has the shape {list(found.x.shape[1:])}, an inlier {list(test.x.shape[1:])}")
+        return found
+
+    def training_set(self, extra: bool) -> tuple[Inputs, list[list[float]]]:
+        """The standardised inputs, with SVHN's split `extra` or without, and the statistics of the split `train`."""
+        parts = [self.inliers(split) for split in (("train", "extra") if extra else ("train",))]
+        y, shape = torch.cat([part.y for part in parts]), parts[0].x.shape[1:]
+        if missing := set(range(self.classes)) - set(y.tolist()):
+            raise ValueError(
+                f"the circuit is to learn {self.classes} classes, but no input has the label {min(missing)}"
+            )
+        mean, deviation = _statistics(parts[0].x)
+        require_memory(mean.itemsize * len(y) * shape.numel(), f"standardising {len(y):,} training inputs")
+        x = mean.new_empty(len(y), *shape)  # the only copy: 7.4 GB for SVHN
+        for rows, part in zip(x.split([len(part.x) for part in parts]), parts, strict=True):
+            rows.copy_(part.x)
+        source = " and ".join(dict.fromkeys(part.source for part in parts))
+        return Inputs(x.sub_(mean).div_(deviation), y, source), [mean.tolist(), deviation.tolist()]
+
+    def _split(self, split: str) -> Inputs:
+        if self.name != YOUR_ARRAYS:
+            return _load(self.name, split)
+        x, y = self.given["ARRAYS"]
+        order, tested = np.random.default_rng(0).permutation(len(x)), len(x) // _TEST_SHARE  # they may come sorted
+        return Inputs(x, y, self.name).take(order[:tested] if split == "test" else order[tested:])
+
+
+def _load(name: str, split: str, count: int | None = None) -> Inputs:
+    """The first `count` images of a split, or evenly spaced ones if it is sorted by class."""
+    if name in PHOTOS:
+        photos = pcnum.load_photos(name, split, limit=count)
+        labels = torch.full((len(photos.x),), -1, device=photos.x.device) if photos.y is None else photos.y
+        return Inputs(photos.x, labels, photos.label)
+    if split == "train":
+        data = pcnum.load_dataset(name)
+        return Inputs(data.train.x, data.train.y, data.label)
+    test, label = load_test_images(name)
+    if count and count < len(test.x) and (test.y.diff() >= 0).all():
+        return Inputs(test.x, test.y, label).take(np.arange(count) * len(test.x) // count)
+    return Inputs(test.x[:count], test.y[:count], label)
+
+
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation of each column of a table, or of each colour of images."""
+    columns = x.reshape(-1, 1 if x.ndim == 3 else x.shape[-1])
+    if x.dtype == torch.uint8:  # from the counts of the levels, since a float64 copy takes eight times the memory
+        shares = torch.stack([column.bincount(minlength=256) for column in columns.T]).double() / len(columns)
+        levels = torch.arange(256, dtype=torch.float64, device=x.device)
+        mean = shares @ levels
+        mean, deviation = mean.float(), (shares @ levels**2 - mean**2).sqrt().float()
+    else:  # a column of timestamps, say, would lose its digits in float32
+        deviation, mean = torch.std_mean(columns.double(), 0, correction=0)
+    return mean, deviation.masked_fill(deviation == 0, 1)  # a constant has no scale to remove
+
+
+def standardised(circuit: Circuit, x: Tensor) -> Tensor:
+    """Standardise inputs as the training set of one of the study's classifiers was.
+
+    Args:
+        circuit: A classifier from `Yours.circuit`, whose notes hold that set's means and deviations.
+        x: Inputs, as `load_inliers` gives them.
+    Returns:
+        A new tensor of floats.
+    Example:
+        >>> circuit = pcnum.rat_spn(2, depth=1)
+        >>> circuit.notes["standard"] = [[10.0, 0.0], [2.0, 1.0]]
+        >>> pcnum.experiments.tdi.standardised(circuit, torch.tensor([[14.0, 3.0]])).tolist()
+        [[2.0, 3.0]]
+    """
+    dtype = torch.float32 if x.dtype == torch.uint8 else torch.float64
+    mean, deviation = torch.tensor(circuit.notes["standard"], dtype=dtype, device=x.device)
+    return x.to(dtype, copy=True).sub_(mean).div_(deviation)
+
+
+def self_standardised(x: Tensor, name: str) -> Tensor:
+    """Outliers by their own statistics, as in the authors' code, which has constants in place of LSUN's."""
+    if name == "lsun" and x.ndim == 4:
+        mean, deviation = 255 * torch.tensor(_LSUN_IN_THEIR_CODE, dtype=torch.float32, device=x.device)
+    else:
+        mean, deviation = _statistics(x)
+    return x.to(mean.dtype, copy=True).sub_(mean).div_(deviation)
+
+
+def check_arrays(name: str, value: Any) -> tuple[Tensor, Tensor] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be None, or a pair (x, y) of inputs and their classes, counted from 0")
+    x = _numbers(f"x in {name}", value[0], _TEST_SHARE)
+    return x, check_labels(value[1], len(x), len(x))
+
+
+def check_outliers(name: str, value: Any) -> Tensor | str:
+    if not isinstance(value, str):
+        return _numbers(name, value, 1)
+    try:
+        return value if value == HELD_OUT else dataset_name(value)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}, {', '.join(PHOTOS)}, {HELD_OUT}, or give an array") from None
+
+
+def _numbers(name: str, value: Any, fewest: int) -> Tensor:
+    x = as_numpy(value, name)
+    if not 2 <= x.ndim <= 4 or len(x) < fewest:
+        raise ValueError(f"{name} must hold {fewest} or more rows or images, but has the shape {list(x.shape)}")
+    if not np.isfinite(x).all():
+        raise ValueError(f"{name} holds a NaN or an infinity, so it cannot be standardised")
+    return torch.from_numpy(x.astype(np.uint8 if x.dtype == np.uint8 else np.float64, order="C"))
