@@ -21,6 +21,7 @@ the {planned} jobs of the profile `full`.
 
 *Partly* means the same direction at a smaller size, or in some cases only. *Inconclusive* means that our runs cannot
 decide it. *Not reproduced* means the opposite, or no effect where theirs would have been plain to see.
+*Not run* means that no run has the paper's conditions.
 """
 
 

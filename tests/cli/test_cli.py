@@ -116,6 +116,7 @@ def test_importing_pcnum_loads_no_optional_library():
         ("sweep quick --dataset mnist", "no job with the dataset mnist"),
         ("reproduce", "pcnum notebooks"),
         ("figures --results none", "no folder of results"),
+        ("figures --only gaps", "the figure must be one of error-by-layer, "),
         ("claims --results none", "no folder of results"),
     ],
 )
@@ -124,15 +125,25 @@ def test_a_mistake_about_results_writes_nothing(run, tmp_path, line, message):
 
 
 def test_sweep_then_figures_and_claims(run, tmp_path):
-    assert run("sweep quick --table mass --dry-run")[1].startswith("2 of 2 jobs") and not list(tmp_path.iterdir())
-    assert "Performed 2." in run("sweep quick --table mass --quiet")[1]
-    assert "0 of 2 jobs" in run("sweep quick --table mass")[1] and not (tmp_path / "data").exists()
+    sweep = "sweep quick --table convergence"
+    assert run(f"{sweep} --dry-run")[1].startswith("1 of 1 jobs") and not list(tmp_path.iterdir())
+    assert "Performed 1." in run(f"{sweep} --quiet")[1]
+    assert "0 of 1 jobs" in run(sweep)[1] and not (tmp_path / "data").exists()
+    assert run("figures --results build/results --only tdi-convergence")[0] == 0
+    assert {file.stem for file in (tmp_path / "build/figures").iterdir()} == {"tdi-convergence"}
+    assert "lacks the runs of gap" in run("figures --results build/results --only gap")[0]
     code, said = run("figures --results build/results")
     assert code == 0 and "gap," in said.partition("Not run, and so left out:")[2]
-    assert (tmp_path / "build/figures/mass.pdf").read_bytes().startswith(b"%PDF")
     assert not (tmp_path / "figures").exists()
     assert run("claims --results build/results --out claims.md")[0] == 0
-    assert "over all states of small patches | **reproduced**" in (tmp_path / "claims.md").read_text(encoding="utf-8")
+    assert (tmp_path / "claims.md").read_text(encoding="utf-8").count("**reproduced**") == 1
+
+
+def test_a_users_latex_table_is_kept_and_ours_is_not(run):
+    for _ in range(2):
+        assert run("figures --only fronts --out .")[0] == 0
+    Path("fronts.tex").write_text("mine")
+    assert "fronts.tex exists, and would be lost" in run("figures --only fronts --out .")[0]
 
 
 def test_a_sweep_without_its_data_fails_and_records_nothing(run, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
-"""`pcnum sweep` with other settings: the manual's examples, and what is refused."""
+"""`pcnum sweep` with other settings: the figures that it gives, and what is refused."""
 
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +9,11 @@ import pytest
 import pcnum
 from pcnum import cli
 from pcnum.datasets.load import Split
-from pcnum.experiments.noflo.cost import Timing
 from pcnum.experiments.noflo.density import Density
-from pcnum.experiments.parameters import vary
+from pcnum.experiments.noflo.timing import Timing
+from pcnum.experiments.profiles import vary
 from pcnum.experiments.sweep import RECORDED, read_table
-from pcnum.experiments.tdi.outliers import Outliers
-from pcnum.publishing import gallery
-
-MANUAL = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
+from pcnum.experiments.tdi.rates import Outliers
 
 
 @pytest.fixture
@@ -35,37 +31,36 @@ def run(monkeypatch, tmp_path, capsys):
 
 
 @pytest.fixture
-def follow_the_manual(run, monkeypatch, tmp_path):
-    """Type the manual's two commands for a flag, on a few images, and return the folder of results."""
+def sweep_and_draw(run, monkeypatch, tmp_path):
+    """Sweep on a few images, type the command that it prints for one figure, and return the folder of results."""
     data = pcnum.load_dataset("fashion-mnist-sample")
     few = replace(
         data, train=Split(data.train.x[:100], data.train.y[:100]), test=Split(data.test.x[:8], data.test.y[:8])
     )
     for name in ("pcnum.load_dataset", "pcnum.experiments.noflo.run.load_dataset"):
         monkeypatch.setattr(name, lambda *_, **__: few)
-    monkeypatch.setattr(gallery, "STRUCTURES", {})
 
-    def follow(flag):
-        sweep, figures = re.search(rf"(pcnum sweep .* {flag} .*)\n(pcnum figures .*)\n", MANUAL).groups()
-        code, said = run(f"{sweep} --quiet")
-        assert code == 0 and said.endswith(f"{figures}\n") and run(figures)[0] == 0
+    def follow(options, figure):
+        code, said = run(f"pcnum sweep quick {options} --quiet")
+        command = said.rpartition("To draw the figures: ")[2].strip()
+        assert code == 0 and run(f"{command} --only {figure}")[0] == 0
         assert not (tmp_path / "data").exists() and not (tmp_path / "figures").exists()
-        return Path(figures.split()[3])
+        folder = Path(command.split()[3])
+        assert (folder / "figures" / f"{figure}.png").exists()
+        return folder
 
     return follow
 
 
-def test_figure_4_for_another_c(follow_the_manual, monkeypatch):
+def test_figure_4_for_another_c(sweep_and_draw, monkeypatch):
     monkeypatch.setattr("pcnum.experiments.noflo.ablation.MPMATH_IMAGES", 1)
-    folder = follow_the_manual("--components")
-    assert (folder / "figures" / "figure-4-float32.png").exists()
-    assert set(read_table(folder, "ablation")["components"]) == {8}
-    assert {pcnum.Circuit.load(file).leaves.logits.shape[2] for file in Path("build/runs").glob("*.safetensors")} == {8}
+    folder = sweep_and_draw("--table ablation --components 3", "figure-4-float32")
+    assert folder == Path("build/quick-components-3") and set(read_table(folder, "ablation")["components"]) == {3}
+    assert {pcnum.Circuit.load(file).leaves.logits.shape[2] for file in Path("build/runs").glob("*.safetensors")} == {3}
 
 
-def test_the_rotation_figure_for_another_p(follow_the_manual):
-    folder = follow_the_manual("--p")
-    assert (folder / "figures" / "tdi-rotation.png").exists()
+def test_the_corruptions_for_another_p(sweep_and_draw):
+    folder = sweep_and_draw("--table shift --p 0.3", "tdi-corruptions")
     assert read_table(folder, "shift")[["p", "train_p"]].drop_duplicates().values.tolist() == [[0.3, 0.3]]
 
 
@@ -96,13 +91,13 @@ def test_each_flag_reaches_its_setting_and_the_recorded_folder_is_no_default(run
     swept = []
     monkeypatch.setattr("pcnum.experiments.sweep.sweep", lambda jobs, results, place: swept.extend(jobs) or jobs)
     monkeypatch.setattr("pcnum.experiments.profiles.with_data", lambda jobs: (jobs, []))
-    flags = "--train-on FMNIST --tree cross -C 3 --start uniform --lr 0.2 --p 0.4 --sums 5 --recipe authors --epochs 7"
+    flags = "--train-on FMNIST --tree cross -C 3 --start uniform --lr 0.2 --p 0.4 --sums 5 --recipe tdi --epochs 7"
     code, said = run(f"pcnum sweep full --table ablation --table shift --table cost {flags} --seed 9")
     assert code == 0 and "do not apply to them: cost." in said and "are not yet in build/full-train-on-fashion" in said
     shared = {"dataset": "fashion-mnist", "max_epochs": 7, "seed": 9}
     expected = {
         "ablation": shared | {"tree": "cross", "components": 3, "init": "uniform", "lr": 0.2},
-        "shift": shared | {"p": 0.4, "train_p": 0.4, "sums": 5, "recipe": "authors"},
+        "shift": shared | {"p": 0.4, "train_p": 0.4, "sums": 5, "recipe": "tdi"},
     }
     assert {job.table for job in swept} == set(expected)
     assert all(expected[job.table].items() <= job.settings.items() for job in swept)
