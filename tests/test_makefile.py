@@ -1,4 +1,4 @@
-"""The Makefile's installs, `make gpu` and `make lab`, with stand-ins for pip, Python and pcnum that only log their calls."""
+"""The Makefile's targets, with stand-ins for pip, Python, Jupyter and pcnum that only log their calls."""
 
 import os
 import re

@@ -73,7 +73,8 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
         if file.stem in _TIMED:
             yield from _run_together([file], copies)
     notebooks = {file.stem: _last_run(file, copies) for file in files}
-    yield from site.build(folder, notebooks)
+    if warnings := site.build(folder, notebooks):
+        yield f"Sphinx has {len(warnings)} lines of warnings, such as missing links, in {folder / site.WARNINGS}."
     yield f"Built the site. Open {folder / 'index.html'}."
     if failed := [file.stem for file in chosen if site.problem(notebooks[file.stem])]:
         raise ValueError(f"{', '.join(failed)} failed; index.html leads to the tracebacks")

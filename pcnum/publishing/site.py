@@ -22,6 +22,7 @@ from pcnum.experiments.recorded import RESULTS, SHIPPED, results_in
 from pcnum.publishing import claims_page, gallery
 
 SITE = Path("build/site")
+WARNINGS = SITE / "warnings.txt"
 _FORMATS = {"PDF": "pdf", "PNG": "png", "LaTeX table": "tex"}
 _LINKED = [f"{top}/**/*.{kind}" for top in ("figures", "notebooks") for kind in (*_FORMATS.values(), "jpg", "svg")]
 _MARK = re.compile(rb'<meta (name="generator" content="pcnum"|content="pcnum" name="generator")')
@@ -30,7 +31,7 @@ _WAY_IN = f"""<!DOCTYPE html>
 <meta name="generator" content="pcnum">
 <meta http-equiv="refresh" content="0; url={SITE.as_posix()}/index.html">
 <title>pcnum</title>
-<a href="{SITE.as_posix()}/index.html">The findings, the notebooks and the manual</a>, which <code>pcnum reproduce</code> builds
+<a href="{SITE.as_posix()}/index.html">The site</a>, which <code>pcnum reproduce</code> builds
 """
 
 
@@ -42,7 +43,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def build(folder: Path, notebooks: Mapping[str, Any]) -> list[str]:
-    """Write the site of these notebooks, by name, and of the folder's results and figures. Returns Sphinx's warnings."""
+    """Write the site of these notebooks and of the folder's results and figures. Returns Sphinx's warnings."""
     with TemporaryDirectory() as temporary:
         work = Path(temporary).resolve()
         source, html, warnings = work / "source", work / "html", io.StringIO()
@@ -57,7 +58,9 @@ def build(folder: Path, notebooks: Mapping[str, Any]) -> list[str]:
         shutil.copytree(html, folder / SITE, dirs_exist_ok=True)
     with atomic(folder / "index.html") as page:
         page.write_text(_WAY_IN, encoding="utf-8")
-    return [line.replace(f"{source}/", "") for line in strip_escape_sequences(warnings.getvalue()).splitlines() if line]
+    lines = strip_escape_sequences(warnings.getvalue()).replace(f"{source}/", "")
+    (folder / WARNINGS).write_text(lines, encoding="utf-8")
+    return lines.splitlines()
 
 
 def _gather(folder: Path, notebooks: Mapping[str, Any], source: Path) -> None:
