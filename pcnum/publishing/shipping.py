@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
+from pcnum.circuit.files import StrPath, atomic
 from pcnum.experiments.recorded import SHIPPED
-from pcnum.io.files import StrPath, atomic
 
 _FILES = ("notebooks/*.ipynb", "data/results/*.csv", "data/README.md", "docs/*.md", "docs/*.svg")
 
