@@ -9,7 +9,7 @@ those of the backward pass included. Together they do what CUDA does in these re
 - Memory is counted, and runs out.
 - A graph records its work without doing it, refuses to wait for the device, and is replayed on the same tensors.
 
-Triton's kernels run in its interpreter. All arithmetic is the CPU's: see docs/gpu.md for what that cannot show.
+Triton's kernels run in its interpreter. All arithmetic is the CPU's: see docs/limits.md for what that cannot show.
 """
 
 import os

@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from pcnum.arithmetic import operators, wide
 from pcnum.arithmetic.accumulator import Accumulator
 from pcnum.arithmetic.formats import Float, Format
-from pcnum.arithmetic.operators import only_moves, operator_name, refusal, tensors_in, widened, written_by
+from pcnum.arithmetic.operators import map_tensors, only_moves, operator_name, refusal, tensors_in, widened, written_by
 from pcnum.arithmetic.plain import PlainEvaluator, leaf_values, read_root
 from pcnum.arithmetic.precision import Dtype, Limits, Precision, limits_of
 from pcnum.arithmetic.schemes import Scheme
@@ -121,9 +120,10 @@ class Emulation(FormatMode):
 
     def __init__(self, precision: Precision, format: Format | None, stream: tuple[int, ...] = ()) -> None:
         super().__init__(precision, format, cache(lambda seed: seeded_generator(seed, *stream)))
+        self.limits = limits_of(precision)
 
     def apply(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        name, given, moves = operator_name(operator), options.get("dtype"), only_moves(operator, arguments)
+        name, given = operator_name(operator), options.get("dtype")
         tensors = [tensor for tensor in tensors_in((arguments, options)) if tensor.is_floating_point()]
         ours = [tensor for tensor in tensors if isinstance(tensor, Emulated)]
         dtype: Any = given or (_result_dtype(tensors) if tensors else None)
@@ -133,7 +133,7 @@ class Emulation(FormatMode):
             return operator(*arguments, **options)
         if operator is aten.view.dtype:
             raise ValueError("an emulated number has no bits to view; take it apart with torch.frexp")
-        limits = limits_of(self.precision) if self.format or not ours else ours[0].limits
+        limits = self.limits if self.format or not ours else ours[0].limits
         targets = written_by(operator, arguments, options)
 
         def read(tensor: Tensor) -> Tensor:
@@ -142,12 +142,12 @@ class Emulation(FormatMode):
             return self.round(self._numbers(tensor)) if is_stray else self._numbers(tensor)
 
         numbers, others = widened((arguments, options), read)
-        if moves and all(isinstance(target, Emulated) for target in targets):
+        if only_moves(operator, arguments) and all(isinstance(target, Emulated) for target in targets):
             moved = operator(*numbers, **{key: value for key, value in others.items() if key != "dtype"})
             if not targets:
                 # torch requires a view to be an inference tensor just if its base is one.
                 with torch.inference_mode(ours[0].is_inference()) if operator.is_view else nullcontext():
-                    return tree_map_only(Tensor, lambda part: Emulated(part, dtype, ours[0].limits), moved)
+                    return map_tensors(lambda part: Emulated(part, dtype, ours[0].limits), moved)
             if targets[0].shape != moved.shape or targets[0].stride() != moved.stride():  # as after squeeze_
                 with no_dispatch():
                     targets[0].as_strided_(moved.shape, moved.stride(), moved.storage_offset())
@@ -171,7 +171,7 @@ class Emulation(FormatMode):
             result = result if dtype != CARRIER or is_exact else self.round(result)
             return Emulated(wide.pair(result) if self.is_wide else result, dtype, limits)
 
-        results = tree_map_only(Tensor, hold, results)
+        results = map_tensors(hold, results)
         if not targets:
             return results
         for target, held in zip(targets, map(self._numbers, tensors_in(results)), strict=True):

@@ -17,6 +17,7 @@ from pcnum.circuit.limits import CACHED, MAX_SEED, one_of, whole_number
 
 ROUNDINGS = ("nearest", "zero", "stochastic")
 MAX_EXPONENT_BITS = 30
+_PIECE = CACHED // 4  # values; rounding holds a few copies of them
 _EXPONENT_FIELD = 0x7FF << 52  # of a float64
 
 
@@ -110,19 +111,15 @@ class Format(ABC):
 
     def rounded(self, values: Tensor, generator: torch.Generator | None = None, how: str = "") -> Tensor:
         """Float64 values, or the complex pairs of `wide.py`, a piece at a time so that the work stays in the cache."""
-        pieces = values.reshape(-1).split(CACHED // 4 if values.is_cpu else max(1, values.numel()))
-        results = []
-        for piece in pieces:
-            if piece.is_complex():  # far outside the span, the exponent no longer matters
-                exponent = piece.imag.clamp(self.span[0] - 70, self.span[1] + 70)
-                results.append(
-                    torch.complex(
-                        self._round(piece.real.contiguous(), exponent, how or self.rounding, generator), exponent
-                    )
-                )
-            else:
-                results.append(self._round(piece, 0, how or self.rounding, generator))
-        return (results[0] if len(results) == 1 else torch.cat(results)).view(values.shape)
+        flat, how = values.reshape(-1), how or self.rounding
+        if values.is_cpu and values.numel() > _PIECE:
+            rounded = torch.cat([self.rounded(piece, generator, how) for piece in flat.split(_PIECE)])
+        elif values.is_complex():  # far outside the span, the exact exponent does not matter
+            exponent = flat.imag.clamp(self.span[0] - 70, self.span[1] + 70)
+            rounded = torch.complex(self._round(flat.real.contiguous(), exponent, how, generator), exponent)
+        else:
+            rounded = self._round(flat, 0, how, generator)
+        return rounded.view(values.shape)
 
     def _whole(self, name: str, least: int, most: int) -> None:
         object.__setattr__(self, name, whole_number(name, getattr(self, name), least, most))

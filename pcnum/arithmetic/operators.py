@@ -1,4 +1,7 @@
-"""What a dispatch mode must know of torch's operators. Emulation and the trace share it."""
+"""What a dispatch mode must know of torch's operators. Emulation and the trace share it.
+
+It is asked at every operation, so whatever depends on the operator alone is cached.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 _MOVING = frozenset(
     "_unsafe_view as_strided_scatter cat clone constant_pad_nd copy diag_embed flip gather index index_select "
     "masked_fill masked_select repeat roll select_backward slice_backward stack tril triu unsafe_split "
     "unsafe_split_with_sizes where".split()
 )
+_SEQUENCES = (list, tuple)
 _VIEWING = {torch.Tag.inplace_view, torch.Tag.view_copy}
 _COMPOSITE, _RECORDING = torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.ADInplaceOrView
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
+@cache
 def operator_name(operator: Any) -> str:
     """The same for an operator and for its twin that works in place."""
     return operator.overloadpacket.__name__.removesuffix("_")
@@ -32,9 +36,15 @@ def refusal(operator: Any, reason: str) -> ValueError:
 def only_moves(operator: Any, arguments: tuple[Any, ...]) -> bool:
     if operator_name(operator) in ("index_put", "_index_put_impl"):
         return not any(arguments[3:4])  # unless it accumulates
+    return _always_moves(operator)
+
+
+@cache
+def _always_moves(operator: Any) -> bool:
     return operator.is_view or operator_name(operator) in _MOVING or not _VIEWING.isdisjoint(operator.tags)
 
 
+@cache
 def only_allocates(operator: Any) -> bool:
     """Whether it takes no more from a tensor than its shape, dtype and device."""
     return operator_name(operator).endswith("_like") or operator_name(operator).startswith(("new_", "empty"))
@@ -66,8 +76,25 @@ def is_plain(tensor: Tensor) -> bool:
     return is_ours and not (tensor.is_complex() or tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
+def map_tensors(function: Callable[[Any], Any], given: Any, kinds: Any = Tensor) -> Any:
+    """Over an operator's arguments or results. torch's `tree_map_only` takes longer than a small operator itself."""
+    if isinstance(given, kinds):
+        return function(given)
+    if isinstance(given, _SEQUENCES):
+        return type(given)([map_tensors(function, part, kinds) for part in given])
+    if isinstance(given, dict):
+        return {name: map_tensors(function, part, kinds) for name, part in given.items()}
+    return given
+
+
 def tensors_in(given: Any) -> list[Tensor]:
-    return [part for part in tree_leaves(given) if isinstance(part, Tensor)]
+    if isinstance(given, Tensor):
+        return [given]
+    if isinstance(given, dict):
+        given = list(given.values())
+    if isinstance(given, _SEQUENCES):
+        return [tensor for part in given for tensor in tensors_in(part)]
+    return []
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -82,11 +109,16 @@ def widened(given: Any, read: Callable[[Tensor], Tensor]) -> Any:
             return read(part)
         return torch.float64 if part.is_floating_point else part
 
-    return tree_map_only((Tensor, torch.dtype), replace, given)
+    return map_tensors(replace, given, (Tensor, torch.dtype))
 
 
 def by_name(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), arguments, strict=False)) | options
+    return dict(zip(_argument_names(operator), arguments, strict=False)) | options
+
+
+@cache
+def _argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def written_by(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
@@ -97,6 +129,7 @@ def written_by(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any
     return tensors_in([given.get(argument.name) for argument in operator._schema.arguments if argument.is_write])
 
 
+@cache
 def outputs_among(operator: Any) -> list[str]:
     """The names of the options that only receive a result, such as `out`."""
     return [argument.name for argument in operator._schema.arguments if argument.is_out]

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
 
 from pcnum.arithmetic import operators
 from pcnum.arithmetic.emulation import FormatMode, aten, seeded_generator
 from pcnum.arithmetic.formats import Format, outside_blocks
-from pcnum.arithmetic.operators import only_moves, operator_name, refusal, tensors_in, widened, written_by
+from pcnum.arithmetic.operators import map_tensors, only_moves, operator_name, refusal, tensors_in, widened, written_by
 from pcnum.arithmetic.precision import DTYPES, Precision, as_format
 
 _FILLING = frozenset(  # or managing a tensor's memory
@@ -37,6 +36,10 @@ class RoundedCode(FormatMode):
 
     is_open = True  # False while a block inside this one is in force
 
+    @cached_property
+    def holders(self) -> list[torch.dtype]:
+        return [dtype for dtype in DTYPES if self.precision.fits(dtype)]
+
     def apply(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if not self.is_open or _computes_nothing(operator, arguments, options):
             return operator(*arguments, **options)
@@ -56,7 +59,7 @@ class RoundedCode(FormatMode):
 
         # torch's own run settles the results' dtypes and strides, and raises torch's own errors.
         own = {id(tensor): torch.empty_like(tensor).copy_(copies[id(tensor)]) for tensor in tensors}
-        own_arguments, own_options = tree_map_only(Tensor, lambda tensor: own[id(tensor)], (arguments, options))
+        own_arguments, own_options = map_tensors(lambda tensor: own[id(tensor)], (arguments, options))
         results = operator(*own_arguments, **own_options)
         outputs = _distinct([results, [own[id(tensor)] for tensor in written]])
         for output in outputs:
@@ -78,12 +81,12 @@ class RoundedCode(FormatMode):
                 if output.shape == numbers.shape:
                     target.as_strided_(output.shape, output.stride())
             target.copy_(self.round(numbers, how=how) if numbers.is_floating_point() else numbers)
-        return tree_map_only(Tensor, lambda output: targets.get(id(output), output), results)
+        return map_tensors(lambda output: targets.get(id(output), output), results)
 
     def _check_holds(self, operator: Any, output: Tensor) -> None:
         if not operators.is_plain(output):
             raise refusal(operator, "in a format, since its result is complex, sparse, nested or quantized")
-        if output.is_floating_point() and not (output.dtype in DTYPES and self.precision.fits(output.dtype)):
+        if output.is_floating_point() and output.dtype not in self.holders:
             raise refusal(
                 operator,
                 f"here: {output.dtype} cannot hold the numbers of {self.format}; run the code on float64 tensors",
@@ -91,7 +94,7 @@ class RoundedCode(FormatMode):
 
     def _in_float64(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if not any(tensor.is_floating_point() for tensor in tensors_in(arguments)):
-            arguments = tree_map_only(Tensor, Tensor.double, arguments)  # or torch would divide integers in float32
+            arguments = map_tensors(Tensor.double, arguments)  # or torch would divide integers in float32
         try:
             return self.compute(operator, arguments, options)
         except RuntimeError as error:
@@ -163,6 +166,9 @@ def rounding(
     Tensors keep their dtypes, which must be able to hold the format; float64 always can. An operator of torch, such as
     a softmax, is computed in float64 and rounded once. Casts, copies and random draws are rounded where they are used.
     An operator that cannot be rounded so, such as one on complex numbers, raises a ValueError that names it.
+
+    With an accumulator, the sums inside matrix products, convolutions, means, norms, softmax and the common losses run
+    in it. Other operators with a sum, such as `cumsum` or a solver, are then refused.
 
     Args:
         format: A format, or a `Precision` of one format and an accumulator.

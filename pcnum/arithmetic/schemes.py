@@ -31,7 +31,8 @@ class Scheme(ABC):
     """How to make a leaf value, a product and a weighted sum, and how to read a value.
 
     A scheme computes in the dtype of the tensors that it is given, and never mixes regions or inputs. A subclass
-    needs `leaf`, `product`, `weighted_sum` and `read`. docs/schemes.md lists what each takes and returns.
+    needs `leaf`, `product`, `weighted_sum` and `read`. A value is a tensor [regions, batch, components], or a tuple
+    of tensors that begin [regions, batch]. A scheme whose `store` returns a tuple overrides `layer_sums` too.
 
     Example:
         >>> class Bits(pcnum.Scheme):  # logarithms to the base 2
@@ -363,7 +364,8 @@ class PowerOfTwo(Scheme):
         p, w = value.mantissa, weights.mT
         if not self.compensated or limits_held(p).sums:
             return self.rescale(p @ w, value.exponent)
-        # Every partial sum of p_high @ w_high is a multiple of the dtype's epsilon, and below 2.
+        # W p = W_high p_high + (W_low p_high + W p_low). In float32 the grids are 2**-11 for mantissas and 2**-12 for
+        # weights, so every partial sum of the first product is a multiple of 2**-23 below 2, and exact.
         bits = round(-math.log2(2 * limits_held(p).unit_roundoff))
         p_high, w_high = _truncate(p, bits // 2), _truncate(w, bits - bits // 2)
         return self.rescale(p_high @ w_high + (p_high @ (w - w_high) + (p - p_high) @ w), value.exponent)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import Extended, ExtendedRange, far_leaves
-from pcnum.arithmetic.plain import Evaluator, PlainEvaluator, leaf_values
+from pcnum.arithmetic.plain import Evaluator, PlainEvaluator, leaf_values, read_root
 from pcnum.arithmetic.precision import FORMATS, is_narrow, unit_roundoff
 from pcnum.arithmetic.schemes import BinaryScaled, ExponentOverflow, PowerOfTwo
 from pcnum.arithmetic.walk import walk
@@ -158,8 +158,7 @@ class ExtendedEvaluator(PlainEvaluator):
 
     def root(self, codes: Tensor) -> Tensor:
         leaves = leaf_values(self.circuit, self.scheme, self.dtype, self.stored[0], codes)
-        *_, root = walk(self.circuit, self.scheme, leaves, self.stored[1:])
-        return self.scheme.read(root)[0]
+        return read_root(self.scheme, walk(self.circuit, self.scheme, leaves, self.stored[1:]))
 
     def heads(self, codes: Tensor) -> Extended:
         """The root's value, [batch, heads]."""

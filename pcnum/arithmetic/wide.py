@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from pcnum.arithmetic.operators import only_allocates, refusal
+from pcnum.arithmetic.operators import map_tensors, only_allocates, refusal
 from pcnum.circuit.limits import MEDIUM, block_rows
 
 _SAFE = 1000  # the size of an exponent that float64 holds with room to spare
@@ -102,7 +101,7 @@ def _in_float64(operator: Any, arguments: tuple[Any, ...], options: dict[str, An
             raise refusal(operator, "on numbers beyond float64's range")
         return plain(number)
 
-    return operator(*tree_map_only(Tensor, held, arguments), **tree_map_only(Tensor, held, options))
+    return operator(*map_tensors(held, arguments), **map_tensors(held, options))
 
 
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:

@@ -109,7 +109,9 @@ class SoftmaxTable(WeightTable):
 
     def loses_weights(self) -> bool:
         logits = self.logits.detach()
-        low, high = map(float, logits.nan_to_num(neginf=0).aminmax())
+        low, high = map(float, logits.aminmax())
+        if low == -math.inf:  # which stands for a true 0. Only such a table pays for a copy
+            low = float(logits.nan_to_num(neginf=0).min())
         if low - max(high, 0) > _SAFE_GAP:
             return False
         # A subnormal number has few digits. That is no loss in a table that was made from those very numbers.

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of
-from pcnum.datasets.download import download_file, search_folders
+from pcnum.datasets.download import fetch, search_folders
 
 HOST = "https://raw.githubusercontent.com"
 _ZOO = "UCLA-StarAI/Circuit-Model-Zoo/14aa2a5afdbb34e067baeb44826d3df23b42c35d/psdds"
@@ -67,12 +67,7 @@ def fetch_circuit(name: str, root: StrPath | None = None, *, download: bool = Tr
     for file in (file for file in names if not (destination / file).exists()):
         url = f"{HOST}/{FILES[file].source}"
         advice = f"It is published at {url}. Save it as {folders[0] / file}"
-        if not download:
-            raise FileNotFoundError(f"{file} was not found, and downloading is turned off. {advice}")
-        try:
-            download_file(url, destination / file, FILES[file].md5)
-        except ConnectionError as error:
-            raise FileNotFoundError(f"{file} was not found, and the download failed ({error}). {advice}") from error
+        fetch(url, destination / file, FILES[file].md5, download, file, advice)
     return destination / name
 
 

@@ -46,6 +46,17 @@ def download_file(url: str, target: Path, published_md5: str) -> None:
             )
 
 
+def fetch(url: str, target: Path, published_md5: str, download: bool, title: str, advice: str) -> Path:
+    """Download a file that is missing. If it cannot be had, the error gives the reason, and then the `advice`."""
+    if not download:
+        raise FileNotFoundError(f"{title} was not found, and downloading is turned off. {advice}")
+    try:
+        download_file(url, target, published_md5)
+    except ConnectionError as error:
+        raise FileNotFoundError(f"{title} was not found, and the download failed ({error}). {advice}") from error
+    return target
+
+
 def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[File], bool]:
     """Return the entry's four files, and whether they lie in an archive that has the published md5."""
     folders, destination = search_folders(entry.folder, root)
@@ -61,15 +72,9 @@ def locate(entry: Entry, root: StrPath | None, download: bool) -> tuple[list[Fil
     # A broken link counts as present, so that no download replaces it.
     found = {name: f / name for f in reversed(folders) for name in entry.downloads if os.path.lexists(f / name)}
     for name, published_md5 in entry.downloads.items():
-        if name in found:
-            continue
-        if not download:
-            raise _missing(entry, found, folders, "downloading is turned off")
-        try:
-            download_file(entry.url + name, destination / name, published_md5)
-        except ConnectionError as error:
-            raise _missing(entry, found, folders, f"the download failed ({error})") from error
-        found[name] = destination / name
+        if name not in found:
+            advice = _advice(entry, found, folders)
+            found[name] = fetch(entry.url + name, destination / name, published_md5, download, entry.title, advice)
     if zipped:
         return _members(entry, found[ARCHIVE])
     return [found[name] for name in entry.files], False
@@ -102,9 +107,9 @@ def _members(entry: Entry, path: Path) -> tuple[list[File], bool]:
     return [archive / "gzip" / name for name in entry.files], md5(path) == entry.downloads[ARCHIVE]
 
 
-def _missing(entry: Entry, found: dict[str, Path], folders: list[Path], reason: str) -> FileNotFoundError:
-    lines = [f"{entry.title} was not found, and {reason}. Put these files in {' or '.join(map(str, folders))}:"]
+def _advice(entry: Entry, found: dict[str, Path], folders: list[Path]) -> str:
+    lines = [f"Put these files in {' or '.join(map(str, folders))}:"]
     lines += [f"  {name}, published at {entry.url}{name}" for name in entry.downloads if name not in found]
     if ARCHIVE in entry.downloads:
         lines.append(f"Its members {', '.join(entry.files)} can stand in for the archive.")
-    return FileNotFoundError("\n".join(lines))
+    return "\n".join(lines)

@@ -15,7 +15,7 @@ import torch
 
 from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of, require_memory, whole_number
-from pcnum.datasets.download import download_file, md5, search_folders
+from pcnum.datasets.download import fetch, md5, search_folders
 from pcnum.datasets.load import SOURCE_TEXT
 
 SIDE = 32
@@ -97,14 +97,10 @@ def _find(name: str, split: str, root: StrPath | None, download: bool) -> tuple[
             if paths := sorted(folder.glob(storage.name)):
                 return storage, paths[0]
     published = splits[split][0]
-    advice = f"{title} was not found. Put {published.name}, from {published.url}, in {' or '.join(map(str, folders))}"
-    if not (download and published.md5):
-        raise FileNotFoundError(advice)
-    try:
-        download_file(published.url, destination / published.name, published.md5)
-    except ConnectionError as error:
-        raise FileNotFoundError(f"{advice}; the download failed ({error})") from error
-    return published, destination / published.name
+    advice = f"Put {published.name}, from {published.url}, in {' or '.join(map(str, folders))}"
+    if not published.md5:
+        raise FileNotFoundError(f"{title} was not found. {advice}")
+    return published, fetch(published.url, destination / published.name, published.md5, download, title, advice)
 
 
 def _svhn(path: Path, split: str, limit: int | None) -> _Images:

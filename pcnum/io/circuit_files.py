@@ -60,7 +60,9 @@ _OTHER_KINDS = {
 def read_circuit(path: StrPath) -> Circuit:
     """Read a circuit that another program wrote, or one that pcnum saved. The file's suffix names its format.
 
-    The weights stay as the file has them, and its first variable is column 0. docs/circuits.md has each format.
+    The weights stay as the file has them, and its first variable is column 0. A PSDD needs no vtree. Juice's leaves
+    may be literals, indicators, categorical, binomial or Gaussian, and PyJuice's .jpc, a pickle, is refused. The V
+    lines of an .lmap give the columns. SPFlow's text is that of `spn_to_str_ref_graph`.
 
     Args:
         path: A PSDD (.psdd), Juice's .jpc, ACE's .ac with its .lmap beside it, or SPFlow's text (.spn), each

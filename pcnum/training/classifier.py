@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -311,14 +311,8 @@ class _MaskedProducts:
 
     scheme: Scheme
 
-    def product(self, children: Sequence[Value]) -> Value:
-        return self.scheme.product(children)
-
-    def outer(self, children: Sequence[Value]) -> Any:
-        return self.scheme.outer(children)
-
-    def concatenate(self, partitions: Sequence[Any]) -> Any:
-        return self.scheme.concatenate(partitions)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.scheme, name)
 
     def layer_sums(self, stored: tuple[Value, Value | None], products: Value) -> Value:
         weights, mask = stored

@@ -22,7 +22,8 @@ class EM:
     """Mini-batch expectation maximisation: each row of weights is a running mean of its expected counts, normalised.
 
     The mean is scaled to the whole training set. With steps of 1, no pseudo-count and one batch an epoch, this is
-    classical EM.
+    classical EM. With a pseudo-count below 1e-6, the default keeps the counts in float64, on the plain path. Leaves
+    other than one categorical table for each variable keep no counts: their present weights stand for earlier batches.
 
     Args:
         first_step: The weight of the first batch in the running mean.
