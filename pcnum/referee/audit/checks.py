@@ -235,7 +235,7 @@ def _mass(case: Case) -> Finding:
     results = case.results
     states = results.values[case.dtype][results.inputs.rows_of(STATE)]
     if not len(states):
-        return Finding("mass", None, f"That takes at most {MAX_STATES:,} states, and a small circuit or `categories`.")
+        return Finding("mass", None, f"That takes a small circuit or `categories`, with at most {MAX_STATES:,} states.")
     totals, masses = _log_sum(states), results.log_masses()
     head = gap(totals, masses).argmax()
     with np.errstate(over="ignore"):
