@@ -22,13 +22,14 @@ def image_rows(images: Mapping[str, Any], title: str | None = None) -> Figure:
         True
     """
     longest = max(map(len, images.values()))
-    side = min(0.6, (PAGE - 1) / longest)  # inches, less the room for the labels
+    letters = max(len(line) for label in images for line in str(label).splitlines() or [""])
+    side = min(0.6, (PAGE - min(3, 0.2 + 0.055 * letters)) / longest)  # inches, less the room for the labels
     figure = picture(PAGE, side * len(images) + (0.3 if title else 0.1))
     panel = figure.subplots()
     for y, row in enumerate(images.values()):
         for x, image in enumerate(row):
             panel.imshow(image, cmap="gray", vmin=0, vmax=255, extent=(x, x + 0.95, y + 0.475, y - 0.475))
     panel.set_yticks(range(len(images)), map(literal, images))
-    panel.set(xticks=[], xlim=(0, longest), ylim=(len(images) - 0.5, -0.5), frame_on=False)
+    panel.set(xticks=[], xlim=(0, longest), ylim=(len(images) - 0.5, -0.5), frame_on=False, anchor="E")
     panel.tick_params(length=0)
     return titled(figure, title)

@@ -1,16 +1,13 @@
 """Figure 4: train with one scheme, and evaluate the same weights with each."""
 
-import math
 from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
-from pcnum.arithmetic.precision import as_dtype
 from pcnum.arithmetic.schemes import Linear, LogSumExp, NoFlo
 from pcnum.datasets.catalog import SAMPLE
 from pcnum.experiments.experiment import NOT_RUN, Claim, Experiment, Results, count, effect_verdict, overall
@@ -39,11 +36,11 @@ class Ablation(Run):
     def perform(self, place: Place) -> Tables:
         run, schemes = self.train(place), with_own([NoFlo(), LogSumExp(), Linear(), SUSPECT], place)
         slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
-        cases = product(schemes, dict.fromkeys([*DTYPES, self.dtype]))
+        cases = product(schemes, DTYPES)
         scores = {(scheme.name, dtype): run.log_p(run.test, scheme, dtype) for scheme, dtype in cases}
         rows = []
         for (name, dtype), log_p in scores.items():
-            survived = log_p > (math.log(torch.finfo(as_dtype(dtype)).tiny) if name == "Linear" else -math.inf)
+            survived = log_p > (np.log(float(np.finfo(dtype).tiny)) if name == "Linear" else -np.inf)
             distances = pd.Series(log_p - scores["LogSumExp", "float64"]).abs()
             row = {
                 "evaluated_with": name,

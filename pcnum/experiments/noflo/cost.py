@@ -70,6 +70,8 @@ class Cost(Job):
     device: str = "cpu"
 
     def perform(self, place: Place) -> Tables:
+        if both := set(self.fitted.split()) & set(self.held_out.split()):
+            raise ValueError(f"C = {min(both)} is among both the fitted sizes and those that test the fit")
         sizes = [(int(c), batch, "fitted") for c in self.fitted.split() for batch in (BATCH // 2, 2 * BATCH)]
         sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
         workload(max(c for c, _, _ in sizes), place.device).require_room(3, training=True)
@@ -86,7 +88,7 @@ def jobs(profile: str, device: str) -> list[Job]:
 
 def own_jobs(given: Parameters) -> list[Job]:
     names = shlex.join(scheme.name for scheme in given["SCHEMES"])
-    fitted, held_out = (" ".join(map(str, sizes)) for sizes in (given.get("FITTED", [2, 6]), given["SIZES"]))
+    fitted, held_out = (" ".join(map(str, sizes)) for sizes in (given.get("FITTED", [12, 24, 48]), given["SIZES"]))
     return [Operations(names, json.dumps(given.get("PRICES", {}))), Cost(fitted, held_out, given["DEVICE"])]
 
 

@@ -20,7 +20,10 @@ _LOOKS = {"our run": POINT | {"marker": "o", "color": "black"}, "published": HOL
 
 
 def jobs(profile: str, device: str = "cpu") -> list[Density]:
-    """The widths of the smoothing were chosen on validation images."""
+    """The settings were chosen on validation images, mostly cropped to 16×8 pixels.
+
+    On MNIST it mattered most that the smoothing is narrow near black and white. Shifted copies gained little.
+    """
     em = Density("mnist", recipe="em", lr=_FIRST_STEP, max_epochs=12)
     if profile == "quick":
         return [replace(em, dataset=SAMPLE, components=16, smoothing=_SMOOTHING)]

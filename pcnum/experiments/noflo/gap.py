@@ -65,7 +65,7 @@ class Mass(Run):
             {
                 "evaluated_with": scheme.name,
                 "evaluated_in": dtype,
-                "total_mass": np.exp(run.log_p(states, scheme, dtype).astype(float)).sum(),
+                "total_mass": np.exp(run.log_p(states, scheme, dtype)).sum(),
                 "test_bpd": run.bpd(run.log_p(run.test, scheme, dtype)),
             }
             for scheme, dtype in product(with_own([NoFlo(), LogSumExp(), Linear(), *SLIPS], place), DTYPES)
@@ -122,7 +122,7 @@ def draw(results: Results) -> Figure:
         if rows.empty:
             panel.text(0.5, 0.5, NOT_RUN, transform=panel.transAxes, ha="center", color=PAPER)
         panel.grid(axis="y", alpha=0.3)
-    gain.set_xscale("symlog", linthresh=0.001, linscale=0.5)
+    gain.set_xscale("symlog", linthresh=0.01, linscale=1)
     gain.set(xlabel="bits per dimension gained over LogSumExp", ylim=(len(names) - 0.5, -0.5))
     gain.set_yticks(range(len(names)), [literal(_COMPUTES.get(name, name)) for name in names])
     gain.set_title("In a product of a, b and c:  ", loc="left", ha="right")
@@ -154,7 +154,7 @@ def caption(results: Results) -> str:
         "NoFlo with one deliberate mistake at a time, on correctly trained weights in float64. The slip that we "
         "suspect is a ⊙ (b + c): in log space an odd row of pixels joins its neighbour by an addition, and the slip "
         f"carries that addition over to plain vectors. Its probabilities sum to {total} where three regions merge, "
-        f"and to {control} where none do. The gain's axis is linear within ±0.001. {origin(points[['source']])}."
+        f"and to {control} where none do. The gain's axis is linear within ±0.01. {origin(points[['source']])}."
     )
 
 

@@ -16,6 +16,7 @@ from pcnum.arithmetic.precision import as_dtype
 from pcnum.arithmetic.queries import bits_per_dimension, log_likelihood
 from pcnum.arithmetic.schemes import SCHEMES, Scheme
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.limits import one_of
 from pcnum.circuit.structures import image_tree
 from pcnum.datasets import load_dataset
 from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
@@ -63,7 +64,8 @@ class Run(Job):
     def own(cls, given: Parameters, **changes: Any) -> Self:
         """The run of a reader's parameters."""
         run = cls(given["DATASET"], given["TREE"], given["C"], lr=given.get("LR", LR), init=given["START"])
-        run = replace(run, max_epochs=given["EPOCHS"], seed=given["SEED"], dtype=given["DTYPE"])
+        dtype = one_of("DTYPE, which trains here,", given["DTYPE"], DTYPES)
+        run = replace(run, max_epochs=given["EPOCHS"], seed=given["SEED"], dtype=dtype)
         return replace(run, **changes)
 
     @property

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from pcnum.arithmetic.precision import strict
 from pcnum.bench.contestants import Ours, run_fresh, time_steps, training_memory
@@ -142,7 +142,7 @@ def against_components(panel: Axes, sizes: pd.Series) -> None:
     panel.set_xticks(np.unique(sizes), map(str, np.unique(sizes)))
     panel.set_xticks([], minor=True)
     low, high = panel.get_ylim()
-    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low > 5 else range(1, 10)))
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high / low > 5 else MaxNLocator(5))
     panel.yaxis.set_major_formatter("{x:,g}")
     panel.yaxis.set_minor_formatter("")
     panel.grid(alpha=0.3)
