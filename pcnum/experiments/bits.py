@@ -9,12 +9,14 @@ from matplotlib.figure import Figure
 
 import pcnum
 from pcnum.arithmetic.precision import as_format
-from pcnum.circuit.limits import positive_number
+from pcnum.circuit.limits import one_of, positive_number
+from pcnum.experiments.checks import list_of
 from pcnum.experiments.experiment import Experiment, Parameters, Results, span
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.sweep import Job, Place
 from pcnum.experiments.wild import circuit_and_draws, own_circuit
 from pcnum.plots.bits import errors_by_bits
+from pcnum.referee.narrowest import FAMILIES
 
 PUBLISHED = (
     *("nltcs.psdd", "alarm.net.ac", "HAR_TAN26F.net.ac", "NLTCS_200.spn", "NIPS5.spn", "NIPS80.spn"),
@@ -76,13 +78,19 @@ class Front(Job):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         circuit, x = circuit_and_draws(self.circuit, self.draws, place)
-        found = pcnum.fewest_bits(circuit, x, self.tolerance, device=place.device)
+        families = place.given.get("FAMILIES", FAMILIES)
+        found = pcnum.fewest_bits(circuit, x, self.tolerance, families=families, device=place.device)
         return {self.table: found.table.drop(columns="tolerance").assign(source="Draws from each circuit")}
 
 
 def jobs(profile: str, device: str) -> list[Job]:
     """All need files, so only the profile `full` has them."""
     return [Record("fashion-mnist", max_epochs=3), *map(Front, PUBLISHED)] if profile == "full" else []
+
+
+def _family(name: str, value: str) -> type:
+    by_name = {family.__name__: family for family in FAMILIES}
+    return by_name[one_of(name, value, by_name)]
 
 
 def own_jobs(given: Parameters) -> list[Job]:
@@ -131,7 +139,7 @@ EXPERIMENT = Experiment(
     notebook="13-how-few-bits",
     jobs=jobs,
     own_jobs=own_jobs,
-    checks={"TOLERANCE": positive_number},
+    checks={"TOLERANCE": positive_number, "FAMILIES": list_of(_family)},
     draw=draw,
     caption=caption,
     table=table,

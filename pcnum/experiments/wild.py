@@ -15,7 +15,7 @@ from pcnum.circuit.limits import one_of, whole_number
 from pcnum.datasets.circuits import BINARY_SETS, CIRCUITS, load_binary_set
 from pcnum.experiments.experiment import Experiment, Parameters, Results, count
 from pcnum.experiments.sweep import Job, Place
-from pcnum.plots.style import POINT, facets, legend, literal, origin, style
+from pcnum.plots.style import facets, legend, literal, origin, style
 
 DTYPES = (torch.float64, torch.float32, torch.float16)
 OWN = "your circuit"
@@ -153,9 +153,9 @@ def draw(results: Results) -> Figure:
         across = panel.get_yaxis_transform()
         for scheme, rows in part.groupby("scheme", sort=False):
             heights = rows["circuit"].map(circuits.index) + 0.8 * ((schemes.index(scheme) + 0.5) / len(schemes) - 0.5)
-            look, lost = style(scheme) | POINT | {"markersize": 3}, rows["lost"] > 0
-            panel.plot(rows["max_finite_error"].where(rows["max_finite_error"] > 0), heights, **look)
-            panel.plot(np.full(lost.sum(), 0.81), heights[lost], transform=across, **look | {"marker": "x"})
+            look, lost = style(scheme), rows["lost"] > 0
+            panel.plot(rows["max_finite_error"].where(rows["max_finite_error"] > 0), heights, linestyle="", **look)
+            panel.plot(np.full(lost.sum(), 0.81), heights[lost], "x", transform=across, color=look["color"])
             for height, share in zip(heights[lost], rows["lost"][lost], strict=True):
                 panel.text(0.84, height, f"{share:.1%}".replace(".0%", "%"), transform=across, va="center", size=7)
         panel.set(xscale="log", xlabel="largest finite error (nats)", ylim=(len(circuits) - 0.5, -0.5))

@@ -68,7 +68,7 @@ class NothingToDraw(ValueError):
 @contextmanager
 def printed() -> Iterator[None]:
     """The style for print, for a block or, as a decorator, for a function. Afterwards matplotlib is as it was."""
-    with mpl.rc_context(_PRINT):  # type: ignore[arg-type]
+    with mpl.rc_context(_PRINT):
         yield
 
 
