@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from pcnum.circuit.files import atomic
 from pcnum.datasets import load_dataset
 from pcnum.datasets.catalog import IDX_FILES
-from pcnum.io.files import atomic
 
 
 def choose(labels: torch.Tensor, per_class: int) -> list[int]:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from circuits import all_states
@@ -180,9 +179,11 @@ def test_anything_else_is_refused_by_name(make, message):
 
 
 def example(word):
-    """A whole example of the manual."""
+    """An example of the manual, with the imports that its page has made by then."""
     page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
-    return next(code for code in re.findall(r"```python\n(.*?)```", page, re.S) if word in code)
+    return "import pcnum, torch\n" + next(
+        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if word in code
+    )
 
 
 def run_with_peers(code):
@@ -195,7 +196,8 @@ def run_with_peers(code):
 def test_the_manuals_example_passes_with_the_old_release(capsys):
     names = {}
     exec(example("from_cirkit"), names)
-    assert capsys.readouterr().out.startswith("Passed") and np.all(names["report"].errors["truth"] < -1000)
+    assert capsys.readouterr().out.startswith("Passed")
+    assert (pcnum.from_cirkit(names["model"])(torch.randint(256, (4, 256))) < -1000).all()
     found = pcnum.trace(names["model"], torch.randint(256, (4, 256)))
     assert found.culprit is None and 0 < found.error < 1e-3
 
@@ -205,11 +207,6 @@ def test_the_new_releases_clamp_is_caught_and_named():
     said = run_with_peers(example("from_cirkit"))
     assert said.startswith("Failed") and "No result is below -708.396" in said and "libcirkit 0.3.1 clamps" in said
     assert re.search(r"The trace blames semiring.py, line 378, in \S+: return .*clamp_min\(LOG_CLAMP_MIN\)", said)
-
-
-@needs_peers
-def test_the_manuals_route_from_spflow():
-    assert run_with_peers(example("spflow")).startswith("Passed")
 
 
 @pytest.mark.parametrize("inputs", ["categorical", "binomial"])

@@ -157,7 +157,7 @@ def test_a_sound_file_with_an_unsound_circuit_is_refused(saved, change, cause):
 
 KILLED_WRITER = """
 import sys
-from pcnum.io.files import atomic
+from pcnum.circuit.files import atomic
 with atomic(sys.argv[1]) as temporary:
     temporary.write_bytes(b"half")
     temporary.with_name(".tmpAbC123").write_bytes(b"what safetensors makes beside its target")

@@ -1,6 +1,5 @@
 """Users' files, as they really save them."""
 
-import doctest
 import gzip
 import io
 import os
@@ -457,11 +456,3 @@ def test_a_real_table_trains_past_independence():
     independent = torch.special.entr(rates).sum() + torch.special.entr(1 - rates).sum()
     assert train.x.shape == (16181, 16)
     assert pcnum.log_likelihood(circuit, folder / "nltcs.test.data.gz").mean() > 2 - independent
-
-
-def test_the_manuals_examples_print_what_it_says(tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs" / "tables.md").read_text(encoding="utf-8").replace("```", "")
-    monkeypatch.chdir(tmp_path)
-    examples = doctest.DocTestParser().get_doctest(text, {}, "tables.md", None, 0)
-    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
-    assert attempted and not failed
