@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from pcnum.arithmetic.schemes import Linear, LogSumExp, NoFlo
 from pcnum.datasets.catalog import SAMPLE
 from pcnum.experiments.experiment import NOT_RUN, Claim, Experiment, Results, count, effect_verdict, overall
-from pcnum.experiments.noflo.paper import BPD, ROUNDING, SCHEMES, paper_pairs
+from pcnum.experiments.noflo.paper import BPD, ROUNDING, SCHEMES, mean, paper_pairs
 from pcnum.experiments.noflo.run import DIGITS, DTYPES, SETTINGS, Run, differences, with_own
 from pcnum.experiments.noflo.slips import SUSPECT
 from pcnum.experiments.sweep import Place, Tables
@@ -68,7 +68,7 @@ def _bars(results: Results) -> pd.DataFrame:
     rows = results.rows("ablation")
     rows = rows[(rows["evaluated_in"] == rows["dtype"]) & rows["evaluated_with"].isin([*SCHEMES, *rows["scheme"]])]
     require(rows)
-    bars = rows.groupby([*_BAR, "evaluated_with"], as_index=False, sort=False)["test_bpd"].mean(skipna=False)
+    bars = rows.groupby([*_BAR, "evaluated_with"], sort=False)["test_bpd"].agg(mean).reset_index()
     planned = pd.DataFrame([job.settings for job in jobs("full")])[_BAR]
     if len(bars.merge(planned)):
         bars = pd.concat([bars, planned[~planned.apply(tuple, axis=1).isin(bars[_BAR].apply(tuple, axis=1))]])
@@ -104,8 +104,8 @@ def draw(results: Results) -> Figure:
 def _gaps(results: Results, dtype: str) -> pd.DataFrame:
     """For each circuit, `gap` is LogSumExp's bpd less NoFlo's, and `rounding` what a sum over the pixels can lose."""
     rows = results.rows("ablation", evaluated_with=SCHEMES, evaluated_in=dtype)
-    bpd = rows.groupby([*SETTINGS, "evaluated_with"])["test_bpd"].mean(skipna=False).unstack()
-    rounding = _PIXELS * np.finfo(dtype).eps * bpd["NoFlo"]
+    bpd = rows.groupby([*SETTINGS, "evaluated_with"])["test_bpd"].agg(mean).unstack()
+    rounding = _PIXELS * float(np.finfo(dtype).eps) * bpd["NoFlo"]
     return pd.DataFrame({"gap": bpd["LogSumExp"] - bpd["NoFlo"], "rounding": rounding})
 
 
@@ -126,10 +126,14 @@ def caption(results: Results) -> str:
     )
 
 
+def _largest(errors: pd.Series) -> str:
+    return f"{errors.max(skipna=False):.2g}"
+
+
 def table(results: Results) -> pd.DataFrame:
     """The worst over all the circuits. Two schemes that agree might both be wrong, so each meets two references."""
     groups = results.rows("ablation").groupby(["evaluated_with", "evaluated_in"], sort=False)
-    errors = groups[["certified_error", "mpmath_error"]].max(skipna=False).map("{:.2g}".format)
+    errors = groups[["certified_error", "mpmath_error"]].agg(_largest)
     errors = errors.assign(lost=(groups["lost"].sum() / groups["images"].sum()).map("{:.0%}".format)).reset_index()
     names = ["Evaluated with", "In", "Nats from the certified value", "Nats from mpmath", "Images lost"]
     return errors.set_axis(names, axis=1)

@@ -252,7 +252,7 @@ def _fewer_cycles(results: Results) -> tuple[str, str]:
     priced = _cycles(results)
     if not {"NoFlo, executed", "LogSumExp, executed"} <= set(priced.index):
         return NOT_RUN, NOT_RUN
-    noflo, logsumexp = priced.loc["NoFlo, executed"], priced.loc["LogSumExp, executed"]
+    noflo, logsumexp = (priced.T[f"{scheme}, executed"] for scheme in SCHEMES)
     saved = float(np.polyval(logsumexp - noflo, 64))  # at the paper's smallest C
     return f"as executed, {_polynomial(noflo)} against {_polynomial(logsumexp)}", effect_verdict(saved)
 

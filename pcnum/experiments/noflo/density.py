@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,10 @@ from pcnum.plots.style import HOLLOW, PAPER, POINT, facets, legend, literal, ori
 
 SETS = ("mnist", "fashion-mnist")
 _NARROWEST = 0.1  # bpd on an axis, or a difference in the last digits would look like the paper's gap
-_RING = HOLLOW | {"markersize": 6.5, "markeredgewidth": 0.6}  # large enough to show around our own point
+_RING: dict[str, Any] = HOLLOW | {
+    "markersize": 6.5,
+    "markeredgewidth": 0.6,
+}  # large enough to show around our own point
 
 
 def total_mass(circuit: Circuit) -> float:
@@ -86,7 +89,7 @@ def jobs(profile: str, device: str = "cpu") -> list[Density]:
         return [small, replace(small, scheme="LogSumExp"), replace(small, tree="cross"), replace(small, tree="halves")]
     if profile == "paper":
         cells = paper_cells().sort_values("components", kind="stable")[[*PAIR, "scheme"]].to_dict("records")
-        return [Density(**cell, seed=seed) for seed, cell in product(range(5), cells)]  # type: ignore[misc]
+        return [Density(**cell, seed=seed) for seed, cell in product(range(5), cells)]
     main = [Density(name, tree) for tree, name in product(("neighbor", "halves"), SETS)]
     both = main + [Density(name, seed=seed) for seed, name in product((1, 2), SETS)]
     both += [*(Density("mnist", lr=lr) for lr in (0.1, 0.01, 0.005)), Density("mnist", components=128)]
@@ -114,7 +117,7 @@ def _means(results: Results) -> pd.DataFrame:
     runs = runs[~runs["scheme"].isin(SLIP_NAMES)]  # whose bpd is not a true one
     require(runs)
     runs = runs.assign(cut_at=runs["max_epochs"].where(runs["stopped_by"] == "max_epochs", 0))
-    means = runs.groupby([*PAIR, "init", "cut_at", "dtype", "scheme"], as_index=False)["test_bpd"].mean()
+    means = runs.groupby([*PAIR, "init", "cut_at", "dtype", "scheme"])["test_bpd"].agg(paper.mean).reset_index()
     labels = []
     for run, others in zip(means.to_dict("records"), differences(means, ["dtype"]), strict=True):
         words = [run["tree"], f"C = {run['components']}", *others]
@@ -139,7 +142,7 @@ def draw(results: Results) -> Figure:
         y = rows["label"].map(labels.index)
         for number, scheme in enumerate(schemes):
             offset, ours = 0.5 * ((number + 0.5) / len(schemes) - 0.5), rows["scheme"] == scheme
-            panel.plot(rows["test_bpd"][ours], y[ours] + offset, **style(scheme) | POINT | {"markersize": 3})
+            panel.plot(rows["test_bpd"][ours], y[ours] + offset, linestyle="", **style(scheme))
         for scheme in SCHEMES:
             panel.plot(rows[scheme], y, **style(scheme) | _RING)
         for place in set(range(len(labels))) - set(y):
@@ -188,7 +191,7 @@ def _gap(results: Results) -> tuple[str, str]:
     seeds = noflo.merge(logsumexp, on=[*PAIR, "seed"], suffixes=("_noflo", "_logsumexp"))
     seeds = seeds.assign(ours=seeds["test_bpd_logsumexp"] - seeds["test_bpd_noflo"]).merge(paper_pairs())
     require(seeds)
-    cells, spread = seeds.groupby(PAIR)[["ours", "gap"]].mean(skipna=False), _spread(runs)
+    cells, spread = seeds.groupby(PAIR)[["ours", "gap"]].agg(paper.mean), _spread(runs)
     least = cells["gap"].mean() - 2 * ROUNDING  # it is the difference of two rounded numbers
     gap = cells["ours"].mean(skipna=False)
     ours = f"trained apart, {gap:+z.4f} bpd on average over {len(cells)} of its {len(paper_pairs())} pairs of cells; "

@@ -1,6 +1,7 @@
 """Our own recipes, which train the same circuit by EM, beside the paper's recipe and published numbers."""
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -16,7 +17,10 @@ from pcnum.plots.style import HOLLOW, PAPER, POINT, facets, legend, literal, ori
 SPARSE_HCLT = {"mnist": 1.14, "fashion-mnist": 3.27}  # test bpd in Dang, Liu and Van den Broeck (2022)
 _FIRST_STEP = 0.8
 _SMOOTHING = 6.0  # grey levels, for the few images of the sample
-_LOOKS = {"our run": POINT | {"marker": "o", "color": "black"}, "published": HOLLOW | {"marker": "o", "color": PAPER}}
+_LOOKS: dict[str, Any] = {
+    "our run": POINT | {"marker": "o", "color": "black"},
+    "published": HOLLOW | {"marker": "o", "color": PAPER},
+}
 
 
 def jobs(profile: str, device: str = "cpu") -> list[Density]:

@@ -1,6 +1,6 @@
 """The slips: what each gains on correctly trained weights, and whether its probabilities still sum to 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
@@ -75,8 +75,8 @@ class Mass(Run):
 
 def _controls(run: Run) -> list[Run]:
     """32×32 images, which have no three-way merge, and binary patches, which have few states."""
-    patches = [Mass(**run.settings | {"pixels": pixels, "categories": 2}) for pixels in _PATCHES]
-    return [Forensics(**run.settings | {"pixels": "32x32"}), *patches]
+    patches = [replace(Mass(**run.settings), pixels=pixels, categories=2) for pixels in _PATCHES]
+    return [replace(Forensics(**run.settings), pixels="32x32"), *patches]
 
 
 def jobs(profile: str, device: str) -> list[Run]:

@@ -36,6 +36,11 @@ def finished_runs(results: Results, schemes: list[str] = SCHEMES) -> pd.DataFram
     return results.rows("density", scheme=schemes, init="normal", stopped_by="patience", **task)
 
 
+def mean(values: pd.Series) -> float:
+    """The mean over some runs, which does not hide one that gave NaN."""
+    return values.mean(skipna=False)
+
+
 def numbers(values: pd.Series, form: str) -> pd.Series:
     """A column of a table, as text. A cell without a run says so."""
     return values.map(lambda value: NOT_RUN if pd.isna(value) else format(value, form))

@@ -107,7 +107,7 @@ class Run(Job):
 
     def hours(self, device: str) -> tuple[str, str, int, float, float]:
         """Its circuit, data set and C, and the hours if patience stops it as usual, and if nothing does."""
-        alike = Run(**self.settings | {"dataset": SAMPLE, "tree": "neighbor", "lr": LR, "max_epochs": 2, "seed": 0})
+        alike = replace(Run(**self.settings), dataset=SAMPLE, tree="neighbor", lr=LR, max_epochs=2, seed=0)
         epoch = _seconds_an_image(alike, device) * math.ceil(TRAINING_IMAGES[self.dataset] * (1 - VALIDATION)) / 3600
         likely = min(self.max_epochs, _USUAL_EPOCHS.get(self.lr, self.max_epochs))
         return self.circuit_name, self.dataset, self.components, epoch * likely, epoch * self.max_epochs

@@ -43,7 +43,7 @@ def own_jobs(given: Parameters) -> list[Samples]:
 def draw(results: Results) -> Figure:
     images, draws = {}, results.rows("samples").sort_values(["dataset", "recipe"], ascending=False, kind="stable")
     for _, alike in draws.groupby(["dataset", "recipe"], sort=False):
-        runs = alike.groupby(SETTINGS, as_index=False)["image"].agg("".join)
+        runs = alike.groupby(SETTINGS)["image"].agg("".join).reset_index()
         for run, others in zip(runs.to_dict("records"), differences(runs, SETTINGS), strict=True):
             recipe = "the paper's recipe" if run["recipe"] == "paper" else f"our recipe {run['recipe']}"
             name = "\n".join([TITLES.get(run["dataset"], run["dataset"]), recipe, *others])

@@ -29,10 +29,10 @@ def _edge(panel: Axes, start: np.ndarray, end: np.ndarray, width: float = 0.5) -
 
 def _draw_tree(panel: Axes, circuit: Circuit) -> None:
     places = _places(circuit)
-    for place, scope, children in zip(places, circuit.scopes(), _children(circuit), strict=True):
+    for (x, y), scope, children in zip(places, circuit.scopes(), _children(circuit), strict=True):
         for child in children:
-            _edge(panel, place, places[child])
-        panel.text(*place, " ".join(map(str, scope)), ha="center", va="center", size=7, bbox=_BOX)
+            _edge(panel, np.array([x, y]), places[child])
+        panel.text(x, y, " ".join(map(str, scope)), ha="center", va="center", size=7, bbox=_BOX)
     panel.set(xlim=(0, 1), ylim=(-0.2, places[-1, 1] + 0.3))
     panel.set_axis_off()
 

@@ -194,7 +194,8 @@ def _as_on_a_gpu(results: Results) -> tuple[str, str]:
     rows = _latest(results, path="plain")
     ratios = _ratios(rows)
     require(ratios)
-    rows = rows[rows["scheme"].isin(SCHEMES) & rows["components"].isin(ratios.index)].eval("scatter = q3_ms - q1_ms")
+    rows = rows[rows["scheme"].isin(SCHEMES) & rows["components"].isin(ratios.index)]
+    rows = rows.assign(scatter=rows["q3_ms"] - rows["q1_ms"])
     step, scatter = (rows.pivot_table(column, "components", "scheme") for column in ("step_ms", "scatter"))
     ours, verdicts = _in_words(ratios), [INCONCLUSIVE]  # one size cannot show a growth
     if len(step) > 1:
