@@ -46,7 +46,8 @@ class Plan:
         source: str,
     ) -> None:
         self.circuit, self.evidence = circuit, Evidence(circuit, x, observed)
-        self.columns, self.names = (x.columns, x.names) if isinstance(x, TableValues) else (None, ())
+        self.columns: Any = x.columns if isinstance(x, TableValues) else None
+        self.names: tuple[Any, ...] = x.names if isinstance(x, TableValues) else ()
         _check_trainable(circuit)
         self.scheme = None if scheme is None else check_scheme(scheme)
         self.dtype: Any = as_format(dtype or circuit.leaves.logits.dtype)

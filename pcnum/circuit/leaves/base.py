@@ -30,7 +30,7 @@ class BatchStatistics(NamedTuple):
     `others` counts what else the component explains: the earlier batches, and the values that are missing.
     """
 
-    count: Tensor
+    seen: Tensor  # the sum of those shares
     mean: Tensor
     squares: Tensor  # summed about the mean
     others: Tensor

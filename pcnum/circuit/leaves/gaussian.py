@@ -117,8 +117,8 @@ class GaussianLeaves(Leaves):
         """
         means, variances = self.weights().detach().chunk(2, 1)
         others = statistics.others + pseudo_count
-        total = statistics.count + others
-        new, old = (statistics.count / total).nan_to_num(0), (others / total).nan_to_num(1)
+        total = statistics.seen + others
+        new, old = (statistics.seen / total).nan_to_num(0), (others / total).nan_to_num(1)
         centres, apart = new * statistics.mean + old * means, (statistics.mean - means).square()
         spread = (statistics.squares / total).nan_to_num(0) + old * variances + new * old * apart
         self._set(centres, spread)
