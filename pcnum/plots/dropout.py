@@ -73,7 +73,9 @@ def flagged_difference(table: pd.DataFrame, *, title: str | None = None) -> Figu
         >>> pcnum.plots.save(pcnum.plots.flagged_difference(table), "difference.pdf")
     """
     curves = _curves(table)
-    figure, panels = facets(curves, "outliers", width=_width(curves["outliers"].nunique()), sharey=True)
+    sets = curves["outliers"].nunique()
+    height = 2.1 if sets > 1 else 2.8  # in one column, the legend may take a line for each method
+    figure, panels = facets(curves, "outliers", width=_width(sets), height=height, sharey=True)
     for panel, rows in panels:
         for _, curve in rows.groupby("curve", sort=False):
             first, difference = curve.iloc[0], curve["flagged_out"] - curve["flagged_in"]

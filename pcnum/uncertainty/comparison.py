@@ -1,5 +1,6 @@
 """The plain posterior, TDI and Monte Carlo dropout side by side, on inputs that a classifier knows and on outliers."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ def compare_dropout(
     long_run: int = 0,
     repeats: int = 1,
     seed: int = 0,
+    cpu_time: bool = False,
     priors: Any = None,
     dtype: torch.dtype = torch.float32,
     device: str | torch.device | None = None,
@@ -75,6 +77,8 @@ def compare_dropout(
             the mean total variation from it.
         repeats: How often each method runs, with new masks and a row of its own.
         seed: Decides the masks. The long run has this seed, and the repeats have the next ones.
+        cpu_time: Whether to count this process's CPU time, which other programs hardly move, and not the clock's.
+            Take it with one thread, since idle threads spin.
         priors, dtype, device: As in `tdi_posterior`.
 
     Returns:
@@ -119,10 +123,11 @@ def compare_dropout(
     rows = []
     for repeat in range(1, repeats + 1):  # the methods take turns, so that a drift in speed falls on all alike
         for method, count in runs:
-            call = estimator(method, count, seed + repeat)
+            call, began = estimator(method, count, seed + repeat), time.process_time()
             seconds, found = zip(*(timed(circuit.device, side.ask, call) for side in sides), strict=True)
+            taken = time.process_time() - began if cpu_time else sum(seconds)
             row: dict[str, Any] = {"method": method, "passes": count}
-            row["ms_an_input"] = 1e3 * sum(seconds) / sum(len(side.x) for side in sides)
+            row["ms_an_input"] = 1e3 * taken / sum(len(side.x) for side in sides)
             if labels is not None:
                 row["accuracy"] = scores.accuracy(found[0].clipped(), labels)
                 row["calibration_error"] = scores.calibration_error(found[0].clipped(), labels)

@@ -37,7 +37,10 @@ _COLUMNS = [
 
 @dataclass(frozen=True)
 class Thresholds(Pair):
-    """The scores and the curves of the plain circuit, of TDI and, if `sampled`, of 100 passes."""
+    """A row of `compare_dropout` for the plain circuit, TDI and, if `sampled`, 100 passes.
+
+    The table `flagged` gets points of their curves, with a row for each method and threshold.
+    """
 
     table: ClassVar[str] = "detection"
     images: int = 10_000

@@ -21,7 +21,10 @@ REPEATS = 12  # all inputs share a pass's masks, so one call is only one draw
 
 @dataclass(frozen=True)
 class Passes(Pair):
-    """Each method's time on one thread and its distance from the long run, as a mean with its standard error."""
+    """A row for each method and number of passes: its time, and its mean distance from the long run.
+
+    The time is one thread's CPU time, or the clock's on a GPU.
+    """
 
     table: ClassVar[str] = "passes"
     long_run: int = 2000
@@ -30,7 +33,7 @@ class Passes(Pair):
         trained = self.train(place)
         with torch_threads(1):
             options = {"passes": PASSES, "stratified": STRATIFIED_PASSES, "long_run": self.long_run}
-            table = self.compare(trained, repeats=REPEATS, **options)
+            table = self.compare(trained, repeats=REPEATS, cpu_time=trained.circuit.device.type == "cpu", **options)
         means = over_repeats(table).rename(columns={"ms_an_input": "ms_an_image"})
         return {self.table: means.assign(**table[["source", "hardware"]].iloc[0].to_dict())}
 

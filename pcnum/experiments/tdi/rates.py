@@ -21,7 +21,7 @@ _FEW_RATES = (0.05, 0.2, 0.5)
 
 @dataclass(frozen=True)
 class Outliers(Pair):
-    """Each method's scores, with its distance from a long run."""
+    """A row of `compare_dropout` for each method, with its distance from a long run."""
 
     table: ClassVar[str] = "outliers"
     long_run: int = 2000

@@ -49,7 +49,10 @@ def rotated(x: Tensor, degrees: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Rotation(Classifier):
-    """From 0 to 90 degrees. Monte Carlo runs at the multiples of `sampled_step`, or never if that is 0."""
+    """A row for each method and angle, with the accuracy, the median entropy in nats and the median deviation.
+
+    Monte Carlo runs at the multiples of `sampled_step`, or never if that is 0.
+    """
 
     table: ClassVar[str] = "rotation"
     p: float = 0.2
