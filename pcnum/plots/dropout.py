@@ -79,8 +79,8 @@ def flagged_difference(table: pd.DataFrame, *, title: str | None = None) -> Figu
     for panel, rows in panels:
         for _, curve in rows.groupby("curve", sort=False):
             first, difference = curve.iloc[0], curve["flagged_out"] - curve["flagged_in"]
-            look = _look(first["method"]) | {"markevery": [difference.argmax()], "ds": first["steps"]}
-            panel.plot(curve["threshold"], difference, **look)
+            peak, look = difference.argmax(), _look(first["method"])
+            panel.plot(curve["threshold"], difference, markevery=[peak], ds=first["steps"], **look)
         panel.set(xlim=(-0.03, 1), xlabel=_THRESHOLD)
     figure.axes[0].set_ylabel("% outliers − % inliers flagged")
     _legend(figure, curves)

@@ -114,8 +114,8 @@ def compare_dropout(
             return partial(posterior, circuit, priors=priors, dtype=dtype)
         if method == TDI:
             return partial(unclipped_tdi, circuit, p=p, priors=priors, dtype=dtype)
-        sampling = AUTHORS_DROPOUT | {"passes": count, "seed": seed, "stratified": method == STRATIFIED}
-        return partial(monte_carlo_posterior, circuit, p=p, priors=priors, dtype=dtype, **sampling)
+        sample = partial(monte_carlo_posterior, circuit, p=p, priors=priors, dtype=dtype, **AUTHORS_DROPOUT)
+        return partial(sample, passes=count, seed=seed, stratified=method == STRATIFIED)
 
     for method, count in dict(reversed(runs)).items():  # a first call compiles a kernel, which must not be timed
         sides[0].first().ask(estimator(method, count, seed + 1))

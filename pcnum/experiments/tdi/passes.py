@@ -1,7 +1,7 @@
 """TDI against Monte Carlo dropout: how near each comes to a long run, and in what time."""
 
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -32,10 +32,10 @@ class Passes(Pair):
     def perform(self, place: Place) -> Tables:
         trained = self.train(place)
         with torch_threads(1):
-            options = {"passes": PASSES, "stratified": STRATIFIED_PASSES, "long_run": self.long_run}
+            options: dict[str, Any] = {"passes": PASSES, "stratified": STRATIFIED_PASSES, "long_run": self.long_run}
             table = self.compare(trained, repeats=REPEATS, cpu_time=trained.circuit.device.type == "cpu", **options)
         means = over_repeats(table).rename(columns={"ms_an_input": "ms_an_image"})
-        return {self.table: means.assign(**table[["source", "hardware"]].iloc[0].to_dict())}
+        return {self.table: means.assign(source=table["source"][0], hardware=table["hardware"][0])}
 
 
 def own_jobs(given: Parameters) -> list[Passes]:

@@ -74,15 +74,17 @@ class Rotation(Classifier):
         return {self.table: pd.concat(tables, ignore_index=True)}
 
 
-def _job(model: Classifier, step: int = 5, sampled_step: int = 15, **settings: float) -> Rotation:
-    sampled = model.train_p > 0 and model.seed == 0  # Monte Carlo takes most of the time
-    return Rotation(**model.model | settings, step=step, sampled_step=sampled_step if sampled else 0)
-
-
 def jobs(profile: str, device: str) -> list[Rotation]:
-    if profile == "quick":
-        return [_job(model, step=15, images=200) for model in twins(classifier.QUICK)]
-    return [_job(model) for model in (classifier.THEIR_SIZE if profile == "full" else twins(classifier.THEIR_RECIPE))]
+    """Monte Carlo takes most of the time, so it runs only on the first seed of a circuit that learns with dropout."""
+    models, images, step = {
+        "quick": (twins(classifier.QUICK), 200, 15),
+        "full": (classifier.THEIR_SIZE, 10_000, 5),
+        "paper": (twins(classifier.THEIR_RECIPE), 10_000, 5),
+    }[profile]
+    return [
+        Rotation(**model.model, images=images, step=step, sampled_step=15 if model.train_p and model.seed == 0 else 0)
+        for model in models
+    ]
 
 
 def own_jobs(given: Parameters) -> list[Rotation]:
