@@ -181,7 +181,7 @@ class Yours(Results):
             parameters: Parameters that differ for this call.
         Example:
             >>> yours = pcnum.notebook.Yours(device="cpu", kept="kept", C=2, SCHEMES=[pcnum.NoFlo()])
-            >>> yours.run("error-by-layer", IMAGES=1)
+            >>> yours.run("error-by-layer", IMAGES=100, PROBED=1)
             >>> set(yours["precision"]["scheme"])
             {'NoFlo'}
         """
@@ -202,7 +202,7 @@ class Yours(Results):
         Returns:
             The circuit, on your device. Its `notes["history"]` has the columns of the table that `fit` returned.
         Example:
-            >>> pcnum.notebook.Yours(device="cpu", kept="kept", C=2).circuit("error-by-layer").variables
+            >>> pcnum.notebook.Yours(device="cpu", kept="kept", C=2, IMAGES=100).circuit("error-by-layer").variables
             784
         """
         given = self._given(parameters)
