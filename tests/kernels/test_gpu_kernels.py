@@ -245,7 +245,7 @@ def test_a_step_refuses_logits_transposed_where_they_lie():
 
 def test_fit_and_log_likelihood_run_on_the_kernels(monkeypatch):
     """The interpreter's tensors are on the CPU, so there the GPU's classes stand in for the CPU's."""
-    stand_in = SimpleNamespace(CpuEvaluator=GpuEvaluator, CpuStepper=GpuStepper)
+    stand_in = SimpleNamespace(CpuEvaluator=GpuEvaluator, CpuStepper=GpuStepper, CpuCounter=lambda *_, **__: None)
     monkeypatch.setitem(sys.modules, "pcnum.kernels.cpu.driver", stand_in)
     circuit = trainable(make(variables=2))
     x, scheme = draw(circuit, 8) % 2, pcnum.NoFlo()
