@@ -22,7 +22,7 @@ from bs4 import BeautifulSoup
 from hatchling.builders.wheel import WheelBuilder
 
 import pcnum
-from pcnum.experiments import catalog
+from pcnum.experiments import catalog, tdi
 from pcnum.publishing import gallery, site
 from pcnum.publishing import reproduce as runner
 from pcnum.publishing.claims_page import page
@@ -97,10 +97,10 @@ def test_the_whole_site_has_no_warning_no_broken_link_and_every_public_name(tmp_
     figures = read_page(tmp_path, "figures")
     linked = {Path(link["href"]).name for link in figures.select("a.download")}
     assert linked == {file.name for file in gallery.files("figures")}
-    modules = [pcnum, pcnum.plots, pcnum.notebook, pcnum.gallery, pcnum.experiments, pcnum.bench, pcnum.testing]
+    modules = [pcnum, pcnum.plots, pcnum.notebook, pcnum.gallery, pcnum.experiments, tdi, pcnum.bench]
     public = {name for module in modules for name in module.__all__} - {"notebook", "gallery"}
-    described = {term["id"].split(".")[-1] for term in reference.select("dl:has(> dd > p) > dt[id]")}
-    assert public <= described
+    described = {term["id"].split(".")[-1] for term in reference.select("dt[id]") if term.parent.dd.text.strip()}
+    assert public | {"assert_faithful"} <= described
 
 
 CAPTION = "<b>*mine*</b> costs $1 or $2, [a](b) {eq}`c`"
