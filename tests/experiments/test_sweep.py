@@ -15,7 +15,8 @@ import torch
 from filelock import FileLock
 
 from pcnum.experiments import sweep as module
-from pcnum.experiments.noflo.density import Density, Samples
+from pcnum.experiments.noflo.density import Density
+from pcnum.experiments.noflo.samples import Samples
 from pcnum.experiments.sweep import Job, Place, read_table, sweep, unfinished
 from pcnum.training import state
 
