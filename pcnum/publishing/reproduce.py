@@ -139,7 +139,7 @@ def _read(file: Path) -> Any:
         problem = f"Failed: it is not a notebook ({str(error).splitlines()[0]})"
         return nbformat.v4.new_notebook(metadata={"pcnum": {"problem": problem}})
     notebook.metadata.pop("pcnum", None)
-    return notebook
+    return nbformat.v4.upgrade(notebook)  # which gives an old notebook's cells their ids
 
 
 def _last_run(file: Path, copies: Path) -> Any:
