@@ -59,7 +59,7 @@ def arguments(function, words):
 
 
 def interface():
-    """What the README and the manual of f78220d show."""
+    """What the README and the manual of f78220d show. It matches words, so `Place.circuit` is removed by hand."""
     root = Path(pcnum.__file__).parents[1]
     manual = "\n".join(file.read_text() for file in [root / "README.md", *root.glob("docs/*.md")])
     code = "\n".join(re.findall(r"```.*?```|`[^`\n]+`", manual, re.DOTALL))
