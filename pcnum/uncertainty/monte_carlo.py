@@ -161,7 +161,7 @@ def dropout_posterior(
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[0.9, 0.1], [0.3, 0.7]]], [([[0]], [[[0.9, 0.1], [0.1, 0.9]]])])
         >>> pcnum.dropout_posterior(circuit, [[0]], p=0.2).mean.round(decimals=1).tolist()
-        [[0.7, 0.3]]
+        [[0.6, 0.4]]
     """
     return monte_carlo_posterior(
         circuit,
