@@ -199,7 +199,10 @@ def _separator(lines: list[str], reading: Reading) -> str:
             scores[mark] = max(widths.values())
     texts = list(islice(filter(None, map(str.strip, lines[start - 1 :])), _TOP))
     if " " in scores and not _NUMBERS.fullmatch(texts[-1]):  # between words, a space may belong to a label
-        is_regular = scores.pop(" ") == len(texts) and len(texts[-1].split()) > 2
+        spaces = scores.pop(" ")
+        is_regular = spaces == len(texts) and len(texts[-1].split()) > 2
+        if scores and spaces > max(scores.values()):
+            raise ValueError(f"its separator could be ' ' or {next(iter(scores))!r}; {_SEPARATOR_ADVICE}")
         if not scores and (is_regular or reading.variables > 1):
             return " "
         if not scores and not reading.variables:
