@@ -201,7 +201,7 @@ def _separator(lines: list[str], reading: Reading) -> str:
     if " " in scores and not _NUMBERS.fullmatch(texts[-1]):  # between words, a space may belong to a label
         spaces = scores.pop(" ")
         is_regular = spaces == len(texts) and len(texts[-1].split()) > 2
-        if scores and spaces > max(scores.values()):
+        if scores and spaces > max(scores.values()) and not re.search("[,;|] ", texts[-1]):  # or they only pad
             raise ValueError(f"its separator could be ' ' or {next(iter(scores))!r}; {_SEPARATOR_ADVICE}")
         if not scores and (is_regular or reading.variables > 1):
             return " "
