@@ -16,7 +16,7 @@ from pcnum.circuit.chow_liu import CHOW_LIU, MAX_LINKED
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.circuit.structures import IMAGE_TREES, TABLE_TREES
-from pcnum.cli.data import Array, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
+from pcnum.cli.data import Array, Decimal, Drop, Header, Missing, Reading, Separator, Source, Unseen, is_named
 from pcnum.cli.options import DTYPE_NAMES, SCHEMES, Device, PathName, Quiet, scheme_named
 from pcnum.cli.outputs import Overwrite, check_outputs, is_figure, never
 from pcnum.io.results import is_results
@@ -60,12 +60,13 @@ def train(
     overwrite: Overwrite = False,
     header: Header = None,
     separator: Separator = None,
+    decimal: Decimal = None,
     missing: Missing = None,
     drop: Drop = None,
     array: Array = None,
     unseen: Unseen = "error",
     categories: Annotated[int | None, Option(help="Give columns of small whole numbers so many categories.")] = None,
-    match_case: Annotated[bool, Option("--match-case", help="Tell labels apart by their letter case.")] = False,
+    match_case: Annotated[bool | None, Option(help="Whether letter case tells labels apart.")] = None,
     device: Device = "cpu",
     path: PathName = "auto",
     quiet: Quiet = False,
@@ -83,14 +84,14 @@ def train(
     band = None if smoothing is None else pcnum.Smoothing(width=positive_number("--smoothing", smoothing))
     resumed = (checkpoint, Path.is_file)  # `fit` refuses any file but this run's checkpoint
     check_outputs((out, never), (history, is_results), resumed, overwrite=overwrite, inputs=(data, test))
-    rows = Reading(header, separator, array, missing, drop, "error", categories, match_case, real).read(data)
+    rows = Reading(header, separator, decimal, array, missing, drop, "error", categories, match_case, real).read(data)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
     is_table = rows.x.ndim == 2 and circuit.variables <= MAX_LINKED
     if tree is None and is_table and not (checkpoint and is_checkpoint_of(checkpoint, circuit)):
         circuit = pcnum.circuit_for(rows, components, CHOW_LIU, seed=seed)  # a balanced tree's checkpoint resumes
     held_out = None
     if test or is_named(data):
-        held_out = Reading(header, separator, array, unseen=unseen).read(str(test or data), circuit)
+        held_out = Reading(header, separator, decimal, array, unseen=unseen).read(str(test or data), circuit)
     print(rows, flush=True)
     table = pcnum.fit(
         circuit,
@@ -133,6 +134,7 @@ def score(
     dtype: DtypeName = "float32",
     header: Header = None,
     separator: Separator = None,
+    decimal: Decimal = None,
     missing: Missing = None,
     drop: Drop = None,
     array: Array = None,
@@ -143,7 +145,7 @@ def score(
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, Reading(header, separator, decimal, array, missing, drop, unseen))
     log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_format(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
@@ -165,6 +167,7 @@ def probe(
     figures: Annotated[Path | None, Option(help="A folder for the figures.")] = None,
     header: Header = None,
     separator: Separator = None,
+    decimal: Decimal = None,
     missing: Missing = None,
     drop: Drop = None,
     array: Array = None,
@@ -187,7 +190,7 @@ def probe(
     titles = ["error by layer", "local error by layer", *(f"error map {dtype_name(each)}" for each in dtypes)]
     pictures = [(_picture(figures, title), is_figure) for title in dict.fromkeys(titles)] if figures else []
     check_outputs((out, is_results), *pictures, overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, Reading(header, separator, decimal, array, missing, drop, unseen))
     count = PROBED_ROWS if images is None else whole_number("--images", images, most=len(rows))
     rows = rows[:count]
     found = pcnum.examine(
@@ -229,6 +232,7 @@ def precision(
     out: Annotated[Path | None, Option(help="A CSV file for the table of times and errors.")] = None,
     header: Header = None,
     separator: Separator = None,
+    decimal: Decimal = None,
     missing: Missing = None,
     drop: Drop = None,
     array: Array = None,
@@ -239,7 +243,7 @@ def precision(
 ) -> None:
     """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, inputs = _open(circuit, data, Reading(header, separator, decimal, array, missing, drop, unseen))
     if rows is not None:
         inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
@@ -263,6 +267,7 @@ def bits(
     figure: Annotated[Path | None, Option(help="A PNG or PDF file for the error against the bits.")] = None,
     header: Header = None,
     separator: Separator = None,
+    decimal: Decimal = None,
     missing: Missing = None,
     drop: Drop = None,
     array: Array = None,
@@ -277,7 +282,7 @@ def bits(
     if figure:
         one_of("the suffix of --figure", figure.suffix.lower(), (".png", ".pdf", ".svg"))
     check_outputs((out, is_results), (figure, is_figure), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, Reading(header, separator, array, missing, drop, unseen))
+    loaded, inputs = _open(circuit, data, Reading(header, separator, decimal, array, missing, drop, unseen))
     inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.fewest_bits(loaded, inputs, tolerance, measure=measure, device=device, **options)
     if out:

@@ -14,6 +14,7 @@ from pcnum.io.tables.labels import GREY_LEVELS
 Source = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
 Header = Annotated[int | None, Option(help="The line of a CSV file's header, or 0 for none. By default it is found.")]
 Separator = Annotated[str | None, Option(help="A CSV file's separator. By default it is found.")]
+Decimal = Annotated[str | None, Option(help="A CSV file's decimal mark: a point or a comma.")]
 Missing = Annotated[list[str] | None, Option(help="What marks a missing cell, in place of NA, ? and so on; repeat it.")]
 Drop = Annotated[list[str] | None, Option(help="A column to leave out, by name or else from 0; repeat it for several.")]
 Array = Annotated[str | None, Option(help="Which array of an NPZ file.")]
@@ -36,12 +37,13 @@ class Reading:
 
     header: int | None
     separator: str | None
+    decimal: str | None
     array: str | None
     missing: list[str] | None = None
     drop: list[str] | None = None
     unseen: str = "error"
     categories: int | None = None
-    match_case: bool = False
+    match_case: bool | None = None
     real: list[str] | None = None
 
     def read(self, source: str, circuit: pcnum.Circuit | None = None) -> pcnum.Data:
@@ -56,9 +58,10 @@ class Reading:
             circuit,
             header=self.header,
             separator=self.separator,
+            decimal=self.decimal,
             missing=self.missing,
             drop=self.drop or (),
-            match_case=self.match_case or None,
+            match_case=self.match_case,
             categories=self.categories,
             real=self.real or (),
             unseen=self.unseen,

@@ -13,6 +13,7 @@ import pytest
 import torch
 import typer
 from matplotlib.figure import Figure
+from typer.testing import CliRunner
 
 import pcnum
 from pcnum import bench, cli
@@ -255,3 +256,13 @@ def test_every_command_with_an_output_can_overwrite():
     for command in typer.main.get_command(cli.app).commands.values():
         names = {parameter.name for parameter in command.params}
         assert "overwrite" in names or not names & {"out", "history"}, command.name
+
+
+def test_the_options_that_settle_a_table_reach_the_reader(tmp_path):
+    (tmp_path / "a.csv").write_text("kg;kind\n" + "1,200;Aa\n2,500;aa\n" * 10)
+    command = ["train", str(tmp_path / "a.csv"), "--out", str(tmp_path / "c"), "--epochs", "1", "--path", "plain"]
+    result = CliRunner().invoke(cli.app, [*command, "--decimal", ",", "--no-match-case", "--real", "kg"])
+    assert result.exit_code == 0, result.exception
+    circuit = pcnum.Circuit.load(tmp_path / "c")
+    assert circuit.leaves.sizes[0] == 0 and len(circuit.columns.labels[1]) == 1
+    assert 1.2 < pcnum.sample(circuit, 200)[:, 0].mean() < 2.5
