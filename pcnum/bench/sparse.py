@@ -52,7 +52,7 @@ def sparse_speed(
 
     Example:
         >>> with open("coin.psdd", "w") as file:
-        ...     print("T 0 0 1 -1.0", file=file)
+        ...     print("psdd 1", "T 0 0 1 -1.0", sep="\\n", file=file)
         >>> pcnum.bench.sparse_speed(["coin.psdd"], rows=8, repeats=1, progress=False)["contestant"][0]
         'kernel'
     """
