@@ -172,11 +172,15 @@ class Answer(NamedTuple):
     dtype: torch.dtype
     make: Callable[[Circuit], Evaluator]
     rows: Sequence[int]
+    trusted: bool = False
 
     def for_gradients(self, circuit: Circuit) -> Evaluator:
         evaluator = self.make(circuit)
         if isinstance(evaluator, ExtendedEvaluator):  # autograd keeps whatever it computes edge by edge
             evaluator.block = min(evaluator.block, block_rows(sum(evaluator.sizes[1:]) // 4, circuit.device))
+        if self.trusted and self.dtype == torch.float16 and isinstance(evaluator, PlainEvaluator):
+            # A sure row can add 2^10 to a weight's gradient, and float16 ends below 2^16.
+            evaluator.block = min(evaluator.block, 32)
         return evaluator
 
 
@@ -203,7 +207,7 @@ def settle(
     def rung(working: torch.dtype, make: Callable[[Circuit], Evaluator], error: float | None) -> Rung:
         """With the `error` None, the evaluator is sure of every row."""
         evaluator, answered = make(circuit), list[int]()
-        answers.append(Answer(working, make, answered))
+        answers.append(Answer(working, make, answered, trusted=True))
 
         def evaluate(rows: np.ndarray) -> np.ndarray:
             if error is None:

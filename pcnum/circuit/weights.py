@@ -123,15 +123,21 @@ class SoftmaxTable(WeightTable):
         old = self.logits.detach()
         earlier = (uses[:, None] - flows.sum(1, keepdim=True)).clamp_min(0)
         new = earlier * old.softmax(1, dtype=flows.dtype) + flows + pseudo_count / old.shape[1]
-        set_to_counts(old, new.masked_fill_(old == -math.inf, 0))
+        set_to_counts(old, new.masked_fill_(old == -math.inf, 0), earlier > 0)
 
 
-def set_to_counts(logits: Tensor, counts: Tensor) -> Tensor:
-    """Give the logits the normalised counts, which are used up, and return the totals. A row without any stays."""
+def set_to_counts(logits: Tensor, counts: Tensor, remembering: Tensor | bool) -> Tensor:
+    """Give the logits the normalised counts, which are used up, and return the totals. A row without any stays.
+
+    Counts that are `remembering` the present weights are truly positive wherever those are.
+    """
     total = counts.sum(1, keepdim=True)
-    counts.div_(total)
-    if counts.dtype == torch.float64:  # a circuit's weights end where float64's digits do
-        counts.masked_fill_(counts < torch.finfo(torch.float64).tiny, 0)
+    if counts.dtype == torch.float64:
+        # A weight of 0 stays 0 for good, so one that falls out of float64's range waits at its end.
+        positive = (counts > 0) | ((logits > -math.inf) & remembering)
+        counts.div_(total).clamp_min_(torch.finfo(torch.float64).tiny).mul_(positive)
+    else:
+        counts.div_(total)
     if total.all():
         torch.log(counts, out=logits)
     else:

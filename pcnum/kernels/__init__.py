@@ -82,7 +82,8 @@ def is_tree_of_pairs(circuit: Circuit) -> bool:
 
 
 def why_not_rat_spn(circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32 and isinstance(circuit.leaves, GaussianLeaves) and is_tree_of_pairs(circuit):
+    is_gaussian = isinstance(circuit.leaves, GaussianLeaves)
+    if dtype == torch.float32 and is_gaussian and circuit.normalised and is_tree_of_pairs(circuit):
         return None
     return "these kernels serve a RAT-SPN in float32 on the CPU"
 

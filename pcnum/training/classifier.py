@@ -30,7 +30,7 @@ from pcnum.training.diagnosis import NotFinite, find_cause
 from pcnum.training.loop import train
 from pcnum.training.plan import Plan
 from pcnum.training.state import Optimiser
-from pcnum.training.steppers import Gradients, training_weights
+from pcnum.training.steppers import Gradients, keep_normalised, training_weights
 from pcnum.uncertainty.masks import MASKS, draw_mask
 
 _REDRAWS = 100  # after which a region that has lost every product keeps them all
@@ -183,6 +183,7 @@ class CrossEntropy:
             else:
                 self.kernel.update(adam, number, gradient, lr)
         adam.advance()
+        keep_normalised(plan.circuit)
         return loss
 
     def scores(self, train_loss: float, last_rows: np.ndarray) -> dict[str, float]:
@@ -212,7 +213,13 @@ class CrossEntropy:
             @torch.enable_grad()
             def answer(rows: np.ndarray) -> np.ndarray:
                 with torch_threads(self.kernel.threads if self.kernel else torch.get_num_threads()):
-                    heads = masked.heads(codes, torch.from_numpy(rows)).cpu()
+                    places = torch.from_numpy(rows)
+                    heads = masked.heads(codes, places).cpu()
+                    ruled_out = ~heads.gather(1, classes[rows, None])[:, 0].isfinite()
+                    if self.plan.scheme is None and not watch and ruled_out.any():
+                        # Among true zeros, a mask can drop an input's only way to its class. That input drops nothing.
+                        whole = MaskedWalk(circuit, scheme, dtype, StepMasks({}, {}, None))
+                        heads = heads.index_put((ruled_out,), whole.heads(codes, places[ruled_out]).cpu())
                     sure = ~heads.isnan().any(1) | (not watch)
                     if sure.any():
                         total.add(cross_entropy(heads[sure], classes[rows][sure], reduction="sum") / len(codes))

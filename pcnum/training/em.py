@@ -131,7 +131,7 @@ class EmStepper:
             new = self.spread(piece).add_(prior) if self.spread and number == 0 else piece + prior
             if self.has_zeros[number]:
                 new.masked_fill_(old == -math.inf, 0)
-            self.finite &= bool(set_to_counts(old, new).isfinite().all())
+            self.finite &= bool(set_to_counts(old, new, step < 1).isfinite().all())
 
     def _priors(self, number: int, counts: Tensor, step: float) -> Tensor:
         """What is added to a region's counts. With sharing, there is one such table for each group of regions."""

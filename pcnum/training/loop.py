@@ -79,7 +79,13 @@ def _run_epochs(plan: Plan, objective: Objective, run: Run, patience: int) -> No
     bar = tqdm(total=plan.epochs * steps, initial=len(run.history) * steps, unit="step", disable=not plan.progress)
     with bar:
         while not run.finished(patience):
-            row = _train_epoch(plan, objective, len(run.history) + 1, bar)
+            try:
+                row = _train_epoch(plan, objective, len(run.history) + 1, bar)
+            except ValueError as error:
+                if any(table.loses_weights() for table in plan.circuit.tables):
+                    cause = "a step took a weight below 1e-308, which float64 cannot hold; lower the learning rate"
+                    raise NotFinite("training", cause) from error
+                raise
             run.finish_epoch(row)
             bar.set_postfix(dict(list(row.items())[:3]))
 

@@ -137,9 +137,11 @@ class Run:
         done, epochs = len(header["history"]), self.plan.epochs
         if done > epochs:
             raise ValueError(f"the checkpoint {path} holds {done} epochs, more than epochs={epochs}")
+        # Leaves that were saved with padding have another checksum, so their start cannot be compared.
+        comparable = saved["0.logits"].shape == self.logits[0].shape
         saved |= {name: self.plan.circuit.leaves.repacked(saved[name]) for name in saved if name.startswith("0.")}
         kept = [saved[name] for name in _named("kept", self.logits)]
-        if self.start not in (header["start"], _fingerprint(kept)):
+        if comparable and self.start not in (header["start"], _fingerprint(kept)):
             warn(f"the checkpoint {path} began from other weights than this circuit's, and replaces them")
         self.start = header["start"]
         for name, tensor in self._tensors().items():

@@ -264,3 +264,9 @@ def test_a_loss_that_no_sum_depends_on_is_no_reason_for_doubt(path):
     query = Query(circuit, Evidence(circuit, [[0, 0, 0]]), None, torch.float32, path)
     assert_right(query.run()[:, 0], [math.log(0.5**4)])
     assert [answer.dtype for answer in query.answers] == [torch.float32]
+
+
+def test_gaussians_under_weights_that_are_not_normalised():
+    leaves = pcnum.Gaussians([[0], [1]], [[[0.0], [0.0]]] * 2, [[[1.0], [1.0]]] * 2)
+    circuit = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[1.0, 2, 3, 4]]], "outer")], normalised=False)
+    assert_right(circuit([[0.0, 0.0]]), [math.log(10 / (2 * math.pi))])

@@ -271,6 +271,7 @@ def test_no_operation_of_the_walk_leaves_the_dtype(scheme, dtype):
 
     evaluator = PlainEvaluator(random_circuit(2, variables=7, components=3, categories=2), scheme, dtype)
     walk = evaluator.values(torch.tensor([[0, 1, 2, 0, 1, 2, 0]], dtype=torch.int32))
+    next(walk)  # the leaves, which come from float64 weights
     with Watch():
         list(walk)
     leaves, *layers = evaluator.stored

@@ -220,3 +220,41 @@ def test_em_separates_far_clusters_beside_other_leaves_and_missing_values():
     gaussians, binomials = circuit.to_arrays()[0]
     np.testing.assert_allclose(gaussians.variances.ravel(), x[:, 0].reshape(2, 20).var(1), rtol=1e-6)
     np.testing.assert_allclose(binomials.p.ravel(), np.where(observed[:, 1], x[:, 1], 0.5).reshape(2, 20).mean(1))
+
+
+def test_an_unnormalised_classifier_ends_as_the_model_that_was_trained():
+    leaves, root = [[[0.6, 0.4], [0.4, 0.6]]] * 2, ([[0, 1]], [[[0.9, 0.1], [0.3, 0.7]]])
+    x, y, found = [[0, 0], [1, 1]] * 5, [0, 1] * 4 + [1, 1], []
+    for normalised in (True, False):
+        circuit = pcnum.Circuit.from_arrays(leaves, [root], normalised=normalised)
+        pcnum.fit_classifier(circuit, x, y, p=0, hide=0, epochs=10, **ALL_ROWS)
+        found.append(circuit(x))
+    torch.testing.assert_close(*found, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("noise", [{"p": 0, "leaf_dropout": 0.5}, {"p": 0.5}, {"p": 0.5, "shared": False}])
+def test_dropout_among_true_zeros_does_not_stop_a_classifier(noise):
+    layers = [([[0]], [[[0.5, 0.5], [0.4, 0.6]]]), ([[2, 1]], [[[0.9, 0.1], [0.3, 0.7]]])]
+    circuit, x = pcnum.Circuit.from_arrays([np.eye(2)] * 2, layers), [[0, 0], [1, 1]]
+    pcnum.fit_classifier(circuit, x, [0, 1], hide=0, **noise, **ALL_ROWS)
+    assert (pcnum.posterior(circuit, x).mean.diagonal() > 0.9).all()
+
+
+def test_many_rows_do_not_overflow_the_counts_of_float16():
+    circuit = pcnum.Circuit.from_arrays([np.eye(2)], [([[0]], [[[0.99, 0.01]]])]).float()
+    em = pcnum.EM(first_step=1, pseudo_count=2)
+    pcnum.fit(circuit, [[1]] * 998, dtype=torch.float16, batch_size=998, em=em, epochs=1, **ALL_ROWS)
+    assert circuit([[0]]).exp().item() == pytest.approx(0.001, rel=1e-2)
+
+
+def test_em_without_a_pseudo_count_remembers_a_rare_category():
+    circuit, x = pcnum.Circuit.from_arrays([[[0.5, 0.5]]], [([[0]], [[[1.0]]])]), [[1]] + [[0]] * 99
+    em = pcnum.EM(first_step=1 - 1e-12, last_step=1 - 1e-12, pseudo_count=0)
+    history = pcnum.fit(circuit, x, batch_size=1, epochs=2, em=em, **ALL_ROWS)
+    assert np.isfinite(history["train_bpd"]).all() and circuit([[1]]).isfinite()
+
+
+def test_a_rate_that_throws_a_weight_out_of_range_is_named():
+    circuit = pcnum.Circuit.from_arrays([[[0.5, 0.5]]] * 3, [([[0, 1, 2]], [[[1.0]]])]).float()
+    with pytest.raises(pcnum.NonFiniteLoss, match="lower the learning rate"):
+        pcnum.fit(circuit, [[0, 0, 0]] * 3 + [[0, 1, 0]], lr=100, epochs=20, path="plain", **ALL_ROWS)

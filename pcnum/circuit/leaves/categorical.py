@@ -89,7 +89,7 @@ class CategoricalLeaves(CategoricalRegions):
         return {}
 
     def log_values(self, weights: Tensor, codes: Tensor, dtype: torch.dtype) -> Tensor:
-        return look_up(weights, codes, 1.0).log()
+        return log_of(look_up(weights, codes, 1.0))
 
 
 def look_up(table: Tensor, codes: Tensor, marginal: Tensor | float) -> Tensor:
