@@ -24,7 +24,6 @@ myst_html_meta = {
 default_role = "literal"  # docstrings put code in single backticks
 autodoc_default_options = {"members": True}
 autodoc_typehints = "none"
-autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 add_module_names = False  # the headings give each module's public name
 toc_object_entries_show_parents = "hide"

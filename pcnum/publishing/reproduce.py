@@ -63,7 +63,7 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
             raise ValueError(f"no notebook's name begins with {start!r}; there are {', '.join(f.stem for f in files)}")
     site.check_replaceable(folder)
     if not only:
-        with _compiling_kernels():
+        with compiling_kernels():
             drawn = [name for name, has_runs in gallery.redraw(results_in(folder), folder / "figures") if has_runs]
         yield f"Drew {len(drawn)} figures into {folder / 'figures'}."
     chosen = [file for file in files if not only or file.name.startswith(tuple(only))]
@@ -81,7 +81,7 @@ def reproduce(folder: StrPath, only: Sequence[str] = ()) -> Iterator[str]:
 
 
 @contextmanager
-def _compiling_kernels() -> Iterator[None]:
+def compiling_kernels() -> Iterator[None]:
     """Fill the kernels' cache in other processes meanwhile, or notebooks that run together would each compile them.
 
     This only saves time. If it fails, a notebook meets the same error and shows it.

@@ -309,6 +309,8 @@ CALLS = {
     "audit": lambda to, _: audited(to(table())),
     "posterior": lambda to, _: pcnum.posterior(to(rat()), 30 * REALS, priors=[0.2, 0.8]),
     "dropout_moments": lambda to, _: pcnum.dropout_moments(to(rat()), REALS).relative_covariance,
+    "tdi_posterior": lambda to, _: pcnum.tdi_posterior(to(rat()), REALS),
+    "compare_dropout": lambda to, _: pcnum.compare_dropout(to(rat()), REALS, 2 * REALS, passes=5)["area_out"],
     "dropout_posterior": lambda to, _: pcnum.dropout_posterior(to(rat()), REALS, priors=[0.2, 0.8]),
     "taylor_posterior": lambda to, _: pcnum.taylor_posterior(pcnum.dropout_moments(to(rat()), REALS)),
     "lognormal_posterior": lambda to, _: pcnum.lognormal_posterior(pcnum.dropout_moments(to(rat()), REALS)),
