@@ -19,6 +19,7 @@ from pcnum.plots.style import PAPER, facets, legend, literal, origin, require, s
 from pcnum.reference.exact import reference_log_likelihood
 
 MPMATH_IMAGES = 2
+_WIDEST_FOR_MPMATH = 64  # its time grows with C², to several minutes an image at 256
 _PIXELS = 28 * 28
 _BAR = [name for name in SETTINGS if name != "seed"]  # what a bar's runs have in common
 
@@ -28,14 +29,16 @@ class Ablation(Run):
     """Evaluate the test set with each scheme in each dtype. Errors are the largest on the first images, in nats.
 
     `lost` counts the images whose likelihood is 0, or subnormal in `Linear`. `survivors_error` is the largest distance
-    from float64 `LogSumExp` on the others.
+    from float64 `LogSumExp` on the others. A wide circuit meets the certified reference alone.
     """
 
     table: ClassVar[str] = "ablation"
 
     def perform(self, place: Place) -> Tables:
         run, schemes = self.train(place), with_own([NoFlo(), LogSumExp(), Linear(), SUSPECT], place)
-        slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
+        slow_truth = np.full(MPMATH_IMAGES, np.nan)
+        if self.components <= _WIDEST_FOR_MPMATH:
+            slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
         cases = product(schemes, DTYPES)
         scores = {(scheme.name, dtype): run.log_p(run.test, scheme, dtype) for scheme, dtype in cases}
         rows = []
@@ -132,11 +135,12 @@ def _largest(errors: pd.Series) -> str:
 
 def table(results: Results) -> pd.DataFrame:
     """The worst over all the circuits. Two schemes that agree might both be wrong, so each meets two references."""
-    groups = results.rows("ablation").groupby(["evaluated_with", "evaluated_in"], sort=False)
-    errors = groups[["certified_error", "mpmath_error"]].agg(_largest)
+    rows, keys = results.rows("ablation"), ["evaluated_with", "evaluated_in"]
+    groups, narrow = rows.groupby(keys, sort=False), rows[rows["components"] <= _WIDEST_FOR_MPMATH]
+    errors = groups[["certified_error"]].agg(_largest).join(narrow.groupby(keys)[["mpmath_error"]].agg(_largest))
     errors = errors.assign(lost=(groups["lost"].sum() / groups["images"].sum()).map("{:.0%}".format)).reset_index()
-    names = ["Evaluated with", "In", "Nats from the certified value", "Nats from mpmath", "Images lost"]
-    return errors.set_axis(names, axis=1)
+    names = ["Evaluated with", "In", "Nats from the certified value", f"From mpmath, to C = {_WIDEST_FOR_MPMATH}"]
+    return errors.astype(object).fillna(NOT_RUN).set_axis([*names, "Images lost"], axis=1)
 
 
 _CLAIM = Claim("NoFlo, Figure 4", "The same weights get a lower bpd from NoFlo, with 64 bits too", "a plot")
