@@ -40,8 +40,10 @@ def page(results: StrPath) -> str:
     ]
     table = pd.DataFrame(rows).to_markdown(index=False, disable_numparse=True)
     table = re.sub(r"([ -])\1{3,}", r"\1", table)  # columns that are padded to their longest sentence do not read
-    planned = jobs("full")
-    return _PAGE.format(table=table, done=len(planned) - len(unfinished(planned, results)), planned=len(planned))
+    # A job that measures time is done once either device has run it.
+    planned = list(zip(jobs("full", "cpu"), jobs("full", "cuda"), strict=True))
+    missing = set(unfinished([job for pair in planned for job in pair], results))
+    return _PAGE.format(table=table, done=sum(not set(pair) <= missing for pair in planned), planned=len(planned))
 
 
 def _text(words: str) -> str:

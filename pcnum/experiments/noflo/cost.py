@@ -76,7 +76,8 @@ class Cost(Job):
         sizes += [(int(c), BATCH, "held out") for c in self.held_out.split()]
         workload(max(c for c, _, _ in sizes), place.device).require_room(3, training=True)
         entries = [(Ours(workload(c, place.device), "auto", place.scheme("NoFlo")), batch) for c, batch, _ in sizes]
-        rows = [(*size, np.median(ms), len(ms)) for size, ms in zip(sizes, step_times(entries, 5, 2), strict=True)]
+        times = step_times(entries, 5, 2 if self.device == "cpu" else 20)  # a GPU's steps are short, so it takes more
+        rows = [(*size, np.median(ms), len(ms)) for size, ms in zip(sizes, times, strict=True)]
         table = pd.DataFrame(rows, columns=["components", "batch", "role", "step_ms", "samples"])
         return {self.table: table.assign(source=load_dataset(DATASET).label)}
 

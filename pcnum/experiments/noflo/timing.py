@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -16,6 +16,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from pcnum.arithmetic.precision import strict
 from pcnum.bench.contestants import Ours, run_fresh, time_steps, training_memory
+from pcnum.bench.turns import Row
 from pcnum.bench.workload import DATASET, Workload
 from pcnum.circuit.hardware import resolve_device
 from pcnum.datasets import load_dataset
@@ -44,6 +45,7 @@ from pcnum.referee.timing import race
 BATCH = BATCH_SIZES["paper"]
 _STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
 _PATHS = {"tuned": "auto", "plain": "plain"}  # as `fit` names them
+_TURNS, _LONG_TURN = 12, {"tuned": _STEPS_IN_AN_EPOCH // 12, "plain": 10}  # 12 divides an epoch's 1,140 steps
 _SAME_MEMORY = 0.15  # our reading of "no significant difference"
 
 
@@ -75,8 +77,9 @@ def step_times(entries: Sequence[tuple[Ours, int]], turns: int, steps: int) -> l
 class Timing(Job):
     """Time each scheme's step in turns, and find its peak memory in a fresh process.
 
-    `epoch_s` is extrapolated from the median of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a
-    CPU it is the resident set, and `baseline_mb` is what the imports take.
+    With the `length` "long", the tuned path takes a whole epoch, and `epoch_s` is its time. Otherwise that is
+    extrapolated from the median of `steps` steps. On a GPU the memory is `max_memory_allocated`; on a CPU it is the
+    resident set, and `baseline_mb` is what the imports take.
     """
 
     table: ClassVar[str] = "timing"
@@ -84,30 +87,33 @@ class Timing(Job):
     components: int
     schemes: str = "NoFlo LogSumExp PowerOfTwo"
     device: str = "cpu"
+    length: str = "short"
 
     def perform(self, place: Place) -> Tables:
+        rows = [row for path in place.given.get("PATHS", _PATHS) for row in self._rows(path, place)]
+        return {self.table: pd.DataFrame(rows).assign(source=load_dataset(DATASET).label)}
+
+    def _rows(self, path: str, place: Place) -> Iterator[Row]:
         work = workload(self.components, place.device)
-        schemes = [place.scheme(name, KNOWN) for name in shlex.split(self.schemes)]
-        paths = place.given.get("PATHS", _PATHS)
-        entries = {Ours(work, _PATHS[path], scheme): path for path in paths for scheme in schemes}
+        entries = [Ours(work, _PATHS[path], place.scheme(name, KNOWN)) for name in shlex.split(self.schemes)]
         work.require_room(len(entries), training=True)
         # The benchmark refuses a step that disagrees with float64. A reader's scheme may approximate on purpose.
         if exact := [entry for entry in entries if is_ours(type(entry.scheme))]:
             time_steps(exact, BATCH, BATCH, warmup=0, repeats=1, steps=1)
-        times, rows = step_times([(entry, BATCH) for entry in entries], 3, 1 + 64 // self.components), []
-        for (entry, path), steps in zip(entries.items(), times, strict=True):
+        turns = (_TURNS, _LONG_TURN[path]) if self.length == "long" else (3, 1 + 64 // self.components)
+        for entry, steps in zip(entries, step_times([(entry, BATCH) for entry in entries], *turns), strict=True):
             q1, median, q3 = np.quantile(steps, [0.25, 0.5, 0.75])
+            epoch = steps.sum() if len(steps) == _STEPS_IN_AN_EPOCH else median * _STEPS_IN_AN_EPOCH
             memory = run_fresh(training_memory, entry, BATCH)
             row = {"scheme": memory["scheme"], "path": path, "step_ms": median, "q1_ms": q1, "q3_ms": q3}
-            row |= {"steps": len(steps), "epoch_s": median * _STEPS_IN_AN_EPOCH / 1e3}
-            rows.append(row | {"peak_mb": memory["value"], "baseline_mb": memory["baseline_mb"]})
-        return {self.table: pd.DataFrame(rows).assign(source=load_dataset(DATASET).label)}
+            row |= {"steps": len(steps), "epoch_s": epoch / 1e3}
+            yield row | {"peak_mb": memory["value"], "baseline_mb": memory["baseline_mb"]}
 
 
 def jobs(profile: str, device: str) -> list[Timing]:
     if profile == "quick":
         return [Timing(components, shlex.join(SCHEMES), device) for components in (16, 32)]
-    timings = [Timing(components, device=device) for components in (16, 32, 64, 128, 256)]
+    timings = [Timing(components, device=device, length="long") for components in (16, 32, 64, 128, 256)]
     timings += [Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)]  # it is slow
     return timings if profile == "full" else []
 
@@ -176,16 +182,19 @@ def caption(results: Results, path: str) -> str:
     rows = _curves(results, path)
     what = "The NoFlo paper's Figure 3, in plain torch" if path == "plain" else "Figure 3 with pcnum's kernels"
     measure = "the resident set, less the imports" if (rows["device"] == "cpu").all() else "max_memory_allocated"
+    epoch = f"extrapolated from the median of {span(rows['steps'], 'd')} steps"
+    if (rows["steps"] == _STEPS_IN_AN_EPOCH).all():
+        epoch = "timed whole"
     return (
         f"{what}{': ' + _in_words(_ratios(rows)) if len(_ratios(rows)) else ''}. An epoch of 57,000 images is "
-        f"extrapolated from the median of {span(rows['steps'], 'd')} steps, with its quartiles. Memory is {measure}. "
+        f"{epoch}, and a bar spans the steps' quartiles. Memory is {measure}. "
         f"{' / '.join(rows['hardware'].unique())}."
     )
 
 
 def table(results: Results) -> pd.DataFrame:
     seconds = _latest(results).pivot(index=["path", "scheme"], columns="components", values="epoch_s")
-    text = seconds.apply(numbers, form=",.0f").rename(columns="C = {}".format)
+    text = seconds.apply(numbers, form=",.1f").rename(columns="C = {}".format)
     return text.rename_axis(index=["Path", "Seconds an epoch with"], columns=None).reset_index()
 
 
