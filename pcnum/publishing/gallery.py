@@ -1,5 +1,6 @@
 """Every figure and table that comes from a folder of results."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from pcnum.plots.style import NothingToDraw, save, titled
 __all__ = ["draw"]
 
 LATEX_HEADER = "% `pcnum figures` writes this table. It needs the package booktabs.\n"
+_SHORT_HEADING = 9  # characters, which always stay on one line
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
@@ -57,7 +59,14 @@ def latex(table: pd.DataFrame) -> str:
     def escape(cell: object) -> str:
         return str(cell).translate(_LATEX)
 
-    return LATEX_HEADER + table.map(escape).rename(columns=escape).to_latex(index=False, escape=False)
+    def heading(name: object) -> str:
+        """In several lines if it is longer than its cells, or the table would be wider than a page."""
+        width = max([_SHORT_HEADING, *(len(str(cell)) for cell in table[name])])
+        lines = [escape(line) for line in textwrap.wrap(str(name), width, break_long_words=False)]
+        stacked = r"\\".join(lines)
+        return stacked if len(lines) < 2 else r"\begin{tabular}[b]{@{}l@{}}" + stacked + r"\end{tabular}"
+
+    return LATEX_HEADER + table.map(escape).rename(columns=heading).to_latex(index=False, escape=False)
 
 
 def files(out: StrPath, only: Sequence[str] = ()) -> list[Path]:

@@ -95,6 +95,11 @@ def test_users_text_stays_text_in_latex():
     )
 
 
+def test_a_heading_is_no_wider_than_its_cells_need():
+    table = pd.DataFrame({"Accuracy on 5% [held] out": ["0.97"], "The data set": ["Fashion-MNIST"]})
+    assert r"{@{}l@{}}Accuracy\\on 5\%\\{[}held]\\out\end{tabular} & The data set \\" in gallery.latex(table)
+
+
 def test_users_text_stays_text_on_the_claims_page(monkeypatch, tmp_path):
     odd = Claim("§1", "It is so", "3", "a|b <i>\n*c* [d](e) $f$")
     monkeypatch.setitem(EXPERIMENTS, "wild", replace(EXPERIMENTS["wild"], claims=lambda results: [odd]))
