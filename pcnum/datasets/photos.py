@@ -198,3 +198,5 @@ PHOTOS: dict[str, tuple[str, dict[str, list[Storage]]]] = {
     "lsun": ("LSUN", {"test": [Storage(_SCENES, _lsun, "https://github.com/fyu/lsun")]}),
 }
 """Each set's title, and for each split the ways in which it may be stored, the publisher's first."""
+PARTS = {"svhn-part": "svhn", "cinic10-part": "cinic10"}
+"""The TDI study's names for a user's own NPZ file of some of a set's images, and that set."""

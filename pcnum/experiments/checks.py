@@ -10,7 +10,7 @@ from pcnum.circuit.limits import MAX_COMPONENTS, MAX_SEED, one_of, share, whole_
 from pcnum.circuit.structures import IMAGE_TREES
 from pcnum.datasets.catalog import SAMPLE, canonical_name
 from pcnum.datasets.circuits import BINARY_SETS
-from pcnum.datasets.photos import PHOTOS
+from pcnum.datasets.photos import PARTS, PHOTOS
 
 Check = Callable[[str, Any], Any]
 """It takes a parameter's name and value. It returns the value as jobs take it, or raises ValueError."""
@@ -50,7 +50,7 @@ def naming(convert: Callable[[Any], Any]) -> Check:
 
 def dataset_name(name: str) -> str:
     """A data set's name as the jobs spell it."""
-    return name.lower() if str(name).lower() in (*PHOTOS, *BINARY_SETS) else canonical_name(name)
+    return name.lower() if str(name).lower() in (*PHOTOS, *PARTS, *BINARY_SETS) else canonical_name(name)
 
 
 def components(name: str, value: Any) -> int:

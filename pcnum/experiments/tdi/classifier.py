@@ -15,6 +15,7 @@ import pcnum
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import one_of, whole_number
 from pcnum.datasets.catalog import SAMPLE, SVHN_EXTRA_IMAGES, TRAINING_IMAGES
+from pcnum.datasets.photos import PARTS, PHOTOS
 from pcnum.experiments.checks import Check, choice
 from pcnum.experiments.experiment import Parameters
 from pcnum.experiments.sweep import Job, Place, train_once
@@ -31,6 +32,7 @@ CHECKS: dict[str, Check] = {
     "RECIPE": choice(*RECIPES),
     "LONG_RUN": whole_number,
 }
+_PART_IMAGES = 8000  # that the recorded part of SVHN trains on
 _DEPTH = 5  # the paper's, which needs 32 variables
 
 
@@ -94,10 +96,10 @@ class Classifier(Job):
 
     def hours(self, device: str) -> tuple[str, str, int, float, float]:
         """Its circuit, data set and sums, and its hours of training twice, since it never stops early."""
-        images = (TRAINING_IMAGES[self.dataset] + (SVHN_EXTRA_IMAGES if self.takes_extra else 0)) * self.classes / 10
-        seconds = _seconds_an_image(
-            3072 if self.dataset == "svhn" else 784, self.sums, self.recipe, self.train_p, device
-        )
+        whole = _PART_IMAGES if self.dataset in PARTS else TRAINING_IMAGES[self.dataset]
+        images = (whole + (SVHN_EXTRA_IMAGES if self.takes_extra else 0)) * self.classes / 10
+        variables = 3072 if self.dataset in (*PHOTOS, *PARTS) else 784
+        seconds = _seconds_an_image(variables, self.sums, self.recipe, self.train_p, device)
         hours = self.max_epochs * images * seconds / 3600
         return self.circuit_name, self.dataset, self.sums, hours, hours
 

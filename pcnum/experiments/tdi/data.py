@@ -14,7 +14,8 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import check_labels
 from pcnum.circuit.limits import require_memory
 from pcnum.datasets import load_test_images
-from pcnum.datasets.photos import PHOTOS
+from pcnum.datasets.download import search_folders
+from pcnum.datasets.photos import PARTS, PHOTOS, SIDE
 from pcnum.experiments.checks import dataset_name
 from pcnum.experiments.experiment import Parameters
 
@@ -60,7 +61,7 @@ class Data:
             found = Inputs(x, torch.full((len(x),), -1, device=x.device), name)
         else:
             found = _load(name, "test", count)
-        if name in PHOTOS and test.x.ndim == 3:
+        if found.x.ndim == 4 and test.x.ndim == 3 and name != YOUR_OUTLIERS:
             size = (test.x.shape[2], test.x.shape[1])
             grey = [Image.fromarray(x).convert("L").resize(size, Image.Resampling.BILINEAR) for x in found.x.numpy()]
             found = found._replace(x=torch.from_numpy(np.array(grey)))
@@ -94,6 +95,8 @@ class Data:
 
 def _load(name: str, split: str, count: int | None = None) -> Inputs:
     """The first `count` images of a split, or evenly spaced ones if it is sorted by class."""
+    if name in PARTS:
+        return _part(PARTS[name], split).take(slice(count))
     if name in PHOTOS:
         photos = pcnum.load_photos(name, split, limit=count)
         labels = torch.full((len(photos.x),), -1, device=photos.x.device) if photos.y is None else photos.y
@@ -105,6 +108,22 @@ def _load(name: str, split: str, count: int | None = None) -> Inputs:
     if count and count < len(test.x) and (test.y.diff() >= 0).all():
         return Inputs(test.x, test.y, label).take(np.arange(count) * len(test.x) // count)
     return Inputs(test.x[:count], test.y[:count], label)
+
+
+def _part(name: str, split: str) -> Inputs:
+    """A user's file of a set's photos. With `labels` its last fifth is the test set, and without them all of it."""
+    title, folders = PHOTOS[name][0], search_folders(name, None)[0]
+    file = next((file for folder in folders for file in sorted(folder.glob("*part.npz"))), None)
+    if file is None:
+        raise FileNotFoundError(f"No part of {title} was found. Save it as part.npz in {folders[0]}")
+    x = pcnum.read_data(file, array="images").x.reshape(-1, SIDE, SIDE, 3)
+    source = f"{title} (part: {len(x):,} images)"
+    if name != "svhn":
+        return Inputs(x, torch.full((len(x),), -1, device=x.device), source)
+    with np.load(file) as arrays:
+        inputs = Inputs(x, check_labels(arrays["labels"], len(x), 10), source)
+    cut = len(x) - len(x) // _TEST_SHARE  # in one place, since neighbouring digits often come from one photograph
+    return inputs.take(slice(cut, None) if split == "test" else slice(cut))
 
 
 def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ from pcnum.experiments.experiment import (
     span,
 )
 from pcnum.experiments.sweep import Place, Tables
-from pcnum.experiments.tdi.classifier import CHECKS, QUICK, THEIR_RECIPE, THEIR_SIZE, Pair, own_pair, twins
+from pcnum.experiments.tdi.classifier import CHECKS, QUICK, THEIR_RECIPE, THEIR_SIZE, Classifier, Pair, own_pair, twins
 from pcnum.experiments.tdi.data import HELD_OUT, YOUR_ARRAYS, YOUR_OUTLIERS
 from pcnum.experiments.tdi.trainings import METHODS, NO_DROPOUT, TITLES, Curves, judged, seeds_range, setting, shown
 from pcnum.uncertainty.comparison import MONTE_CARLO, PLAIN, TDI, flagged_curve
@@ -29,6 +29,7 @@ TABLE_1 = pd.DataFrame(
     [[29.3, 64.6, 68.5], [29.9, 66.1, 70.0], [30.3, 81.8, 84.9]], ["cifar100", "cinic10", "lsun"], METHODS
 )
 """The paper's areas on each set of outliers, for circuits that were trained on SVHN."""
+_ON_THE_PART = Classifier("svhn-part", sums=20, train_p=0.1, max_epochs=40)  # the paper's size and rate for SVHN
 _COLUMNS = [
     *("method", "accuracy", "area_in", "area_out", "roc_auc", "best_difference", "best_threshold", "error_in"),
     *("error_out", "deviation_in", "deviation_out", "images_in", "images_out", "source"),
@@ -59,17 +60,24 @@ class Thresholds(Pair):
 
 
 def jobs(profile: str, device: str) -> list[Thresholds]:
-    """Monte Carlo takes most of the time, so it runs only on the first seed of a circuit that learns with dropout."""
+    """Monte Carlo takes most of the time. It never runs on a twin, and on MNIST only for the first seed."""
     models, names, p, images = {
         "quick": (twins(QUICK), [HELD_OUT], 0.2, 200),
         "full": (THEIR_SIZE, ["fashion-mnist", "kmnist", "emnist-letters"], 0.2, 10_000),
         "paper": (twins(replace(THEIR_RECIPE, dataset="svhn", train_p=0.1)), list(TABLE_1.index), 0.1, 90_000),
     }[profile]
-    return [
+    chosen = [
         Thresholds(**model.model, outliers=name, p=p, images=images, sampled=model.train_p > 0 and model.seed == 0)
         for model in models
         for name in names
     ]
+    on_the_part = [
+        Thresholds(**model.model, outliers=name, p=_ON_THE_PART.train_p, sampled=model.train_p > 0)
+        for seed in range(3)
+        for model in twins(replace(_ON_THE_PART, seed=seed))
+        for name in ("cifar100", "cinic10-part")
+    ]
+    return chosen + on_the_part if profile == "full" else chosen
 
 
 def own_jobs(given: Parameters) -> list[Thresholds]:
