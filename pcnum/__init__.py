@@ -50,7 +50,7 @@ from pcnum.io.cirkit import from_cirkit
 from pcnum.io.results import read_results, write_results
 from pcnum.io.spflow import from_spflow
 from pcnum.io.tables import Data, circuit_for, read_data
-from pcnum.io.tables.columns import DataWarning
+from pcnum.io.tables.read import DataWarning
 from pcnum.referee.audit.report import Finding, Report
 from pcnum.referee.choice import Choice
 from pcnum.referee.narrowest import Narrowest

@@ -9,8 +9,7 @@ import pandas as pd
 from typer import Argument, Option
 
 import pcnum
-from pcnum.cli.options import Device, Quiet
-from pcnum.cli.outputs import Overwrite, check_outputs
+from pcnum.cli.options import Device, Overwrite, Quiet, check_outputs
 from pcnum.io.results import is_results
 
 Suite = StrEnum("Suite", "compare scaling startup references dropout depth sparse trace epoch")

@@ -10,8 +10,8 @@ import torch
 from typer import Argument, Exit, Option
 
 import pcnum
-from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import Dtype, as_format, dtype_name
+from pcnum.arithmetic.queries import Query
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.circuit.structures import CHOW_LIU, IMAGE_TREES, MAX_LINKED, TABLE_TREES
@@ -26,21 +26,24 @@ from pcnum.cli.options import (
     Drop,
     Header,
     Missing,
+    Overwrite,
     PathName,
     Quiet,
     Separator,
     Unseen,
+    check_outputs,
+    is_figure,
     is_named,
+    never,
     scheme_named,
 )
-from pcnum.cli.outputs import Overwrite, check_outputs, is_figure, never
 from pcnum.io.results import is_results
 from pcnum.io.tables import as_arrays
 from pcnum.kernels import FAST_SCHEMES
 from pcnum.referee.choice import MEASURES
 from pcnum.referee.losses import warn_of_losses
 from pcnum.referee.narrowest import FAMILIES
-from pcnum.training.state import is_checkpoint_of
+from pcnum.training.loop import is_checkpoint_of
 
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 PROBED_ROWS = 8

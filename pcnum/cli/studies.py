@@ -11,10 +11,8 @@ from typer import Argument, Option
 
 import pcnum
 from pcnum.circuit.files import atomic
-from pcnum.cli.options import Device, Quiet
-from pcnum.cli.outputs import Overwrite, check_outputs, is_claims_page, is_figure
-from pcnum.experiments.recorded import RESULTS, results_in
-from pcnum.publishing.shipping import copy_out
+from pcnum.cli.options import Device, Overwrite, Quiet, check_outputs, is_claims_page, is_figure
+from pcnum.experiments.recorded import RESULTS, copy_out, results_in
 
 Results = Annotated[Path | None, Option(help="The folder of result tables: data/results, or else the recorded ones.")]
 _TABLES = (
@@ -190,14 +188,14 @@ def claims(
     overwrite: Overwrite = False,
 ) -> None:
     """Set each claim of the two papers beside the results."""
-    from pcnum.publishing.claims_page import page
+    from pcnum.publishing.gallery import claims_page
 
     check_outputs((out, is_claims_page), overwrite=overwrite)
     results = results or results_in(".")
     if not results.is_dir():
         raise FileNotFoundError(f"there is no folder of results at {results}")
     if out is None:
-        print(page(results), end="")
+        print(claims_page(results), end="")
         return
     with atomic(out) as temporary:
-        temporary.write_text(page(results), encoding="utf-8")
+        temporary.write_text(claims_page(results), encoding="utf-8")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pcnum.circuit.files import StrPath, atomic
 from pcnum.datasets.catalog import ARCHIVE, Entry
-from pcnum.io.idx import File
 
+File = Path | zipfile.Path
 TIMEOUT = (5, 30)  # seconds to connect, and seconds of silence after that
 
 

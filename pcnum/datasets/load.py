@@ -1,6 +1,9 @@
 """Turn a data set's files into checked tensors."""
 
+import gzip
 import warnings
+import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +13,10 @@ import torch
 
 from pcnum.circuit.files import StrPath
 from pcnum.datasets.catalog import CATALOG, SAMPLE, Entry, canonical_name
-from pcnum.datasets.download import locate, search_folders, sha256
-from pcnum.io.idx import IMAGE, LABEL, File, read_idx
+from pcnum.datasets.download import File, locate, search_folders, sha256
+from pcnum.io.tables.files import parse_idx
 
+IMAGE, LABEL = (28, 28), ()  # the shapes of one item
 SOURCE_TEXT = {"full": "full set", "sample": "bundled sample", "unverified": "unverified files"}
 KMNIST_ARRAYS = {
     "kmnist-test-imgs.npz": "692d824896bec8f3c357ebf7a0fe904ed67ac632ce953d0b58f7fbef7bb27d87",
@@ -110,6 +114,21 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
             stacklevel=2,
         )
     return Dataset(name, source, f"{entry.title} ({SOURCE_TEXT[source]})", entry.classes, train, test)
+
+
+def read_idx(file: File, item_shape: tuple[int, ...]) -> tuple[torch.Tensor, str]:
+    """Return the file's uint8 values, [items, *item_shape], and the SHA-256 of its decompressed content."""
+    try:
+        with file.open("rb") as compressed, gzip.GzipFile(fileobj=compressed) as stream:
+            values, digest = parse_idx(stream, item_shape)
+    except (gzip.BadGzipFile, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        raise ValueError(
+            f"{file} is not an intact gzip file ({error}). "
+            "It may be an error page or a cut-off download: replace or remove it"
+        ) from error
+    except ValueError as error:
+        raise ValueError(f"{file} is not a valid IDX file: {error}") from error
+    return torch.from_numpy(values), digest
 
 
 def _unknown_files(entry: Entry, files: Sequence[File], digests: Sequence[str]) -> list[str]:

@@ -5,8 +5,7 @@ A default title either names what is drawn or is computed from it, so it holds f
 
 from pcnum.plots.bits import front
 from pcnum.plots.dropout import distance_by_time, flagged, flagged_difference, scores_by
-from pcnum.plots.graphs import graph_shape
-from pcnum.plots.images import image_rows
+from pcnum.plots.images import graph_shape, image_rows
 from pcnum.plots.precision import error_by_layer, error_growth, error_map, magnitudes
 from pcnum.plots.style import save
 

@@ -19,7 +19,7 @@ from sphinx.util.docutils import docutils_namespace, patch_docutils
 from pcnum.circuit.files import atomic
 from pcnum.experiments import catalog
 from pcnum.experiments.recorded import RESULTS, SHIPPED, results_in
-from pcnum.publishing import claims_page, gallery
+from pcnum.publishing import gallery
 
 SITE = Path("build/site")
 WARNINGS = SITE / "warnings.txt"
@@ -88,7 +88,7 @@ def _gather(folder: Path, notebooks: Mapping[str, Any], source: Path) -> None:
     pages = {
         "findings.md": findings,
         "figures.md": ["# Figures", *(f"## {name}\n\n{figure}" for name, figure in figures.items())],
-        "docs/claims.md": [claims_page.page(results)],
+        "docs/claims.md": [gallery.claims_page(results)],
     }
     for name, parts in pages.items():
         (source / name).write_text("\n\n".join(parts), encoding="utf-8")

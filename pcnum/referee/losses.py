@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pcnum.arithmetic.extended import ExtendedRange
-from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.precision import Dtype, dtype_name, unit_roundoff
+from pcnum.arithmetic.queries import Query
 from pcnum.arithmetic.schemes import Scheme
 from pcnum.arithmetic.trusted import Tolerance
 from pcnum.circuit.circuit import Circuit

@@ -27,9 +27,8 @@ from pcnum.circuit.hardware import torch_threads
 from pcnum.circuit.limits import block_rows, one_of, positive_number, share
 from pcnum.kernels.step import Adam, KeyedMask, StepMasks
 from pcnum.training.diagnosis import NotFinite, find_cause
-from pcnum.training.loop import train
+from pcnum.training.loop import Optimiser, train
 from pcnum.training.plan import Plan
-from pcnum.training.state import Optimiser
 from pcnum.training.steppers import Gradients, keep_normalised, training_weights
 from pcnum.uncertainty.masks import MASKS, draw_mask
 

@@ -11,8 +11,8 @@ from pcnum.circuit.layers import ElementwiseLayer
 from pcnum.circuit.leaves.base import BatchStatistics, Leaves
 from pcnum.circuit.limits import MEDIUM, block_rows, positive_number
 from pcnum.circuit.weights import set_to_counts
-from pcnum.training.counts import Counter, Spread
 from pcnum.training.sharing import Sharing, sharing_groups
+from pcnum.training.steppers import Counter, Spread
 
 _PIECE = 2**17  # values that the CPU updates together, in its cache
 

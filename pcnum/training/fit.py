@@ -17,15 +17,13 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.files import StrPath
 from pcnum.circuit.limits import one_of, positive_number, whole_number
 from pcnum.kernels.step import Adam
-from pcnum.training.counts import Counter
 from pcnum.training.diagnosis import NotFinite, find_cause, warn_of_independence
 from pcnum.training.em import EM, EmStepper, RunningCounts
-from pcnum.training.loop import train
+from pcnum.training.loop import Optimiser, train
 from pcnum.training.plan import Plan
 from pcnum.training.sharing import Sharing, Smoothing, Spreader, category_frequencies
 from pcnum.training.start import STARTING_INPUTS, STARTS, start_from_data
-from pcnum.training.state import Optimiser
-from pcnum.training.steppers import CountingAdamStepper, Stepper, choose_stepper
+from pcnum.training.steppers import Counter, CountingAdamStepper, Stepper, choose_stepper
 
 PAPER_LR = 0.05
 _SOLID_PSEUDO_COUNT = 1e-6  # beside which a count that float32 loses is nothing

@@ -20,7 +20,7 @@ from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.files import StrPath
 from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import MAX_SEED, whole_number
-from pcnum.training.counts import evaluate
+from pcnum.training.steppers import evaluate
 
 DEFAULT = "default"  # in a history or a checkpoint, for a run that names no scheme
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import pcnum
-from pcnum.arithmetic.gradients import Query
 from pcnum.arithmetic.paths import choose_evaluator
+from pcnum.arithmetic.queries import Query
 from pcnum.arithmetic.trusted import watched_root
 from pcnum.circuit.evidence import Evidence
 from pcnum.cli import app

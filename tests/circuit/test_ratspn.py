@@ -170,7 +170,7 @@ def test_an_interrupted_classifier_resumes_to_the_same_result(tmp_path, monkeypa
     (x, y), whole, resumed = blobs(), classifier(), classifier()
     options = {"epochs": 3, "validation": 0, "progress": False}
     pcnum.fit_classifier(whole, x, y, **options)
-    finish = pcnum.training.state.Run.finish_epoch
+    finish = pcnum.training.loop.Run.finish_epoch
 
     def interrupt(run, row):
         if row["epoch"] == 2:
@@ -178,7 +178,7 @@ def test_an_interrupted_classifier_resumes_to_the_same_result(tmp_path, monkeypa
         finish(run, row)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pcnum.training.state.Run, "finish_epoch", interrupt)
+        patch.setattr(pcnum.training.loop.Run, "finish_epoch", interrupt)
         pcnum.fit_classifier(classifier(), x, y, checkpoint=tmp_path / "run", **options)
     with pytest.raises(ValueError, match="its labels is"):
         pcnum.fit_classifier(classifier(), x, 2 - y, checkpoint=tmp_path / "run", **options)

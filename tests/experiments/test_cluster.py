@@ -13,7 +13,7 @@ from test_sweep import Draw
 from pcnum.experiments.cluster import sweep_on_cluster
 from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.sweep import JobsFailed, Place, read_table, sweep
-from pcnum.training import state
+from pcnum.training import loop
 
 distributed = pytest.importorskip("distributed")
 
@@ -23,7 +23,7 @@ class Doomed(Density):
     """Kills its process once, after its first epoch is saved, if the work folder holds the file `kill`."""
 
     def perform(self, place):
-        finish = state.Run.finish_epoch
+        finish = loop.Run.finish_epoch
 
         def finish_or_die(run, row):
             with (place.work / "epochs").open("a") as log:
@@ -34,7 +34,7 @@ class Doomed(Density):
             finish(run, row)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(state.Run, "finish_epoch", finish_or_die)
+            patch.setattr(loop.Run, "finish_epoch", finish_or_die)
             return super().perform(place)
 
 

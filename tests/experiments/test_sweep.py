@@ -18,7 +18,7 @@ from pcnum.experiments import sweep as module
 from pcnum.experiments.noflo.density import Density
 from pcnum.experiments.noflo.samples import Samples
 from pcnum.experiments.sweep import Job, Place, read_table, sweep, unfinished
-from pcnum.training import state
+from pcnum.training import loop
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def test_a_damaged_table_is_named_and_left_alone(tmp_path):
 def test_a_run_that_is_stopped_resumes_from_its_epoch_and_is_trained_once(tmp_path, monkeypatch):
     job = Density("fashion-mnist-sample", components=2, max_epochs=3, pixels="2x2", categories=4)
     sweep([job], tmp_path / "whole", Place(tmp_path / "whole", progress=False))
-    epochs, finish = [], state.Run.finish_epoch
+    epochs, finish = [], loop.Run.finish_epoch
 
     def count_and_stop_once(run, row):
         epochs.append(row["epoch"])
@@ -115,7 +115,7 @@ def test_a_run_that_is_stopped_resumes_from_its_epoch_and_is_trained_once(tmp_pa
             raise KeyboardInterrupt
         finish(run, row)
 
-    monkeypatch.setattr(state.Run, "finish_epoch", count_and_stop_once)
+    monkeypatch.setattr(loop.Run, "finish_epoch", count_and_stop_once)
     with pytest.raises(KeyboardInterrupt):
         sweep([job], tmp_path, Place(tmp_path, progress=False))
     sweep([job, Samples(**job.settings)], tmp_path, Place(tmp_path, progress=False))

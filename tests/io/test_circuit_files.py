@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import pcnum
 from pcnum.cli import app
-from pcnum.io import circuit_text
+from pcnum.io import circuit_files
 
 LOG = {p: repr(math.log(p)) for p in (0.1, 0.2, 0.25, 0.75, 0.8, 0.9)}
 JOINT = [0.75 * 0.9, 0.75 * 0.1, 0.25 * 0.2, 0.25 * 0.8]  # of 00, 01, 10 and 11, in each of the files
@@ -254,7 +254,7 @@ def test_the_limit_of_size_holds_for_what_gzip_unpacks(tmp_path):
 @pytest.mark.parametrize("limit", ["MAX_NODES", "MAX_EDGES"])
 def test_the_limits_are_refused_before_any_node_is_made(suffix, limit, tmp_path, monkeypatch):
     write(tmp_path, ac="nnf 1 0 0\nl 1\n" if suffix == "lmap" else FILES["ac"])
-    monkeypatch.setattr(circuit_text, limit, 1)
+    monkeypatch.setattr(circuit_files, limit, 1)
     monkeypatch.setattr(pcnum.Graph, "_add", None)
     with pytest.raises(ValueError, match="the file passes the limit"):
         pcnum.read_circuit(tmp_path / f"c.{suffix.replace('lmap', 'ac')}")

@@ -18,7 +18,7 @@ from pcnum.experiments.catalog import EXPERIMENTS
 from pcnum.experiments.experiment import Claim, Results
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.publishing import gallery
-from pcnum.publishing.claims_page import page
+from pcnum.publishing.gallery import claims_page
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,7 +28,7 @@ def claims(folder):
 
 
 def test_the_committed_page_is_current_and_short():
-    text = page(RECORDED)
+    text = claims_page(RECORDED)
     assert (ROOT / "docs" / "claims.md").read_text(encoding="utf-8") == text, "run `make figures`"
     assert len(text.replace("|", " ").split()) < 1000
 
@@ -98,7 +98,7 @@ def test_users_text_stays_text_in_latex():
 def test_users_text_stays_text_on_the_claims_page(monkeypatch, tmp_path):
     odd = Claim("§1", "It is so", "3", "a|b <i>\n*c* [d](e) $f$")
     monkeypatch.setitem(EXPERIMENTS, "wild", replace(EXPERIMENTS["wild"], claims=lambda results: [odd]))
-    assert r"| a\|b \<i> \*c\* \[d\](e) \$f\$ |" in page(tmp_path)
+    assert r"| a\|b \<i> \*c\* \[d\](e) \$f\$ |" in claims_page(tmp_path)
 
 
 def test_a_run_that_names_no_start_is_read_as_uniform(tmp_path):

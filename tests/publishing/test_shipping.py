@@ -23,11 +23,11 @@ from hatchling.builders.wheel import WheelBuilder
 
 import pcnum
 from pcnum.experiments import catalog, tdi
+from pcnum.experiments.recorded import copy_out
 from pcnum.publishing import gallery, site
 from pcnum.publishing import reproduce as runner
-from pcnum.publishing.claims_page import page
+from pcnum.publishing.gallery import claims_page
 from pcnum.publishing.reproduce import reproduce
-from pcnum.publishing.shipping import copy_out
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +45,7 @@ def test_a_wheel_carries_the_notebooks_the_results_and_the_sample(tmp_path):
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    assert (tmp_path / "claims.md").read_text(encoding="utf-8") == page(ROOT / "data" / "results")
+    assert (tmp_path / "claims.md").read_text(encoding="utf-8") == claims_page(ROOT / "data" / "results")
     assert copy_out(tmp_path / "out") == ([], [])
 
 
@@ -121,7 +121,7 @@ def study(tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "EXPERIMENTS", few)
     monkeypatch.setattr(gallery, "EXPERIMENTS", few)
     monkeypatch.setattr(site, "SHIPPED", shipped)
-    monkeypatch.setattr(site.claims_page, "page", lambda results: "# Claims")
+    monkeypatch.setattr(gallery, "claims_page", lambda results: "# Claims")
     monkeypatch.setattr(runner, "_USE_EVERY_KERNEL", [""])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     return folder

@@ -10,7 +10,7 @@ import torch
 from circuits import all_states, each_path, each_scheme, latent_joint, marginals, random_circuit
 
 import pcnum
-from pcnum.training import state
+from pcnum.training import loop
 from pcnum.training.sharing import Spreader
 
 X = np.random.default_rng(0).binomial(7, np.random.default_rng(1).random((60, 1)), (60, 4))
@@ -141,14 +141,14 @@ def test_far_from_the_ends_and_with_even_frequencies_the_kernel_is_gaussian():
 def test_an_interrupted_em_run_resumes_to_the_same_weights(path, tmp_path, monkeypatch):
     options = {"em": pcnum.EM(), "smoothing": pcnum.Smoothing(taper=1), "batch_size": 16, "epochs": 4, "path": path}
     fit(whole := fresh(), **options)
-    save = state.Run._save
+    save = loop.Run._save
 
     def save_then_stop(run, file):
         save(run, file)
         if len(run.history) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(state.Run, "_save", save_then_stop)
+    monkeypatch.setattr(loop.Run, "_save", save_then_stop)
     with pytest.raises(KeyboardInterrupt):
         fit(fresh(), checkpoint=tmp_path / "run", **options)
     with pytest.raises(ValueError, match="from another run: its optimiser"):

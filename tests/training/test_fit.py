@@ -14,7 +14,7 @@ from circuits import assert_within, each, each_dtype, each_path, each_scheme, to
 
 import pcnum
 from pcnum.circuit.evidence import Evidence
-from pcnum.training import state
+from pcnum.training import loop
 from pcnum.training.plan import split_rows
 
 X = np.random.default_rng(0).integers(4, size=(40, 5))  # noise, on which a circuit soon overfits
@@ -44,7 +44,7 @@ def assert_bpd(bpd, circuit, x, scheme, dtype=torch.float32, observed=None):
 def test_best_weights_that_wait_on_disk_come_back_the_same(monkeypatch):
     x, results = torch.randint(3, (60, 6), generator=torch.Generator().manual_seed(0)), []
     for largest in (2**26, 1):
-        monkeypatch.setattr("pcnum.training.state._LARGEST_IN_MEMORY", largest)
+        monkeypatch.setattr("pcnum.training.loop._LARGEST_IN_MEMORY", largest)
         circuit = pcnum.Circuit.random(pcnum.table_tree(6), 8, 3)
         history = pcnum.fit(circuit, x, batch_size=5, patience=2, validation=0.3, progress=False)
         assert not history["kept"].iloc[-1]
@@ -302,7 +302,7 @@ def test_an_interrupt_while_the_best_weights_are_written_leaves_one_whole_epoch(
     x = torch.randint(3, (60, 6), generator=torch.Generator().manual_seed(0))
     first, circuit = (pcnum.Circuit.random(pcnum.table_tree(6), 4, 3) for _ in range(2))
     pcnum.fit(first, x, epochs=1, validation=0, progress=False)
-    real, calls = state._pieces, []
+    real, calls = loop._pieces, []
 
     def pieces(tables):
         calls.append(tables)
@@ -311,7 +311,7 @@ def test_an_interrupt_while_the_best_weights_are_written_leaves_one_whole_epoch(
                 raise KeyboardInterrupt
             yield piece
 
-    monkeypatch.setattr(state, "_pieces", pieces)
+    monkeypatch.setattr(loop, "_pieces", pieces)
     with pytest.raises(KeyboardInterrupt):
         pcnum.fit(circuit, x, epochs=3, validation=0, progress=False)
     torch.testing.assert_close(circuit.state_dict(), first.state_dict(), rtol=0, atol=0)

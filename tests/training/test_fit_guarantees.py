@@ -14,7 +14,7 @@ from circuits import each, each_path
 
 import pcnum
 from pcnum.arithmetic import emulation
-from pcnum.training import state, steppers
+from pcnum.training import loop, steppers
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(4, size=(24, 4)), RNG.integers(2, size=24)
@@ -186,7 +186,7 @@ def test_running_out_of_memory_within_the_first_epoch_changes_nothing(error, res
 
 
 def test_a_disk_that_fills_up_later_leaves_the_finished_epoch(tmp_path, monkeypatch):
-    circuit, expected, real_write = density(), density(), state.write_tensors
+    circuit, expected, real_write = density(), density(), loop.write_tensors
     fit(expected, FRAME, epochs=1)
 
     def write(path, kind, version, tensors, header):
@@ -194,7 +194,7 @@ def test_a_disk_that_fills_up_later_leaves_the_finished_epoch(tmp_path, monkeypa
             raise OSError("disk full")
         real_write(path, kind, version, tensors, header)
 
-    monkeypatch.setattr(state, "write_tensors", write)
+    monkeypatch.setattr(loop, "write_tensors", write)
     with pytest.raises(OSError, match="disk full"):
         fit(circuit, FRAME, checkpoint=tmp_path / "run")
     assert same_weights(circuit, expected) and circuit.columns == expected.columns

@@ -11,7 +11,7 @@ from circuits import all_states, each_path, random_circuit
 from test_em import CLASSICAL, assert_normalised, enumerated_counts, fit, tables
 
 import pcnum
-from pcnum.training import state
+from pcnum.training import loop
 from pcnum.training.sharing import alike_regions
 from pcnum.training.start import start_from_data
 
@@ -125,14 +125,14 @@ def test_the_start_takes_a_table_with_gaps_and_gives_spare_categories_nothing():
 def test_a_run_with_everything_resumes_to_the_same_weights_and_only_as_itself(tmp_path, monkeypatch):
     options = EVERYTHING | {"batch_size": 16, "epochs": 3}
     fit(whole := image(), X, **options)
-    save = state.Run._save
+    save = loop.Run._save
 
     def save_then_stop(run, file):
         save(run, file)
         if len(run.history) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(state.Run, "_save", save_then_stop)
+    monkeypatch.setattr(loop.Run, "_save", save_then_stop)
     options["checkpoint"] = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
         fit(image(), X, **options)

@@ -16,8 +16,8 @@ from pcnum.circuit.hardware import default_device
 from pcnum.circuit.leaves import CategoricalRegions, Leaves, MixedLeaves, StandardisedLeaves
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_REAL, one_of, warn
 from pcnum.circuit.structures import CHOW_LIU, IMAGE_TREES, TABLE_TREES, Tree, chow_liu_tree, image_tree, table_tree
-from pcnum.io.tables.columns import SOURCES, Data, DataWarning, is_numbering, quoted
-from pcnum.io.tables.read import read_data, variable_places
+from pcnum.io.tables.labels import is_numbering, quoted
+from pcnum.io.tables.read import SOURCES, Data, DataWarning, read_data, variable_places
 
 VARIANCE_FLOOR = 1e-3  # of a real column's own variance
 _WIDER = 2.0  # a Chow-Liu tree's uniform logits are multiplied by it. From [0, 1), its components stay alike

@@ -2,9 +2,11 @@
 
 import csv
 import gzip
+import hashlib
 import io
 import math
 import re
+import struct
 import zipfile
 import zlib
 from collections import Counter
@@ -21,15 +23,27 @@ import pandas as pd
 
 from pcnum.circuit.columns import listing
 from pcnum.circuit.limits import MAX_COLUMNS, MAX_FILE, MAX_LINE, MAX_ROWS, MAX_TEXT, check_array, require_memory
-from pcnum.io.idx import parse_idx
-from pcnum.io.tables.columns import counted, key, quoted
-from pcnum.io.tables.labels import COMMA, DECIMAL_ADVICE, THOUSAND, Cell, Reading, marks, parse, spelling
+from pcnum.io.tables.labels import (
+    COMMA,
+    DECIMAL_ADVICE,
+    THOUSAND,
+    Cell,
+    Reading,
+    counted,
+    key,
+    marks,
+    parse,
+    quoted,
+    spelling,
+)
 
 _HEADER_ADVICE = "give the header's line, or 0 if there is none (header=, or --header)"
 _SEPARATOR_ADVICE = "give the separator (separator=, or --separator)"
 _TOP, _HEAD, _HEAD_CELLS = 50, 500, 2**20  # rows that show the separator and the titles; rows and cells for the header
 _ENOUGH_ROWS = 10  # in fewer, a value often fails to recur
 _NUMBERS = re.compile(r" *([-+−]?(\d+([.,]\d+)?|\.\d+)([eE][-+]?\d+)?( +|$)|nan( +|$))+")
+MAX_ITEMS = 1_000_000  # EMNIST ByClass, the largest set, has 697,932 training images
+_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def read_file(path: Path, reading: Reading) -> np.ndarray | pd.DataFrame:
@@ -95,6 +109,38 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
     except (TokenError, SyntaxError, TypeError) as error:
         raise ValueError(f"its header is damaged ({error})") from error
     return shape, dtype
+
+
+def parse_idx(stream: IO[bytes] | gzip.GzipFile, item_shape: tuple[int, ...] | None = None) -> tuple[np.ndarray, str]:
+    """The values and the SHA-256 of the content. With `item_shape`, only bytes of that shape are accepted."""
+    magic = stream.read(4)  # two zeros, the type, and the number of dimensions
+    if item_shape is not None and magic != (expected := bytes([0, 0, 8, 1 + len(item_shape)])):
+        raise ValueError(f"its magic number is 0x{magic.hex()}, not 0x{expected.hex()}")
+    if len(magic) < 4 or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+        raise ValueError(f"its magic number, 0x{magic.hex()}, is not that of an IDX array of up to four dimensions")
+    layout, dtype = struct.Struct(f">{magic[3]}I"), np.dtype(_TYPES[magic[2]])
+    header = stream.read(layout.size)
+    if len(header) < layout.size:
+        raise ValueError("it ends inside its header")
+    items, *shape = layout.unpack(header)
+    if item_shape is not None and tuple(shape) != item_shape:
+        raise ValueError(f"its items have shape {tuple(shape)}, not {item_shape}")
+    if not 1 <= items <= MAX_ITEMS:
+        raise ValueError(f"its header claims {items:,} items; the limit is 1 to {MAX_ITEMS:,}")
+    check_array((items, *shape), dtype.itemsize)
+
+    size = items * math.prod(shape) * dtype.itemsize
+    body = bytearray()
+    while len(body) <= size and (chunk := stream.read(1 << 20)):  # memory follows the content, not the header
+        body += chunk
+    if len(body) < size:
+        raise ValueError(f"bytes are missing: its header promises {size:,}, and it holds {len(body):,}")
+    if len(body) > size:
+        raise ValueError(f"it has trailing bytes after the {size:,} that its header promises")
+
+    digest = hashlib.sha256(magic + header)
+    digest.update(body)
+    return np.frombuffer(body, dtype).reshape(items, *shape), digest.hexdigest()
 
 
 def _lines(stream: IO[bytes]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,6 @@ import pandas as pd
 
 from pcnum.circuit.columns import TRUTHS, Columns, listing
 from pcnum.circuit.limits import MAX_CATEGORIES
-from pcnum.io.tables.columns import key, quoted
 
 Cell = int | float | str | None
 Present = dict[int, int | float | str]  # a column's distinct cells that are not missing, by their places
@@ -64,6 +64,25 @@ class Reading:
         """The count of one kind of change, and its ten largest parts in words."""
         found = sorted((change for change in self.changes if change[0] == kind), key=lambda change: -change[2])
         return sum(change[2] for change in found), listing([change[3] for change in found], 10, "; ")
+
+
+def key(text: object, match_case: bool = False) -> str:
+    """What two spellings of one name or label have in common."""
+    plain = unicodedata.normalize("NFC", " ".join(str(text).split()))
+    return plain if match_case else plain.casefold()
+
+
+def is_numbering(names: Sequence[str]) -> bool:
+    """True for 0, 1, 2 and so on, which is the header that pandas gives a table without one."""
+    return all(name == str(place) for place, name in enumerate(names))
+
+
+def quoted(texts: Sequence[str], most: int = 8) -> str:
+    return listing([repr(text) for text in texts], most)
+
+
+def counted(number: int, thing: str) -> str:
+    return f"1 {thing}" if number == 1 else f"{number:,} {thing}s"
 
 
 def parse(value: Any) -> Cell:

@@ -1,24 +1,39 @@
-"""One reader for every kind of user's data."""
+"""One reader for every kind of user's data, and the table that it returns."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from pcnum.circuit.arrays import to_array, values_and_mask
 from pcnum.circuit.circuit import Circuit, check_circuit
 from pcnum.circuit.columns import MISSING, Columns
 from pcnum.circuit.limits import MAX_CATEGORIES, MAX_COLUMNS, check_array, one_of, warn, whole_number
-from pcnum.io.tables.columns import CHANGES, Data, DataWarning, counted, is_numbering, key, quoted
 from pcnum.io.tables.files import read_file
-from pcnum.io.tables.labels import DROP_ADVICE, GREY_LEVELS, UNSEEN, Column, Reading, learn_labels, look_up, shared_size
+from pcnum.io.tables.labels import (
+    DROP_ADVICE,
+    GREY_LEVELS,
+    UNSEEN,
+    Column,
+    Reading,
+    counted,
+    is_numbering,
+    key,
+    learn_labels,
+    look_up,
+    quoted,
+    shared_size,
+)
 
+CHANGES = ["kind", "column", "number", "detail"]
 _REPORTS = {
     "title": "left out above the table: {details}",
     "left out": "left out: {details}",
@@ -27,6 +42,78 @@ _REPORTS = {
     "merged": "{cells} merged with another spelling: {details}",
     "identifier": "every row differs in {details}. To leave a column out, give drop=, or --drop",
 }
+
+
+class DataWarning(UserWarning):
+    """Reports what was left out of a table, merged or read as missing.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=pcnum.DataWarning):
+        ...     data = pcnum.read_data(pd.DataFrame({"pet": ["cat", "?", "dog"]}))
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Data:
+    """A table as `read_data` understood it. Every function that takes `x` takes it, and `data[rows]` takes rows.
+
+    Args:
+        x: The categories' numbers, as [rows, variables] or as images. A Gaussian leaf's are real numbers.
+        observed: A mask that is False at the missing cells, or None if there are none.
+        columns: The variables' names and labels.
+        categories: The largest number of categories of a variable, or 0 if some variables are real.
+        label: The name of the source, for titles and tables.
+        lines: Each row's line in a CSV file, or None.
+        changes: What the warnings said of the whole table, with a row for each kind and column.
+        reordered: Whether the columns were put into another order, to match a circuit's.
+
+    Example:
+        >>> data = pcnum.read_data(pd.DataFrame({"pet": ["dog", "?", "cat"]}))
+        >>> data.observed.tolist()
+        [[True], [False], [True]]
+        >>> data.changes[["kind", "column", "number"]].values.tolist()
+        [['missing', 'pet', 1]]
+    """
+
+    x: Tensor
+    observed: Tensor | None
+    columns: Columns
+    categories: int
+    label: str
+    lines: np.ndarray | None = None
+    changes: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=CHANGES), kw_only=True)
+    reordered: bool = field(default=False, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Data":
+        parts = {name: getattr(self, name) for name in ("x", "observed", "lines")}
+        return replace(self, **{name: part[rows] for name, part in parts.items() if part is not None})
+
+    def __repr__(self) -> str:
+        missing = 0 if self.observed is None else int((~self.observed).sum())
+        kind = f"up to {self.categories:,} categories" if self.categories else "with real numbers"
+        real = [self.columns.name(place) for place, labels in enumerate(self.columns.labels or ()) if not labels]
+        if real and not self.categories:
+            kind += f" in {quoted(real)}"
+        size = f"{counted(len(self), 'row')} of {counted(math.prod(self.x.shape[1:]), 'variable')}"
+        return f"{self.label}: {size}, {kind}, {counted(missing, 'cell')} missing\n{self.columns}"
+
+    def frame(self) -> pd.DataFrame:
+        """Show the table as it was understood.
+
+        Returns:
+            A data frame of labels, with NaN in the missing cells.
+        Example:
+            >>> pcnum.read_data(pd.DataFrame({"pet": ["dog", "DOG"]})).frame()["pet"].tolist()
+            ['dog', 'dog']
+        """
+        return self.columns.decode(self.x, self.observed)
+
+
+SOURCES = (Data, pd.DataFrame, str, os.PathLike)
 
 
 def read_data(
