@@ -194,12 +194,13 @@ def settle(
     shortcut: tuple[Tensor, Tensor] | None = None,
     *,
     normalised: bool = False,
+    watched: Tensor | None = None,
 ) -> tuple[Tensor, list[Answer]]:
     """Log-likelihoods [count, heads] within the tolerance, and which evaluator answered for which rows.
 
     `first` makes an evaluator of `PowerOfTwo` in `dtype`. The evaluators get only the rows that a `shortcut` left in
     doubt. The watch needs normalised weights, so without those the safest evaluator is the only one. Training keeps
-    any circuit's weights `normalised`.
+    any circuit's weights `normalised`, and may have `watched` the rows in `dtype` already, with these results.
     """
     log_p = torch.empty(count, circuit.heads, dtype=torch.float64, device=circuit.device)
     answers: list[Answer] = []
@@ -213,7 +214,8 @@ def settle(
             if error is None:
                 log_p[rows], sure = evaluator.root(codes(rows)), np.ones(len(rows), bool)
             else:
-                log_p[rows] = found = _watch(circuit, evaluator, codes(rows))
+                known = watched if working == dtype else None
+                log_p[rows] = found = _watch(circuit, evaluator, codes(rows)) if known is None else known[rows]
                 sure = _is_sure(found, error, tolerance)
             answered.extend(rows[sure].tolist())
             return sure

@@ -139,7 +139,7 @@ def _narrowest_collapse(values: np.ndarray, means: np.ndarray, deviations: np.nd
     return None
 
 
-def warn_of_independence(plan: Plan, history: pd.DataFrame) -> None:
+def warn_of_independence(plan: Plan, history: pd.DataFrame, *, used_em: bool) -> None:
     """Compare the kept epoch with one distribution for each column, on the held-out rows if there are any."""
     circuit, held_out = plan.circuit, len(plan.validation_rows) > 0
     if not circuit.columns or circuit.variables < 2:
@@ -147,10 +147,14 @@ def warn_of_independence(plan: Plan, history: pd.DataFrame) -> None:
     ours = float(history["validation_bpd" if held_out else "train_bpd"][history["kept"]].iloc[0])
     theirs = independent_bpd(plan, plan.validation_rows if held_out else plan.train_rows)
     if ours > theirs - _MARGIN * abs(theirs):
+        cures = ["more epochs"] if used_em else ["more epochs", "EM"]
+        if set(circuit.kinds[1:]) == {"elementwise"}:  # as `circuit_for` makes it
+            # A fixed tree begins with pairs of leaves, and a Chow-Liu tree with single ones.
+            cures.append("tree='chow-liu'" if circuit.layer(1).child_regions.shape[1] > 1 else "more components")
         warn(
             f"the fit is no better than independent columns: {ours:.4f} bpd on the "
             f"{'held-out' if held_out else 'training'} rows, against {theirs:.4f}. Unless the columns are independent, "
-            "try tree='chow-liu', more epochs, or EM"
+            f"try {', or '.join(cures)}"
         )
 
 

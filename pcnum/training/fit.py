@@ -123,7 +123,7 @@ def fit(
 
     objective = partial(_Likelihood, plan, lr, em, smoothing, sharing, start, path)
     history = train(plan, objective, patience, memory, set_start)
-    warn_of_independence(plan, history)
+    warn_of_independence(plan, history, used_em=em is not None)
     return history
 
 

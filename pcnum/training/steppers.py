@@ -13,9 +13,10 @@ from torch import Tensor
 from pcnum.arithmetic.extended import ExtendedRange
 from pcnum.arithmetic.paths import Task, choose_evaluator, choose_kernel
 from pcnum.arithmetic.plain import block_size, read_root, walk_from_weights
+from pcnum.arithmetic.precision import is_narrow
 from pcnum.arithmetic.queries import by_size
-from pcnum.arithmetic.schemes import Scheme
-from pcnum.arithmetic.trusted import UNCOMPENSATED, Answer, Tolerance, row_blocks, settle, watched_root
+from pcnum.arithmetic.schemes import EdgeLogSumExp, Scheme
+from pcnum.arithmetic.trusted import UNCOMPENSATED, Answer, Tolerance, is_far, row_blocks, settle, watched_root
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import require_memory
 from pcnum.circuit.weights import SoftmaxTable
@@ -39,31 +40,38 @@ class Counter:
         self.path = "fast" if self.kernel else choose_evaluator(circuit, first, dtype, path).path
 
     def add(
-        self, codes: Tensor, counts: Sequence[Tensor], weight: float, step: int, take: TakeShares | None = None
+        self,
+        codes: Tensor,
+        counts: Sequence[Tensor],
+        weight: float,
+        step: int,
+        take: TakeShares | None = None,
+        watched: Tensor | None = None,
     ) -> float:
         """Add `weight` times the inputs' mean counts to `counts`, which are shaped like the logits.
 
         Returns the mean of -log p. If that is not finite, `counts` mean nothing. Computed leaves also give each
         input's part of those counts to `take`. The number of the `step` decides a stochastic format's draws.
+        `watched` is as in `settle`.
         """
-        shortcut = None
+        counted = np.zeros(len(codes), bool)
         if self.kernel:  # which counts the rows that it is sure of as it goes
-            log_p = self.kernel.add(codes, counts, weight)
-            if self.scheme:
+            watched = log_p = self.kernel.add(codes, counts, weight)
+            counted = ~log_p[:, 0].isnan().numpy()
+            if self.scheme or counted.all():
                 return -float(log_p.mean())
-            shortcut = log_p, torch.zeros_like(log_p)
         log_p, answers = evaluate(
-            self.circuit, codes.__getitem__, len(codes), self.scheme, self.dtype, self.asked, shortcut, step
+            self.circuit, codes.__getitem__, len(codes), self.scheme, self.dtype, self.asked, watched, step
         )
         ones = torch.ones_like(log_p)
         for answer in answers:
-            rows = np.array(answer.rows)
-            [(_, unit)] = [(rows, 1.0)] if self.scheme else by_size(rows, ones, answer.dtype)
-            factor = unit * weight / len(codes)
-            evaluator = answer.for_gradients(_sharing(self.circuit, take, factor) if take else self.circuit)
-            flows = evaluator.flows((codes[some], ones[some] / unit) for some in row_blocks(rows, evaluator.block))
-            for total, flow in zip(counts, flows, strict=True):
-                total.add_(flow, alpha=factor)
+            rows = np.array([row for row in answer.rows if not counted[row]], np.int64)
+            for group, unit in [(rows, 1.0)] if self.scheme else by_size(rows, ones, answer.dtype):
+                factor = unit * weight / len(codes)
+                evaluator = answer.for_gradients(_sharing(self.circuit, take, factor) if take else self.circuit)
+                blocks = ((codes[some], ones[some] / unit) for some in row_blocks(group, evaluator.block))
+                for total, flow in zip(counts, evaluator.flows(blocks), strict=True):
+                    total.add_(flow, alpha=factor)
         return -float(log_p.mean())
 
 
@@ -74,16 +82,28 @@ def evaluate(
     scheme: Scheme | None,
     dtype: torch.dtype,
     path: str,
-    shortcut: tuple[Tensor, Tensor] | None = None,
+    watched: Tensor | None = None,
     step: int = 0,
 ) -> tuple[Tensor, list[Answer]]:
     """As `settle`, for training, which rounds as its dtype does. A named scheme answers for every row."""
+    if scheme is None and _trains_on_logs(circuit, dtype):
+        log_p, answers = evaluate(circuit, codes, count, EdgeLogSumExp(), torch.float64, path)
+        if not is_far(log_p).any():
+            return log_p, answers
     first = partial(choose_evaluator, scheme=scheme or UNCOMPENSATED, dtype=dtype, path=path, step=step)
     if scheme is None:
-        return settle(circuit, codes, count, dtype, first, Tolerance(nats=math.inf), shortcut, normalised=True)
+        return settle(circuit, codes, count, dtype, first, Tolerance(nats=math.inf), normalised=True, watched=watched)
     evaluator = first(circuit)
     log_p = torch.cat([evaluator.root(codes(rows)) for rows in row_blocks(np.arange(count), evaluator.block)])
     return log_p, [Answer(dtype, first, range(count))]
+
+
+def _trains_on_logs(circuit: Circuit, dtype: torch.dtype) -> bool:
+    """Whether the default begins with float64 logarithms on every edge, which need no watch, since none underflows.
+
+    In a graph of single nodes, a shared scale saves no exponential, and its watch would be a second walk.
+    """
+    return circuit.is_sparse and not circuit.is_categorical_elementwise and not is_narrow(dtype)
 
 
 def _sharing(circuit: Circuit, take: TakeShares, factor: float) -> Circuit:
@@ -120,6 +140,8 @@ def choose_stepper(circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype, 
         stepper = fused(circuit, first, adam, watch=watch)
     elif scheme and (fused := choose_kernel(Task.UPDATE, circuit, scheme, dtype, path)):
         stepper = fused(circuit, scheme, dtype, adam)
+    elif watch and _trains_on_logs(circuit, dtype):
+        stepper = PlainStepper(circuit, EdgeLogSumExp(), torch.float64, adam, watch=True)
     else:
         stepper = PlainStepper(circuit, first, dtype, adam, watch=watch)
     if scheme:
@@ -130,7 +152,7 @@ def choose_stepper(circuit: Circuit, scheme: Scheme | None, dtype: torch.dtype, 
 class TrustedStepper:
     """The default's step. A fused step cannot take in rows from elsewhere, so it declines a batch with any in doubt."""
 
-    def __init__(self, watched: Stepper, safe: Stepper) -> None:
+    def __init__(self, watched: Stepper, safe: "CountingAdamStepper") -> None:
         self.watched, self.safe, self.path = watched, safe, watched.path
 
     def reset(self) -> None:
@@ -139,7 +161,7 @@ class TrustedStepper:
     def step(self, codes: Tensor) -> float:
         loss = self.watched.step(codes)
         if not math.isfinite(loss):
-            loss = self.safe.step(codes)
+            loss = self.safe.step(codes, getattr(self.watched, "watched_log_p", None))
             self.watched.reset()
         return loss
 
@@ -148,6 +170,7 @@ class PlainStepper:
     """A softmax, the walk, autograd, and torch's own Adam."""
 
     path = "plain"
+    watched_log_p: Tensor | None = None  # of the last batch, under `PowerOfTwo`'s watch
 
     def __init__(
         self, circuit: Circuit, scheme: Scheme, dtype: torch.dtype, adam: Adam, *, watch: bool = False
@@ -164,15 +187,17 @@ class PlainStepper:
     def step(self, codes: Tensor) -> float:
         circuit, scheme = self.circuit, self.scheme
         weights = training_weights(circuit, scheme, self.dtype, watch=self.watch)
-
-        def block_loss(block: Tensor) -> Tensor:
-            values = walk_from_weights(circuit, scheme, self.dtype, weights, block)
-            log_p = watched_root(circuit, values, len(block)) if self.watch else read_root(scheme, values)
-            return -log_p.sum() / len(codes)
-
-        total, blocks = Gradients(circuit), codes.split(self.block)
+        is_scaled = self.watch and scheme is UNCOMPENSATED
+        total, blocks, roots = Gradients(circuit), codes.split(self.block), []
         for block in blocks:
-            total.add(block_loss(block), last=block is blocks[-1])
+            values = walk_from_weights(circuit, scheme, self.dtype, weights, block)
+            log_p = watched_root(circuit, values, len(block)) if is_scaled else read_root(scheme, values)
+            roots.append(log_p.detach())
+            total.add(-log_p.sum() / len(codes), last=block is blocks[-1])
+        self.watched_log_p = torch.cat(roots) if is_scaled else None
+        # Where no logarithm underflows, the gradient in a subnormal weight can still overflow.
+        if self.watch and (is_far(torch.cat(roots)).any() or not total.is_finite()):
+            return math.nan
         if math.isfinite(total.loss):
             self.adam.apply([table.logits for table in circuit.tables], total.tables)
             keep_normalised(circuit)
@@ -210,6 +235,9 @@ class Gradients:
         for number, gradient in zip(self.trained, new, strict=True):
             self.tables[number] = self.tables[number].add_(gradient) if number in self.tables else gradient
 
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + sum(gradient.sum() for gradient in self.tables.values()))
+
 
 class CountingAdamStepper:
     """Adam, on the gradient that the counts give, smoothed or not: weight * (the row's total count) - count."""
@@ -221,10 +249,10 @@ class CountingAdamStepper:
     def reset(self) -> None:
         pass
 
-    def step(self, codes: Tensor) -> float:
+    def step(self, codes: Tensor, watched: Tensor | None = None) -> float:
         logits: list[Tensor] = [table.logits for table in self.circuit.tables]
         counts = [torch.zeros_like(table) for table in logits]
-        loss = self.counter.add(codes, counts, 1, self.adam.steps) if self.finite else math.nan
+        loss = self.counter.add(codes, counts, 1, self.adam.steps, watched=watched) if self.finite else math.nan
         if math.isfinite(loss):
             if self.spread:
                 counts[0] = self.spread(counts[0]).masked_fill_(logits[0] == -math.inf, 0)

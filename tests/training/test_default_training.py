@@ -8,8 +8,11 @@ import pytest
 import torch
 
 import pcnum
+from pcnum.arithmetic import trusted
+from pcnum.kernels.step import Adam
 from pcnum.training.classifier import CrossEntropy, Noise
 from pcnum.training.plan import Plan
+from pcnum.training.steppers import choose_stepper
 
 pytestmark = pytest.mark.filterwarnings("error")
 each_path = pytest.mark.parametrize("path", ["plain", "auto"])
@@ -87,6 +90,32 @@ def test_adam_takes_the_true_steps(make, path, device):
     history = pcnum.fit(circuit, x, epochs=3, path=path, device=device, **ALL_ROWS)
     np.testing.assert_allclose(history["train_bpd"], losses, rtol=1e-5)
     assert_same_weights(circuit, logits, 2e-3)
+
+
+@each_path
+def test_the_ladder_does_not_try_float32_again_on_a_batch_in_doubt(path, monkeypatch):
+    tried, watch = [], trusted._watch
+    monkeypatch.setattr(
+        trusted, "_watch", lambda *given: tried.append((given[1].dtype, len(given[2]))) or watch(*given)
+    )
+    circuit = two_coins()
+    stepper = choose_stepper(circuit, None, torch.float32, Adam.start(circuit, 0.05), path)
+    stepper.reset()
+    assert stepper.step(torch.tensor(COINS, dtype=torch.int32)) == pytest.approx(0.853 * 100 * math.log(2), rel=1e-3)
+    assert tried == [(torch.float64, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:Gaussian leaves collapse")
+@pytest.mark.parametrize("em", [None, pcnum.EM()])
+@pytest.mark.parametrize(("weight", "x"), [(1e-60, 0.0), (1e-310, 0.0), (0.5, 1e7)], ids=["tiny", "subnormal", "far"])
+def test_a_graph_learns_from_a_row_that_only_its_least_likely_branch_allows(weight, x, em):
+    graph = pcnum.Graph()
+    branches = [graph.product([graph.indicator(0, side), graph.gaussian(1, 0.0, 1.0)]) for side in (0, 1)]
+    circuit = graph.circuit(graph.sum(branches, [1 - weight, weight]))
+    history = pcnum.fit(circuit, [[1, x], [1, x + 1]], em=em, epochs=1, **ALL_ROWS)
+    log_p = math.log(weight) - (x**2 + (x + 1) ** 2) / 4 - math.log(2 * math.pi) / 2
+    assert history["train_bpd"][0] == pytest.approx(-log_p / 2 / math.log(2), rel=1e-12)
+    assert circuit([[1, 0.0]], observed=[True, False]) > math.log(weight) + 0.04
 
 
 @each_path

@@ -162,8 +162,12 @@ def test_real_numbers_as_users_save_them(tmp_path):
 
 def test_a_fit_that_is_no_better_than_independent_columns_says_so():
     x, _ = shuffled_chain()
-    with pytest.warns(UserWarning, match="no better than independent columns"):
+    with pytest.warns(
+        UserWarning, match="no better than independent columns.*try more epochs, or EM, or tree='chow-liu'$"
+    ):
         pcnum.fit(pcnum.circuit_for(x, 1), x, epochs=3, progress=False)
+    with pytest.warns(UserWarning, match="try more epochs, or more components$"):
+        pcnum.fit(pcnum.circuit_for(x, 1, "chow-liu"), x, epochs=1, em=pcnum.EM(), batch_size=1000, progress=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         pcnum.fit(pcnum.circuit_for(x, 4, "chow-liu"), x, epochs=3, progress=False)
