@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pcnum.circuit.limits import one_of
 from pcnum.plots.style import COLUMN, PAGE, described, facets, legend, literal, picture, printed, require, style
 from pcnum.uncertainty.comparison import PLAIN, STRATIFIED, flagged_curve, over_repeats
 
@@ -91,7 +92,7 @@ def flagged_difference(table: pd.DataFrame, *, title: str | None = None) -> Figu
 def scores_by(
     table: pd.DataFrame,
     by: str,
-    columns: Sequence[str] = ("median_entropy_in", "accuracy", "deviation_in"),
+    columns: str | Sequence[str] | None = None,
     *,
     across: str | None = None,
     title: str | None = None,
@@ -101,7 +102,8 @@ def scores_by(
     Args:
         table: Several tables from `compare_dropout`, concatenated. Repeats are averaged.
         by: The column of the setting: `p`, or one that you added. Its name labels the axis.
-        columns: The scores, each of which gets a panel. `accuracy` is there if `compare_dropout` had labels.
+        columns: The scores, each of which gets a panel. By default they are the inliers' median entropy and
+            deviation, and their accuracy if `compare_dropout` had labels.
         across: A column, such as the kind of shift, each of whose values gets a column of panels.
         title: A title of your own.
     Returns:
@@ -112,7 +114,12 @@ def scores_by(
         >>> pcnum.plots.scores_by(pd.concat(tables), "offset", ["area_in"]).axes[0].get_xlabel()
         'offset'
     """
-    require(table, "method", by, *columns, *([across] if across else []))
+    require(table, "method")
+    if columns is None:
+        columns = ["median_entropy_in", *(["accuracy"] if "accuracy" in table else []), "deviation_in"]
+    columns = [columns] if isinstance(columns, str) else columns
+    for name in (by, *columns, across or by):
+        one_of("a column to draw", name, list(table))
     rows = _named(table, but=by)
     kinds = list(rows.groupby(across, sort=False)) if across else [("", rows)]
     shape = (len(columns), len(kinds)) if across else (1, len(columns))
@@ -148,7 +155,9 @@ def distance_by_time(table: pd.DataFrame, *, title: str | None = None) -> Figure
         >>> [panel.get_title() for panel in pcnum.plots.distance_by_time(table).axes]
         ['inliers', 'outliers']
     """
-    require(table, "method", "passes", "ms_an_input", "distance_in")
+    require(table, "method", "passes", "ms_an_input")
+    if "distance_in" not in table:
+        raise ValueError("the table has no distances; give compare_dropout a `long_run`")
     means = table if "distance_in_error" in table else over_repeats(table)
     sides = [side for side in ("in", "out") if f"distance_{side}" in means]
     figure = picture(_width(len(sides)), 2.3)
@@ -189,7 +198,9 @@ def _curves(table: pd.DataFrame) -> pd.DataFrame:
     if "threshold" in table:
         numbers = table.groupby(["method", "outliers"], sort=False).ngroup()
         return table.assign(curve=numbers, steps="default").sort_values(["curve", "threshold"])
-    require(table, "method", "entropies_in", "entropies_out")
+    require(table, "method", "entropies_in")
+    if "entropies_out" not in table:
+        raise ValueError("the table has no outliers' scores; give compare_dropout some `outliers`")
     parts = []
     for number, row in enumerate(_named(table).to_dict("records")):
         cells = (row["entropies_in"], row["entropies_out"])

@@ -1,9 +1,9 @@
 """The plain posterior, TDI and Monte Carlo dropout side by side, on inputs that a classifier knows and on outliers."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,32 +15,12 @@ from pcnum.circuit.evidence import Evidence, check_labels
 from pcnum.circuit.limits import MAX_PASSES, MAX_SEED, share, whole_number
 from pcnum.referee.timing import conditions, timed
 from pcnum.uncertainty import scores
+from pcnum.uncertainty.masks import working_dtype
 from pcnum.uncertainty.monte_carlo import monte_carlo_posterior
-from pcnum.uncertainty.posteriors import AUTHORS_DROPOUT, Posterior, posterior, unclipped_tdi
+from pcnum.uncertainty.posteriors import AUTHORS_DROPOUT, Posterior, checked_log_priors, posterior, unclipped_tdi
 
 PLAIN, TDI, MONTE_CARLO, STRATIFIED = "plain", "TDI", "Monte Carlo", "Monte Carlo, stratified"
 _FIRST = ["method", "passes", "ms_an_input", "accuracy", "roc_auc", "area_in", "area_out"]  # pandas hides the middle
-
-
-class _Side(NamedTuple):
-    """The inliers or the outliers, checked."""
-
-    name: str
-    x: np.ndarray
-    observed: np.ndarray | None
-
-    @property
-    def suffix(self) -> str:
-        return self.name.removesuffix("liers")
-
-    def first(self) -> "_Side":
-        return _Side(self.name, self.x[:1], None if self.observed is None else self.observed[:1])
-
-    def ask(self, estimator: Callable[..., Posterior]) -> Posterior:
-        try:
-            return estimator(self.x, observed=self.observed)
-        except ValueError as error:
-            raise ValueError(f"with x as the {self.name}: {error}") from error
 
 
 def compare_dropout(
@@ -67,7 +47,8 @@ def compare_dropout(
 
     Args:
         circuit: A trained classifier, with a head for each class.
-        inliers: Inputs like those that trained it, as in `log_likelihood`.
+        inliers: Inputs like those that trained it, as in `log_likelihood`. A table's gaps and a masked array's
+            masked entries are marginalised.
         outliers: Inputs of another kind, prepared in the same way. With None, the inliers are scored alone.
         p: The probability of a drop, in [0, 1).
         labels: The inliers' classes, counted from 0. They add `accuracy` and `calibration_error`.
@@ -98,41 +79,50 @@ def compare_dropout(
         [['plain', 1.0, 1.0], ['TDI', 1.0, 1.0], ['Monte Carlo', 1.0, 1.0]]
     """
     circuit, p = check_circuit(circuit).on(device), share("p", p)
-    sides = [_checked_side(circuit, "inliers", inliers)]
-    if outliers is not None:
-        sides.append(_checked_side(circuit, "outliers", outliers))
+    dtype = working_dtype(dtype)
+    checked_log_priors(priors, circuit.heads)  # here, so that no set of inputs is blamed for them
+    sides = {}
+    for side, x in ({"in": inliers} if outliers is None else {"in": inliers, "out": outliers}).items():
+        with _about(side):
+            sides[side] = Evidence(circuit, x)
+            sides[side].require_inputs()
     if labels is not None:
-        labels = check_labels(labels, len(sides[0].x), circuit.heads)
+        labels = check_labels(labels, len(sides["in"]), circuit.heads)
     runs = [(PLAIN, 1), (TDI, 1)]
     runs += [(MONTE_CARLO, count) for count in _counts("passes", passes)]
     runs += [(STRATIFIED, count) for count in _counts("stratified", stratified)]
     long_run, repeats = whole_number("long_run", long_run, 0, MAX_PASSES), whole_number("repeats", repeats)
     seed = whole_number("seed", seed, 0, MAX_SEED - repeats)
 
-    def estimator(method: str, count: int, seed: int) -> Callable[..., Posterior]:
-        if method == PLAIN:
-            return partial(posterior, circuit, priors=priors, dtype=dtype)
-        if method == TDI:
-            return partial(unclipped_tdi, circuit, p=p, priors=priors, dtype=dtype)
-        sample = partial(monte_carlo_posterior, circuit, p=p, priors=priors, dtype=dtype, **AUTHORS_DROPOUT)
-        return partial(sample, passes=count, seed=seed, stratified=method == STRATIFIED)
+    def ask(side: str, method: str, count: int, seed: int, rows: slice = slice(None)) -> Posterior:
+        x, observed = sides[side].x[rows], sides[side].observed
+        options: dict[str, Any] = {"priors": priors, "dtype": dtype}
+        options["observed"] = None if observed is None else observed[rows]
+        with _about(side):
+            if method == PLAIN:
+                return posterior(circuit, x, **options)
+            if method == TDI:
+                return unclipped_tdi(circuit, x, p, **options)
+            options |= AUTHORS_DROPOUT | {"passes": count, "seed": seed, "stratified": method == STRATIFIED}
+            return monte_carlo_posterior(circuit, x, p, **options)
 
     for method, count in dict(reversed(runs)).items():  # a first call compiles a kernel, which must not be timed
-        sides[0].first().ask(estimator(method, count, seed + 1))
-    limits = [side.ask(estimator(MONTE_CARLO, long_run, seed)).mean if long_run else None for side in sides]
+        ask("in", method, count, seed + 1, slice(1))
+    limits = {side: ask(side, MONTE_CARLO, long_run, seed).mean for side in sides} if long_run else {}
     rows = []
     for repeat in range(1, repeats + 1):  # the methods take turns, so that a drift in speed falls on all alike
         for method, count in runs:
-            call, began = estimator(method, count, seed + repeat), time.process_time()
-            seconds, found = zip(*(timed(circuit.device, side.ask, call) for side in sides), strict=True)
+            began = time.process_time()
+            calls = [timed(circuit.device, ask, side, method, count, seed + repeat) for side in sides]
+            seconds, found = zip(*calls, strict=True)
             taken = time.process_time() - began if cpu_time else sum(seconds)
             row: dict[str, Any] = {"method": method, "passes": count}
-            row["ms_an_input"] = 1e3 * taken / sum(len(side.x) for side in sides)
+            row["ms_an_input"] = 1e3 * taken / sum(map(len, sides.values()))
             if labels is not None:
                 row["accuracy"] = scores.accuracy(found[0].clipped(), labels)
                 row["calibration_error"] = scores.calibration_error(found[0].clipped(), labels)
-            for side, result, limit in zip(sides, found, limits, strict=True):
-                row |= {f"{name}_{side.suffix}": value for name, value in _summary(result, limit).items()}
+            for side, result in zip(sides, found, strict=True):
+                row |= {f"{name}_{side}": value for name, value in _summary(result, limits.get(side)).items()}
             if outliers is not None:
                 row |= _detection(row["entropies_in"], row["entropies_out"])
             rows.append(row)
@@ -164,13 +154,13 @@ def over_repeats(table: pd.DataFrame) -> pd.DataFrame:
     return means.join(repeats[distances].sem().add_suffix("_error")).reset_index()
 
 
-def _checked_side(circuit: Circuit, name: str, x: Any) -> _Side:
+@contextmanager
+def _about(side: str) -> Iterator[None]:
+    """Say of a refusal whether it is about the inliers or the outliers."""
     try:
-        evidence = Evidence(circuit, x)
-        evidence.require_inputs()
+        yield
     except ValueError as error:
-        raise ValueError(f"with x as the {name}: {error}") from error
-    return _Side(name, evidence.x, evidence.observed)
+        raise ValueError(f"with x as the {side}liers: {error}") from error
 
 
 def _counts(name: str, given: Any) -> list[int]:
@@ -194,13 +184,12 @@ def _summary(found: Posterior, limit: Tensor | None) -> dict[str, Any]:
     return summary
 
 
-def _detection(inliers: list[float], outliers: list[float]) -> dict[str, float]:
-    known, unknown = (torch.tensor(values, dtype=torch.float64, device="cpu") for values in (inliers, outliers))
+def _detection(inliers: Any, outliers: Any) -> dict[str, float]:
     curve = flagged_curve(inliers, outliers)
     peak = curve.iloc[(curve["flagged_out"] - curve["flagged_in"]).argmax()]
     return {
-        "roc_auc": scores.roc_auc(known, unknown),
-        "fpr_at_95": scores.false_positive_rate(known, unknown),
+        "roc_auc": scores.roc_auc(inliers, outliers),
+        "fpr_at_95": scores.false_positive_rate(inliers, outliers),
         "best_difference": peak["flagged_out"] - peak["flagged_in"],
         "best_threshold": peak["threshold"],
         "error_in": peak["flagged_in"],

@@ -12,7 +12,7 @@ from torch import Tensor
 from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow
 from pcnum.arithmetic.walk import Value
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import one_of, share
+from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, block_rows, one_of, share, whole_number
 
 MASKS = ("edge", "node")
 
@@ -51,7 +51,7 @@ def draw_mask(rng: np.random.Generator, masks: str, p: float, passes: int, shape
     return torch.from_numpy(rng.random(size, np.float32) >= p if p else np.ones(size, bool))
 
 
-def stratified_masks(rng: np.random.Generator, masks: str, p: float, shape: Sequence[int]) -> Iterator[np.ndarray]:
+def _stratified(rng: np.random.Generator, masks: str, p: float, shape: Sequence[int]) -> Iterator[np.ndarray]:
     """As `draw_mask`, one pass after another, in rounds of ⌊1 / p⌋ passes that take turns to drop each node or edge.
 
     Each draws one uniform number for a whole round, and is dropped in turn t if that lies in [t p, (t + 1) p). So any
@@ -65,9 +65,38 @@ def stratified_masks(rng: np.random.Generator, masks: str, p: float, shape: Sequ
             yield (draws < turn * p) | (draws >= (turn + 1) * p)
 
 
-def mask_generators(circuit: Circuit, seed: int, stream: int) -> list[np.random.Generator]:
-    """A generator for each layer, so that the masks depend on neither the sizes of the blocks nor the device."""
-    return [np.random.default_rng([seed, number, stream]) for number in range(len(circuit.layers))]
+@dataclass(frozen=True)
+class Passes:
+    """The options of `dropout_samples` that decide its masks."""
+
+    dropout: Dropout
+    count: int
+    seed: int
+    shared: bool
+    stratified: bool
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", whole_number("passes", self.count, most=MAX_PASSES))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, 0, MAX_SEED))
+
+    def masks(self, circuit: Circuit, row: int, most: int) -> Iterator[tuple[slice, list[Tensor]]]:
+        """Some passes at a time, but no more than `most`, with each layer's masks for the input in this `row`.
+
+        Each layer has a generator of its own, so that the masks depend on neither the blocks' sizes nor the device.
+        """
+        kind, shapes = self.dropout.masks, [layer.logits.mT.shape for layer in circuit.layers]
+        size = sum(shape.numel() // (1 if kind == "edge" else shape[1]) for shape in shapes)
+        step, stream = min(most, block_rows(size, room=2 * LARGE)), 0 if self.shared else row + 1
+        rngs = [np.random.default_rng([self.seed, number, stream]) for number in range(len(shapes))]
+        layers = list(zip(rngs, self.dropout.rates(circuit), shapes, strict=True))
+        rounds = [_stratified(rng, kind, p, shape) for rng, p, shape in layers]
+        for first in range(0, self.count, step):
+            count = min(step, self.count - first)
+            if self.stratified:
+                masks = [torch.from_numpy(np.stack(list(itertools.islice(layer, count)))) for layer in rounds]
+            else:
+                masks = [draw_mask(rng, kind, p, count, shape) for rng, p, shape in layers]
+            yield slice(first, first + count), masks
 
 
 class FactoredProducts:

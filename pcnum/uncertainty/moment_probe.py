@@ -93,12 +93,13 @@ def probe_moments(
     evidence.require_inputs()
     _check_size(circuit, len(evidence), covariance)
     circuit, arrays, codes = circuit.on(device), circuit.to_arrays(), evidence.codes()
-    inputs = [
-        [(_read(nodes, False), _read(sums, covariance == "exact")) for nodes, sums in layers]
-        for layers in (
-            mpmath_moments(arrays, row, bits, dropout.rates(circuit), masks, covariance)
-            for row in read_inputs(circuit, x, observed)
-        )
+    by_input = [
+        mpmath_moments(arrays, row, bits, dropout.rates(circuit), masks, covariance)
+        for row in read_inputs(circuit, x, observed)
+    ]
+    truths = [
+        (_read([nodes for nodes, _ in layer], False), _read([sums for _, sums in layer], covariance == "exact"))
+        for layer in zip(*by_input, strict=True)
     ]
     formulas = {"relative": TREATMENTS[covariance](dropout)}
     if covariance == "ignored":
@@ -108,10 +109,7 @@ def probe_moments(
         for dtype in dict.fromkeys(dtypes):
             with strict(circuit.device):
                 found = _layers(circuit, treatment, codes, dtype)
-            for number, ((nodes, sums), truths) in enumerate(zip(found, zip(*inputs, strict=True), strict=True), 1):
-                true_nodes, true_sums = (
-                    Moments(*map(_stack, zip(*kind, strict=True))) for kind in zip(*truths, strict=True)
-                )
+            for number, ((nodes, sums), (true_nodes, true_sums)) in enumerate(zip(found, truths, strict=True), 1):
                 keys = {"formula": name, "dtype": dtype_name(dtype), "layer": number}
                 rows.append(keys | _errors("sum", sums, true_sums) | _errors("product", nodes, true_nodes))
     return pd.DataFrame(rows).assign(
@@ -144,20 +142,18 @@ def _layers(circuit: Circuit, treatment: Treatment, codes: Tensor, dtype: torch.
     return list(zip(nodes, values[1:], strict=True))
 
 
-def _read(regions: list[Region], pairs: bool) -> Moments:
-    """One input's true moments in a layer, rounded to float64."""
-    context, count = regions[0].means[0].context, len(regions[0].means)
-    spread = np.zeros((len(regions), count, count if pairs else 1))
-    for number, (means, covariances) in enumerate(regions):
+def _read(inputs: Sequence[list[Region]], pairs: bool) -> Moments:
+    """The true moments of each input's regions in one layer, rounded to float64."""
+    context, count = inputs[0][0].means[0].context, len(inputs[0][0].means)
+    log_mean = np.zeros((len(inputs[0]), len(inputs), count))
+    spread = np.zeros((*log_mean.shape, count if pairs else 1))
+    for region, row in np.ndindex(log_mean.shape[:2]):
+        means, covariances = inputs[row][region]
+        log_mean[region, row] = [float(context.ln(mean)) for mean in means]
         for (a, b), value in covariances.items():
             if value and means[a] and means[b] and (pairs or a == b):
-                spread[number, a, b if pairs else 0] = context.log1p(value / (means[a] * means[b]))
-    log_mean = np.array([[float(context.ln(mean)) for mean in region.means] for region in regions])
+                spread[region, row, a, b if pairs else 0] = context.log1p(value / (means[a] * means[b]))
     return Moments(torch.from_numpy(log_mean), torch.from_numpy(spread))
-
-
-def _stack(parts: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(parts), 1)
 
 
 def _errors(kind: str, found: Moments, truth: Moments) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """Monte Carlo dropout: sampled passes, and the posterior that averages them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ from pcnum.arithmetic.precision import strict
 from pcnum.arithmetic.trusted import Rung, climb
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.limits import LARGE, MAX_PASSES, MAX_SEED, MEDIUM, block_rows, require_memory, whole_number
+from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
 from pcnum.uncertainty.error_estimate import ErrorEstimate
 from pcnum.uncertainty.fast_paths import choose_sampler
-from pcnum.uncertainty.masks import Dropout, draw_mask, mask_generators, stratified_masks, working_dtype
+from pcnum.uncertainty.masks import Dropout, Passes, working_dtype
 from pcnum.uncertainty.posteriors import Posterior, checked_log_priors
 from pcnum.uncertainty.samplers import ExtendedSampler, PlainSampler, Sampler
 
@@ -59,13 +59,12 @@ def dropout_samples(
         >>> pcnum.dropout_samples(circuit, [[1]], p=0.5, passes=20).exp().round(decimals=4).unique().tolist()
         [0.0, 0.75]
     """
-    evidence = Evidence(circuit, x, observed)
-    dropout = Dropout(p, masks, root)
-    run = _MonteCarlo(circuit.on(device), evidence, dropout, passes, seed, shared, stratified, dtype, path)
-    count, device = len(evidence), run.circuit.device
-    require_memory(8 * run.passes * count * circuit.heads, f"keeping {passes:,} passes of {count:,} inputs", device)
-    heads = torch.empty(run.passes, count, circuit.heads, dtype=torch.float64, device=device)
-    with strict(device):
+    evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
+    run = _MonteCarlo(circuit, evidence, Passes(Dropout(p, masks, root), passes, seed, shared, stratified), dtype, path)
+    shape = (run.passes.count, len(evidence), circuit.heads)
+    require_memory(8 * math.prod(shape), f"keeping {passes:,} passes of {len(evidence):,} inputs", circuit.device)
+    heads = torch.empty(shape, dtype=torch.float64, device=circuit.device)
+    with strict(circuit.device):
         for some, rows, values in run.blocks():
             heads[some, rows] = values
     return heads
@@ -110,7 +109,8 @@ def monte_carlo_posterior(
     """
     evidence, circuit = Evidence(circuit, x, observed), circuit.on(device)
     prior = checked_log_priors(priors, circuit.heads).to(circuit.device)
-    run = _MonteCarlo(circuit, evidence, Dropout(p, masks, root), passes, seed, shared, stratified, dtype, path, prior)
+    settings = Passes(Dropout(p, masks, root), passes, seed, shared, stratified)
+    run = _MonteCarlo(circuit, evidence, settings, dtype, path, prior)
     mean, squares = (prior.new_zeros(len(evidence), circuit.heads) for _ in range(2))
     defined = prior.new_zeros(len(evidence), 1)
     with strict(circuit.device):
@@ -163,20 +163,9 @@ def dropout_posterior(
         >>> pcnum.dropout_posterior(circuit, [[0]], p=0.2).mean.round(decimals=1).tolist()
         [[0.6, 0.4]]
     """
+    place: dict[str, Any] = {"dtype": dtype, "observed": observed, "device": device, "path": path}
     return monte_carlo_posterior(
-        circuit,
-        x,
-        p,
-        masks,
-        passes,
-        priors=priors,
-        root=root,
-        seed=seed,
-        stratified=True,
-        dtype=dtype,
-        observed=observed,
-        device=device,
-        path=path,
+        circuit, x, p, masks, passes, priors=priors, root=root, seed=seed, stratified=True, **place
     )
 
 
@@ -190,52 +179,31 @@ class _MonteCarlo:
         self,
         circuit: Circuit,
         evidence: Evidence,
-        dropout: Dropout,
-        passes: int,
-        seed: int,
-        shared: bool,
-        stratified: bool,
+        passes: Passes,
         dtype: torch.dtype,
         path: str,
         log_priors: Tensor | None = None,
     ) -> None:
-        self.circuit, self.evidence, self.dropout, self.shared = circuit, evidence, dropout, shared
-        self.stratified = stratified
-        self.passes = whole_number("passes", passes, most=MAX_PASSES)
-        self.seed = whole_number("seed", seed, 0, MAX_SEED)
-        dtype, self.log_priors = working_dtype(dtype), log_priors
+        self.circuit, self.evidence, self.passes, self.log_priors = circuit, evidence, passes, log_priors
+        dtype = working_dtype(dtype)
         circuit.check_parameters()
         size = 40 * sum(table.logits.numel() for table in circuit.tables)  # bytes: the copies that one pass makes
         require_memory(size, "masking this circuit's weights", circuit.device)
         self.estimate = ErrorEstimate(circuit)
         self.dtype = self.estimate.first_dtype(dtype)
-        self.kernel = choose_sampler(
-            circuit, dropout, dtype, path, shared=shared, stratified=stratified, log_priors=log_priors
-        )
+        self.kernel = choose_sampler(circuit, passes, dtype, path, log_priors)
         # Each block of passes climbs the ladder anew, and making a sampler converts all the weights.
-        self.plain = cache(partial(PlainSampler, circuit, dropout))
+        self.plain = cache(partial(PlainSampler, circuit, passes.dropout))
         self.extended = cache(partial(ExtendedSampler, circuit, log_priors))
 
     def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield some passes, some rows, and their float64 log heads [passes, rows, heads], until all are done."""
-        circuit, dropout = self.circuit, self.dropout
         sampler = self.kernel or self.plain(self.dtype)
-        shapes, rates = [layer.logits.mT.shape for layer in circuit.layers], dropout.rates(circuit)
-        size = sum(shape.numel() // (1 if dropout.masks == "edge" else shape[1]) for shape in shapes)
-        for rows in self.evidence.slices(sampler.block if self.shared else 1):
-            # Shared masks start again from the seed for each block of rows, so that they need not be kept.
-            rngs = mask_generators(circuit, self.seed, 0 if self.shared else rows.start + 1)
-            layers = list(zip(rngs, rates, shapes, strict=True))
-            rounds = [stratified_masks(rng, dropout.masks, p, shape) for rng, p, shape in layers]
-            outputs = (rows.stop - rows.start) * circuit.heads
-            step = min(block_rows(size, room=2 * LARGE), block_rows(outputs, room=2 * MEDIUM))
-            for first in range(0, self.passes, step):
-                count = min(step, self.passes - first)
-                if self.stratified:
-                    masks = [torch.from_numpy(np.stack(list(islice(layer, count)))) for layer in rounds]
-                else:
-                    masks = [draw_mask(rng, dropout.masks, p, count, shape) for rng, p, shape in layers]
-                yield slice(first, first + count), rows, self._log_heads(np.arange(rows.start, rows.stop), masks)
+        # Shared masks start again from the seed for each block of rows, so that they need not be kept.
+        for rows in self.evidence.slices(sampler.block if self.passes.shared else 1):
+            most = block_rows((rows.stop - rows.start) * self.circuit.heads, room=2 * MEDIUM)
+            for some, masks in self.passes.masks(self.circuit, rows.start, most):
+                yield some, rows, self._log_heads(np.arange(rows.start, rows.stop), masks)
 
     def _log_heads(self, rows: np.ndarray, masks: Sequence[Tensor]) -> Tensor:
         """Float64 [passes, rows, heads]. A row climbs while any pass of it is in doubt, and takes only those along."""

@@ -1,13 +1,15 @@
 """Scores of posteriors [batch, classes], and of measures [batch] that should be higher for outliers than for inliers.
 
-The arguments may be on any devices, also different ones.
+The arguments may be arrays, lists, or tensors on any devices.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from pcnum.circuit.arrays import as_numpy
 from pcnum.circuit.limits import positive_number
 
 CALIBRATION_BINS = 15
@@ -27,6 +29,7 @@ def entropy(posterior: Tensor) -> Tensor:
         >>> scores.entropy(torch.tensor([[0.5, 0.5], [1.0, 0.0]])).tolist()
         [1.0, 0.0]
     """
+    posterior = posterior if isinstance(posterior, Tensor) else _checked("posterior", posterior, axes=2)
     if posterior.ndim != 2 or posterior.shape[1] < 2:
         raise ValueError(f"posterior must be [batch, classes] with 2 classes or more, not {list(posterior.shape)}")
     if not (posterior >= 0).all():
@@ -151,19 +154,21 @@ def false_positive_rate(inliers: Tensor, outliers: Tensor, recall: float = 0.95)
     return float((_checked("inliers", inliers) >= threshold).double().mean())
 
 
-def _checked(name: str, values: Tensor, axes: int = 1) -> Tensor:
+def _checked(name: str, given: Any, axes: int = 1) -> Tensor:
     """The values in float64 on the CPU."""
+    values = torch.from_numpy(as_numpy(given, name).astype(float, order="C"))
     if values.ndim != axes or not values.numel():
         shape = "[batch]" if axes == 1 else "[batch, classes]"
         raise ValueError(f"{name} must be {shape} and not empty, but has the shape {list(values.shape)}")
     if values.isnan().any():
         raise ValueError(f"{name} holds a NaN")
-    return values.detach().to("cpu", torch.float64).contiguous()
+    return values
 
 
 def _confidence_and_right(posterior: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each input's largest probability, and 1 if that is its label's or else 0."""
     confidence, guess = _checked("posterior", posterior, axes=2).max(1)
+    labels = torch.from_numpy(as_numpy(labels, "labels").copy())
     if labels.shape != guess.shape:
         raise ValueError(f"labels must have the shape {list(guess.shape)}, not {list(labels.shape)}")
-    return confidence, (guess == labels.cpu()).double()
+    return confidence, (guess == labels).double()

@@ -111,6 +111,11 @@ def test_repeats_are_averaged_and_numbers_of_passes_are_kept_apart():
     np.testing.assert_allclose(panel.containers[2].lines[0].get_ydata().astype(float), means["distance_in"])
     lines = pcnum.plots.scores_by(table, "p", ["area_in"]).axes[0].lines
     np.testing.assert_allclose([line.get_ydata()[0] for line in lines[2:]], means["area_in"])
+    assert len(pcnum.plots.scores_by(table, "p").axes) == 2  # without labels there is no accuracy
+    with pytest.raises(ValueError, match=r"must be one of .*area_in.*, not 'area'"):
+        pcnum.plots.scores_by(table, "p", "area")
+    with pytest.raises(ValueError, match="give compare_dropout some `outliers`"):
+        pcnum.plots.flagged(table)
     with pytest.raises(ValueError, match="several rates p"):
         pcnum.plots.distance_by_time(pd.concat([table, table.assign(p=0.5)]))
 
@@ -123,6 +128,7 @@ def test_repeats_are_averaged_and_numbers_of_passes_are_kept_apart():
         ({"labels": [0, 1]}, "one label for each of the 4 inputs"),
         ({"p": 1}, "p must be a share"),
         ({"passes": [10, 0]}, "passes must be a whole number"),
+        ({"priors": [1]}, "^priors must be"),
         ({"long_run": -1}, "long_run must be a whole number"),
     ],
 )

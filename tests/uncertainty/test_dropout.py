@@ -9,7 +9,7 @@ import torch
 from circuits import assert_within, each, random_circuit, random_rat
 
 import pcnum
-from pcnum.uncertainty import mantissas
+from pcnum.uncertainty import samplers
 from pcnum.uncertainty.treatments import Treatment
 
 each_mask = each("masks", ["edge", "node"])
@@ -230,8 +230,8 @@ def test_a_small_covariance_survives_beside_variances_past_the_range():
     ("p", "spread", "prior"), [(0.2, 1, 0), (1e-9, 1, 0), (0.999, 1, 0), (0.2, 30, 0), (0.2, 8, 0.5), (0.2, 1, 1e30)]
 )
 def test_the_fast_path_equals_the_plain_one_even_past_its_range(dtype, p, spread, prior, monkeypatch):
-    monkeypatch.setattr(mantissas, "MEDIUM", 2**12)
-    monkeypatch.setattr(mantissas, "CACHED", 2**10)
+    monkeypatch.setattr(samplers, "MEDIUM", 2**12)
+    monkeypatch.setattr(samplers, "CACHED", 2**10)
     circuit = random_rat(0, variables=40, depth=4, repetitions=3, sums=3, leaves=2, heads=4, spread=spread)
     x = np.random.default_rng(0).normal(size=(37, 40)) * np.geomspace(0.1, 30, 37)[:, None]
     for root in (True, False):
@@ -274,10 +274,9 @@ def test_masks_depend_on_the_seed_and_not_on_the_blocks(masks, monkeypatch):
     assert not torch.equal(whole, pcnum.dropout_samples(circuit, x, 0.2, masks, 30, seed=6))
     single = pcnum.dropout_samples(circuit, x, 0.2, masks, 30, seed=5, dtype=torch.float32)
     np.testing.assert_allclose(single, whole, atol=1e-4)
-    monkeypatch.setattr(mantissas, "MEDIUM", 2**9)
-    monkeypatch.setattr("pcnum.uncertainty.samplers.MEDIUM", 2**9)
-    monkeypatch.setattr("pcnum.uncertainty.monte_carlo.LARGE", 2**9)
-    monkeypatch.setattr(mantissas, "CACHED", 2**7)
+    monkeypatch.setattr(samplers, "MEDIUM", 2**9)
+    monkeypatch.setattr("pcnum.uncertainty.masks.LARGE", 2**9)
+    monkeypatch.setattr(samplers, "CACHED", 2**7)
     np.testing.assert_allclose(
         pcnum.dropout_samples(circuit, x[3:], 0.2, masks, 11, seed=5), whole[:11, 3:], rtol=1e-12
     )
@@ -433,7 +432,7 @@ def test_the_monte_carlo_kernel_equals_its_twin(masks, threads, monkeypatch):
     """At awkward widths, with missing values, several blocks, and sums that lose every input."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr("pcnum.kernels.cpu.dropout.MEDIUM", 3000)
-    monkeypatch.setattr("pcnum.uncertainty.monte_carlo.LARGE", 1500)
+    monkeypatch.setattr("pcnum.uncertainty.masks.LARGE", 1500)
     x = np.random.default_rng(0).normal(size=(333, 19))
     for sums, leaves, p in ((1, 1, 0.2), (7, 3, 0.2), (2, 9, 0.6)):
         circuit = random_rat(0, variables=19, depth=3, repetitions=3, sums=sums, leaves=leaves, heads=5)

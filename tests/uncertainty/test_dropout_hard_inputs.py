@@ -150,7 +150,7 @@ def test_a_far_value_that_says_nothing_of_the_class_changes_no_posterior_in_its_
     circuit, x = rat_with_an_idle_variable()
     truth = posteriors(circuit, x, torch.float64, observed=np.arange(16) > 0)
     assert_within(posteriors(circuit, x, dtype), truth.numpy(), 1e-4)
-    for module in ("moments", "samplers", "mantissas"):
+    for module in ("moments", "samplers"):
         monkeypatch.setattr(f"pcnum.uncertainty.{module}.MEDIUM", 300)
     assert_within(posteriors(circuit, x, dtype), truth.numpy(), 1e-4)
 

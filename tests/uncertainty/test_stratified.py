@@ -123,7 +123,7 @@ def test_a_mixture_below_the_root_takes_the_ordinary_kernel():
 def test_the_masks_depend_on_neither_the_blocks_nor_the_number_of_passes(monkeypatch):
     circuit, x = random_rat(0, variables=8, depth=3, repetitions=2, sums=3, leaves=2, heads=2), np.zeros((2, 8))
     whole = pcnum.dropout_samples(circuit, x, 0.2, "node", 30, stratified=True)
-    monkeypatch.setattr("pcnum.uncertainty.monte_carlo.LARGE", 2**8)
+    monkeypatch.setattr("pcnum.uncertainty.masks.LARGE", 2**8)
     np.testing.assert_allclose(pcnum.dropout_samples(circuit, x, 0.2, "node", 11, stratified=True), whole[:11], 1e-12)
     own = pcnum.dropout_samples(circuit, x, 0.2, "node", 30, stratified=True, shared=False)
     assert not torch.equal(own[:, 0], own[:, 1])
