@@ -4,7 +4,7 @@ from pcnum.circuit.limits import one_of
 from pcnum.experiments import bits, error_by_layer, wild
 from pcnum.experiments.experiment import Experiment
 from pcnum.experiments.noflo import ablation, cost, density, em, gap, samples, structures, timing, two_columns
-from pcnum.experiments.tdi import convergence, difference, flagged, passes, rates, rotation, shift
+from pcnum.experiments.tdi import convergence, flagged, passes, rates, rotation, shift
 
 STUDIES: dict[str, list[Experiment]] = {
     "precision": [error_by_layer.EXPERIMENT],
@@ -14,7 +14,7 @@ STUDIES: dict[str, list[Experiment]] = {
         *(ablation.EXPERIMENT, gap.EXPERIMENT, two_columns.EXPERIMENT),
     ],
     "tdi": [
-        *(convergence.EXPERIMENT, passes.EXPERIMENT, flagged.EXPERIMENT, difference.EXPERIMENT, rates.EXPERIMENT),
+        *(convergence.EXPERIMENT, passes.EXPERIMENT, flagged.FIGURE_1, flagged.FIGURE_3, rates.EXPERIMENT),
         *(rotation.EXPERIMENT, shift.EXPERIMENT),
     ],
     "wild": [wild.EXPERIMENT],

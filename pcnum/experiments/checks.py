@@ -50,7 +50,12 @@ def naming(convert: Callable[[Any], Any]) -> Check:
 
 def dataset_name(name: str) -> str:
     """A data set's name as the jobs spell it."""
-    return name.lower() if str(name).lower() in (*PHOTOS, *PARTS, *BINARY_SETS) else canonical_name(name)
+    if str(name).lower() in (*PHOTOS, *PARTS, *BINARY_SETS):
+        return name.lower()
+    try:
+        return canonical_name(name)
+    except ValueError as error:
+        raise ValueError(f"{error}, or for the TDI study svhn, svhn-part or cifar100") from None
 
 
 def components(name: str, value: Any) -> int:

@@ -137,10 +137,25 @@ def test_lsuns_own_statistics_are_the_constants_in_the_authors_code():
 
 def test_the_papers_table_1_fills_in(data, tmp_path):
     results = Results(tmp_path)
-    assert (flagged.table(results).filter(like="here") == "not run").all(axis=None)
     planned, missing = profiles.with_data(profiles.select("paper", datasets=["svhn"], tables=["detection"]))
     small = {"sums": 2, "max_epochs": 1, "images": 4}
     sweep([flagged.Thresholds(**job.settings | small) for job in planned], tmp_path, Place(tmp_path, progress=False))
-    ours = flagged.table(results).filter(like="here").astype(float)
-    assert not missing and ours.shape == (3, 3) and ((ours >= 0) & (ours <= 100)).all(axis=None)
-    assert [claim.ours[:7] for claim in flagged.claims(results)] == ["not run", "On SVHN", "not run"]
+    ours = flagged.table_1(results).query("Run == 'SVHN, 1 seed' and Score.str.startswith('Area')")
+    areas = ours.iloc[:, 2:].astype(float)
+    assert not missing and areas.shape == (4, 4) and ((areas >= 0) & (areas <= 100)).all(axis=None)
+    assert [claim.ours[:25] for claim in flagged.claims(results)] == ["On SVHN with their recipe"] * 3
+
+
+def test_a_users_part_of_svhn_is_split_in_one_place_and_named_without_its_path(data):
+    sets = Data("svhn-part", 10, {})
+    with pytest.raises(FileNotFoundError, match=r"Save it as part\.npz"):
+        sets.inliers()
+    np.savez(data / "cinic10" / "part.npz", images=IMAGES)
+    for arrays, message in (({"images": IMAGES}, "no array `labels`"), ({"images": IMAGES[:, 1:]}, "must be uint8")):
+        np.savez(data / "svhn" / "part.npz", **arrays)
+        with pytest.raises(ValueError, match=message):
+            sets.inliers()
+    np.savez(data / "svhn" / "part.npz", images=IMAGES, labels=LABELS)
+    assert np.array_equal(sets.inliers("train").x, IMAGES[:16]) and sets.inliers().y.tolist() == list(LABELS[16:])
+    assert np.array_equal(sets.outliers("cinic10-part", 4).x, IMAGES[::5])
+    assert sets.inliers().source == "SVHN (part: 20 images)"

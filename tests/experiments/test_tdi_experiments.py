@@ -126,7 +126,7 @@ def test_the_finding_needs_a_match_on_both_sets_and_says_which_way_it_fell(tmp_p
 
 
 def test_figure_3_peaks_where_its_table_does(results):
-    recorded = Results(RECORDED).rows("detection", recipe="tdi-script", outliers="fashion-mnist")
+    recorded = Results(RECORDED).rows("detection", dataset="svhn-part", outliers="cifar100", seed=0)
     for folder, rows in ((RECORDED, recorded), (results.folder, results["detection"])):
         rows = rows.query("train_p > 0 or method == 'plain'").sort_values("train_p", kind="stable")
         lines = EXPERIMENTS["tdi-figure-3"].figure(Results(folder)).axes[0].lines
@@ -164,14 +164,27 @@ def test_a_readers_table_of_numbers_goes_through_the_study(tmp_path):
     assert (rows[["accuracy", "roc_auc"]] > 0.9).all(axis=None) and set(rows["images_in"]) == {60}
     assert "your arrays, your outliers" in yours.show("tdi-figure-3").get_suptitle()
     for changes, message in [
-        ({"CLASSES": 3}, "no input has the label 2"),
+        ({"CLASSES": 3}, "no training input of your arrays has the label 2"),
+        ({"P": 0}, "P must be above 0"),
+        ({"ARRAYS": (x, y.astype(str))}, "ARRAYS: y must hold real numbers.*factorize"),
         ({"OUTLIERS": x[:, :2]}, r"an outlier has the shape \[2\]"),
-        ({"OUTLIERS": "held out"}, "OUTLIERS: unknown .*held-out classes, or give an array"),
+        ({"OUTLIERS": "held out"}, "OUTLIERS, unless it is an array, must be one of held-out classes, .*lsun"),
         ({"ARRAYS": (x * np.nan, y)}, "x in ARRAYS holds a NaN"),
         ({"ARRAYS": x}, "a pair"),
     ]:
         with pytest.raises(ValueError, match=message):
             yours.run("tdi-figure-1", **changes)
+
+
+def test_a_readers_outliers_are_matched_to_the_inliers_by_their_columns_names():
+    x = pd.DataFrame(np.arange(30).reshape(10, 3), columns=list("abc"))
+
+    def outliers(frame):
+        return tdi.load_outliers(pcnum.notebook.Yours(ARRAYS=(x, [0, 1] * 5), CLASSES=2, OUTLIERS=frame).parameters)
+
+    assert outliers(x[["c", "a", "b"]]).tolist() == x.to_numpy().tolist()
+    with pytest.raises(ValueError, match="the outliers have the columns"):
+        outliers(x.rename(columns={"a": "d"}))
 
 
 def verdict(table, folder, words):
@@ -208,6 +221,16 @@ VERDICTS = {
 def test_their_recipe_decides_if_it_is_theirs_and_has_learned_and_else_ours_does(rows, expected, tmp_path):
     ours = invented("ours", 12, 30) + invented("ours", 12, 32, seed=1)
     assert verdict(ours + rows, tmp_path, "doubles") == expected
+
+
+def test_the_part_of_svhn_decides_by_all_its_seeds_unless_it_was_cut_short(tmp_path):
+    mnist = invented("ours", 12, 10) + invented("ours", 12, 11, seed=1)
+    for epochs, expected in ((2, "not reproduced"), (40, "reproduced")):
+        seeds = [invented("ours", epochs, area, seed=seed, accuracy=0.6) for seed, area in enumerate([38, 42, 43])]
+        part = pd.DataFrame(sum(seeds, [])).assign(dataset="svhn-part", p=0.1).replace({"train_p": {0.2: 0.1}})
+        assert verdict(pd.concat([pd.DataFrame(mnist), part]).assign(source="A"), tmp_path, "doubles") == expected
+    table = EXPERIMENTS["tdi-figure-1"].table(Results(tmp_path)).set_index(["Run", "Score"])
+    assert table.loc[("SVHN (part), 3 seeds", "Area, KMNIST")].tolist() == ["20.0", "20.0", "38.0 to 43.0", ""]
 
 
 @pytest.mark.parametrize(

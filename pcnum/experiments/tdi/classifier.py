@@ -13,7 +13,7 @@ from torch import Tensor
 
 import pcnum
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.limits import one_of, whole_number
+from pcnum.circuit.limits import MAX_PASSES, one_of, whole_number
 from pcnum.datasets.catalog import SAMPLE, SVHN_EXTRA_IMAGES, TRAINING_IMAGES
 from pcnum.datasets.photos import PARTS, PHOTOS
 from pcnum.experiments.checks import Check, choice
@@ -30,7 +30,7 @@ CHECKS: dict[str, Check] = {
     "CLASSES": lambda name, value: whole_number(name, value, 2),
     "SUMS": whole_number,
     "RECIPE": choice(*RECIPES),
-    "LONG_RUN": whole_number,
+    "LONG_RUN": lambda name, value: whole_number(name, value, most=MAX_PASSES),
 }
 _PART_IMAGES = 8000  # that the recorded part of SVHN trains on
 _DEPTH = 5  # the paper's, which needs 32 variables
@@ -107,7 +107,7 @@ class Classifier(Job):
         sets = Data(self.dataset, self.classes, place.given)
 
         def fit(checkpoint: Path) -> tuple[Circuit, pd.DataFrame]:
-            (x, y, source), standard = sets.training_set(self.takes_extra)
+            (x, y, source, _), standard = sets.training_set(self.takes_extra)
             circuit, options = prepare(self.recipe, x.shape[1:], self.classes, self.sums, self.train_p, self.seed)
             circuit.notes["standard"] = standard
             options["batch_size"] = 50 if self.dataset in (SAMPLE, YOUR_ARRAYS) else 200  # few inputs need more steps
@@ -156,6 +156,8 @@ THEIR_SIZE = (*twins(*_WITH_DROPOUT), *(Classifier("mnist", sums=20, seed=seed) 
 
 
 def own_classifier(given: Parameters) -> Classifier:
+    if given["P"] == 0:
+        raise ValueError("P must be above 0, since the study sets dropout against none")
     dataset = given["DATASET"] if given.get("ARRAYS") is None else YOUR_ARRAYS
     classes, sums, recipe = given.get("CLASSES", 5), given.get("SUMS", 5), given.get("RECIPE", "ours")
     return Classifier(dataset, classes, sums, recipe, given["P"], given["EPOCHS"], given["SEED"])
@@ -185,7 +187,9 @@ def load_inliers(parameters: Parameters) -> tuple[Tensor, Tensor]:
         [3, 28, 28]
     """
     job = own_pair(parameters)
-    return Data(job.dataset, job.classes, parameters).inliers("test", job.images)[:2]
+    sets = Data(job.dataset, job.classes, parameters)
+    sets.inliers("train")  # so that a class with nothing to learn from is refused in the notebook's first cell
+    return sets.inliers("test", job.images)[:2]
 
 
 def load_outliers(parameters: Parameters) -> Tensor:

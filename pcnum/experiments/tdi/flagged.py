@@ -1,34 +1,45 @@
-"""The paper's Figure 1 and Table 1: the share of inliers and outliers that a threshold on the entropy flags."""
+"""The paper's Figures 1 and 3 and its Table 1: the inliers and outliers that a threshold on the entropy flags."""
 
 from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from pcnum import plots
 from pcnum.experiments.experiment import (
-    NOT_RUN,
     PARTLY,
     REPRODUCED,
     Claim,
     Experiment,
     Parameters,
     Results,
-    effect_verdict,
+    count,
     overall,
     span,
 )
 from pcnum.experiments.sweep import Place, Tables
 from pcnum.experiments.tdi.classifier import CHECKS, QUICK, THEIR_RECIPE, THEIR_SIZE, Classifier, Pair, own_pair, twins
 from pcnum.experiments.tdi.data import HELD_OUT, YOUR_ARRAYS, YOUR_OUTLIERS
-from pcnum.experiments.tdi.trainings import METHODS, NO_DROPOUT, TITLES, Curves, judged, seeds_range, setting, shown
+from pcnum.experiments.tdi.trainings import (
+    METHODS,
+    NO_DROPOUT,
+    TITLES,
+    Decisive,
+    by_training,
+    first_seed,
+    listed,
+    setting,
+    shown,
+)
 from pcnum.uncertainty.comparison import MONTE_CARLO, PLAIN, TDI, flagged_curve
 
 TABLE_1 = pd.DataFrame(
-    [[29.3, 64.6, 68.5], [29.9, 66.1, 70.0], [30.3, 81.8, 84.9]], ["cifar100", "cinic10", "lsun"], METHODS
+    [[29.3, 64.6, 68.5], [29.9, 66.1, 70.0], [30.3, 81.8, 84.9]],
+    ["cifar100", "cinic10", "lsun"],
+    [NO_DROPOUT, TDI, MONTE_CARLO],
 )
 """The paper's areas on each set of outliers, for circuits that were trained on SVHN."""
+_PAPERS_GAIN = (28.7 + 21.8) - (13.2 + 10.2)  # the paper's two errors for the plain circuit, less those for TDI
 _ON_THE_PART = Classifier("svhn-part", sums=20, train_p=0.1, max_epochs=40)  # the paper's size and rate for SVHN
 _COLUMNS = [
     *("method", "accuracy", "area_in", "area_out", "roc_auc", "best_difference", "best_threshold", "error_in"),
@@ -72,7 +83,7 @@ def jobs(profile: str, device: str) -> list[Thresholds]:
         for name in names
     ]
     on_the_part = [
-        Thresholds(**model.model, outliers=name, p=_ON_THE_PART.train_p, sampled=model.train_p > 0)
+        Thresholds(**model.model, outliers=name, p=_ON_THE_PART.train_p, images=2000, sampled=model.train_p > 0)
         for seed in range(3)
         for model in twins(replace(_ON_THE_PART, seed=seed))
         for name in ("cifar100", "cinic10-part")
@@ -92,19 +103,18 @@ def detections(results: Results) -> pd.DataFrame:
     rows = results.rows("detection", method=METHODS)
     rows = rows[rows["standardised"] == "own"] if "own" in set(rows["standardised"]) else rows
     names, part = rows["outliers"].replace(TITLES), rows["source"].str.contains(r"against [^(]*\(part")
-    return rows.assign(set=names.mask(part, names + " (part)"))
+    return rows.assign(set=names.mask(part, names.str.removesuffix(" (part)") + " (part)"))
 
 
 def curves(results: Results) -> pd.DataFrame:
-    """The shown training's curves, as `pcnum.plots.flagged` takes them.
+    """The curves of the shown training's first seed, as `pcnum.plots.flagged` takes them.
 
     The table `flagged` has only some of the thresholds, so the exact peak from `detection` joins each curve.
     """
-    settings, runs = [field.name for field in fields(Thresholds)], shown(detections(results))
+    settings, runs = [field.name for field in fields(Thresholds)], first_seed(shown(detections(results)))
     points = results.rows("flagged")
-    points = points.assign(
-        method=points["method"].mask((points["method"] == PLAIN) & (points["train_p"] == 0), NO_DROPOUT)
-    )
+    of_a_twin = (points["method"] == PLAIN) & (points["train_p"] == 0)
+    points = points.assign(method=points["method"].mask(of_a_twin, NO_DROPOUT))
     points = runs[[*settings, "method", "set"]].merge(points, on=[*settings, "method"])
     peaks = runs.assign(
         threshold=runs["best_threshold"], flagged_in=runs["error_in"], flagged_out=100 - runs["error_out"]
@@ -113,76 +123,92 @@ def curves(results: Results) -> pd.DataFrame:
     return pd.concat([points[columns], peaks[columns]], ignore_index=True).rename(columns={"set": "outliers"})
 
 
-def ranges(rows: pd.DataFrame, column: str, form: str) -> str:
+def _ranges(rows: pd.DataFrame, column: str) -> str:
     """Each method's range of values over the sets of outliers."""
-    return "; ".join(f"{method}: {span(runs[column], form)}" for method, runs in rows.groupby("method", sort=False))
+    return "; ".join(f"{method}: {span(runs[column], '.1f')}" for method, runs in rows.groupby("method", sort=False))
 
 
-def caption(results: Results) -> str:
-    rows = shown(detections(results))
+def caption_1(results: Results) -> str:
+    rows = first_seed(shown(detections(results)))
     return (
-        "The share of inputs whose entropy reaches a threshold, as in the TDI paper's Figure 1, which is on SVHN. "
+        "The share of inputs whose entropy reaches a threshold, as in the TDI paper's Figure 1, for one seed. "
         "Plain, TDI and Monte Carlo share one circuit, which was trained with dropout. The paper's score is the "
-        f"area under the outliers' curve ({ranges(rows, 'area_out', '.1f')}). It ignores the inliers' area "
-        f"({ranges(rows, 'area_in', '.1f')}). {setting(rows)}"
+        f"area under the outliers' curve ({_ranges(rows, 'area_out')}). It ignores the inliers' area "
+        f"({_ranges(rows, 'area_in')}). {setting(rows)}"
     )
 
 
-def _svhn_areas(results: Results) -> pd.DataFrame:
-    """Ours for each cell of `TABLE_1`, measured the authors' way. NaN where it has not run."""
-    areas, rows = pd.DataFrame(index=TABLE_1.index, columns=TABLE_1.columns, dtype=float), results["detection"]
-    if len(rows):
-        rows = rows.query("dataset == 'svhn' and recipe == 'tdi' and standardised == 'own'")
-        rows = rows[(rows["method"] == PLAIN) == (rows["train_p"] == 0)]
-        areas.update(rows.pivot_table("area_out", "outliers", "method"))
-    return areas
+def caption_3(results: Results) -> str:
+    rows = first_seed(shown(detections(results)))
+    return (
+        "The percentage of outliers flagged less that of the inliers, as in the TDI paper's Figure 3, for one seed. "
+        "A dot marks each peak over all thresholds, and a higher one means fewer errors "
+        f"({_ranges(rows, 'best_difference')}). {setting(rows)}"
+    )
 
 
-def table(results: Results) -> pd.DataFrame:
-    ours, columns = _svhn_areas(results), {}
-    for name in TABLE_1.index:
-        columns[f"{TITLES[name]}, the paper's"] = TABLE_1.loc[name].map("{:.1f}".format)
-        columns[f"{TITLES[name]}, here"] = ours.loc[name].map("{:.1f}".format, na_action="ignore").astype(object)
-    return pd.DataFrame(columns).fillna(NOT_RUN).rename_axis("Area on SVHN's outliers").reset_index()
+def table_1(results: Results) -> pd.DataFrame:
+    """The paper's areas, and below them the shown training's scores, each as its range over the seeds."""
+    rows = shown(detections(results))
+    lines = [
+        {"Run": "The paper's, on SVHN", "Score": f"Area, {TITLES[name]}", **areas.map("{:.1f}".format)}
+        for name, areas in TABLE_1.iterrows()
+    ]
+    dataset = rows["dataset"].iloc[0]
+    ours = f"{TITLES.get(dataset, dataset)}, {count(rows['seed'].nunique(), 'seed')}"
+    scores = [("Accuracy (%)", rows.assign(percent=100 * rows["accuracy"]), "percent", ".1f")]
+    scores.append(("Area, inliers", rows, "area_in", ".1f"))
+    for title, column, form in (("Area", "area_out", ".1f"), ("ROC AUC", "roc_auc", ".3f")):
+        scores += [(f"{title}, {name}", runs, column, form) for name, runs in rows.groupby("set", sort=False)]
+    for score, runs, column, form in scores:
+        lines.append({"Run": ours, "Score": score, **runs.groupby("method")[column].apply(span, form)})
+    return pd.DataFrame(lines, columns=["Run", "Score", NO_DROPOUT, *METHODS]).fillna("")
+
+
+def every_training(results: Results) -> pd.DataFrame:
+    rows = by_training(first_seed(detections(results))).drop_duplicates(["training", "set", "method"])
+    columns = {"Training": "{training}", "Outliers": "{set}", "Method": "{method}", "Accuracy": "{accuracy:.1%}"}
+    columns |= {"Area, inliers": "{area_in:.1f}", "Area, outliers": "{area_out:.1f}", "ROC AUC": "{roc_auc:.3f}"}
+    columns |= {"Peak": "{best_difference:.1f}", "Its threshold": "{best_threshold:.2g}"}
+    return listed(rows, ["training", "set"], columns)
+
+
+def _decisive(results: Results, *methods: str) -> Decisive:
+    return Decisive(results.rows("detection", standardised="own"), "outliers", methods)
 
 
 def _overconfident(results: Results) -> tuple[str, str]:
-    def evidence(found: Curves) -> tuple[str, str]:
-        area = found[NO_DROPOUT]["area_out"]
-        return f"{span(area, '.1f')} (we ask for under 50)", overall(REPRODUCED if a < 50 else PARTLY for a in area)
-
-    return judged(results.rows("detection", standardised="own"), "outliers", [NO_DROPOUT], evidence)
+    run = _decisive(results, NO_DROPOUT)
+    areas = run.mean(NO_DROPOUT, "area_out")
+    verdict = overall(REPRODUCED if area < 50 else PARTLY for area in areas)
+    return run.says(f"{span(areas, '.1f')} (we ask for under 50)", verdict)
 
 
 def _doubled(results: Results) -> tuple[str, str]:
-    areas, rows = _svhn_areas(results), results.rows("detection", standardised="own")
-    if len(ratios := (areas[TDI] / areas[PLAIN]).dropna()):
-        ours = f"On SVHN, {span(ratios, '.2f')} times, against {len(ratios)} of the {len(areas)} sets"
-        return ours, overall(effect_verdict(ratio - 1, enough=1) for ratio in ratios)
-
-    def evidence(found: Curves) -> tuple[str, str]:
-        plain, tdi, spread = (
-            found[NO_DROPOUT]["area_out"],
-            found[TDI]["area_out"],
-            seeds_range(rows, "area_out", "outliers"),
-        )
-        verdicts = (effect_verdict(tdi[name] - plain[name], spread[name], enough=plain[name]) for name in plain.index)
-        return f"{span(tdi / plain, '.2f')} times", overall(verdicts)
-
-    return judged(rows, "outliers", [NO_DROPOUT, TDI], evidence)
+    run = _decisive(results, NO_DROPOUT, TDI)
+    outliers, inliers = (run.mean(TDI, area) / run.mean(NO_DROPOUT, area) for area in ("area_out", "area_in"))
+    text = f"{span(outliers, '.2f')} times, and the inliers' area {span(inliers, '.2f')} times"
+    return run.says(text, run.larger("area_out", enough=run.mean(NO_DROPOUT, "area_out")))
 
 
 def _competitive(results: Results) -> tuple[str, str]:
-    def evidence(found: Curves) -> tuple[str, str]:
-        share = found[TDI]["area_out"] / found[MONTE_CARLO]["area_out"]
-        return f"{span(share, '.0%')} (we ask for 90%)", overall(REPRODUCED if s >= 0.9 else PARTLY for s in share)
+    run = _decisive(results, TDI, MONTE_CARLO)
+    shares = run.mean(TDI, "area_out") / run.mean(MONTE_CARLO, "area_out")
+    verdict = overall(REPRODUCED if share >= 0.9 else PARTLY for share in shares)
+    return run.says(f"{span(shares, '.0%')} (we ask for 90%)", verdict)
 
-    return judged(results.rows("detection", standardised="own"), "outliers", [TDI, MONTE_CARLO], evidence)
+
+def _balanced(results: Results) -> tuple[str, str]:
+    run = _decisive(results, NO_DROPOUT, TDI)
+    gain = run.mean(TDI, "best_difference") - run.mean(NO_DROPOUT, "best_difference")
+    places = " against ".join(span(run.mean(method, "best_threshold"), ".2g") for method in (TDI, NO_DROPOUT))
+    verdict = overall([run.larger("best_difference", enough=_PAPERS_GAIN), run.larger("best_threshold")])
+    return run.says(f"{span(gain, '+.1f')} points, at {places}", verdict)
 
 
 def claims(results: Results) -> list[Claim]:
-    area = f"On SVHN, an area of {span(TABLE_1[PLAIN], '.1f')}"
-    gain = f"On SVHN, {span(TABLE_1[TDI] / TABLE_1[PLAIN], '.1f')} times"
+    area = f"On SVHN, an area of {span(TABLE_1[NO_DROPOUT], '.1f')}"
+    gain = f"On SVHN, {span(TABLE_1[TDI] / TABLE_1[NO_DROPOUT], '.1f')} times"
     share = f"On SVHN, {span(TABLE_1[TDI] / TABLE_1[MONTE_CARLO], '.0%')} of its area"
     return [
         Claim("TDI, Figure 1", "Plain circuits are overconfident on outliers", area).tested(_overconfident, results),
@@ -191,18 +217,27 @@ def claims(results: Results) -> list[Claim]:
     ]
 
 
-def draw(results: Results) -> Figure:
-    return plots.flagged(curves(results))
-
-
-EXPERIMENT = Experiment(
+_FEWER_ERRORS = Claim(
+    "TDI, Figure 3",
+    "TDI tells outliers from inliers with fewer errors, at a higher threshold",
+    f"On SVHN, a peak of {_PAPERS_GAIN:+.1f} points, at 0.6 against 0.05",
+)
+FIGURE_1 = Experiment(
     name="tdi-figure-1",
     notebook="08-tdi-out-of-distribution",
     jobs=jobs,
     own_jobs=own_jobs,
     checks=CHECKS,
-    draw=draw,
-    caption=caption,
-    table=table,
+    draw=lambda results: plots.flagged(curves(results)),
+    caption=caption_1,
+    table=table_1,
     claims=claims,
+)
+FIGURE_3 = replace(
+    FIGURE_1,
+    name="tdi-figure-3",
+    draw=lambda results: plots.flagged_difference(curves(results)),
+    caption=caption_3,
+    table=every_training,
+    claims=lambda results: [_FEWER_ERRORS.tested(_balanced, results)],
 )

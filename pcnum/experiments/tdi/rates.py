@@ -8,11 +8,11 @@ import pandas as pd
 from pcnum import plots
 from pcnum.circuit.limits import share
 from pcnum.experiments.checks import list_of
-from pcnum.experiments.experiment import NOT_RUN, Experiment, Parameters, Results
+from pcnum.experiments.experiment import Experiment, Parameters, Results
 from pcnum.experiments.sweep import Place, Tables
 from pcnum.experiments.tdi.classifier import CHECKS, QUICK, Pair, own_pair
 from pcnum.experiments.tdi.data import HELD_OUT
-from pcnum.experiments.tdi.trainings import METHODS, TITLES, last_run, setting
+from pcnum.experiments.tdi.trainings import METHODS, TITLES, last_run, listed, setting
 from pcnum.uncertainty.comparison import TDI
 
 _RUN = ["dataset", "classes", "sums", "recipe", "train_p", "max_epochs", "seed", "outliers", "images", "long_run"]
@@ -70,21 +70,11 @@ def caption(results: Results) -> str:
 
 
 def table(results: Results) -> pd.DataFrame:
-    """Every run, with each score for plain / TDI / Monte Carlo."""
-    rows, lines = results.rows("outliers", standardised="training", method=METHODS), []
-    forms = {"Area, outliers": ("area_out", ".1f"), "ROC AUC": ("roc_auc", ".3f"), "Distance": ("distance_out", ".3f")}
-    for _, runs in rows.groupby([*_RUN, "p"], sort=False):
-        run, methods = runs.iloc[0], runs.set_index("method").reindex(METHODS)
-        line = {
-            "Inliers": TITLES.get(run["dataset"], run["dataset"]),
-            "Outliers": TITLES.get(run["outliers"], run["outliers"]),
-        }
-        line |= {"Seed": run["seed"], "Trained at": f"{run['train_p']:g}", "p": f"{run['p']:g}"}
-        for title, (column, form) in forms.items():
-            cells = (NOT_RUN if pd.isna(value) else format(value, form) for value in methods[column])
-            line[f"{title}: plain / TDI / Monte Carlo"] = " / ".join(cells)
-        lines.append(line)
-    return pd.DataFrame(lines)
+    """Every run, and not only those that are drawn."""
+    rows = results.rows("outliers", standardised="training", method=METHODS).replace(TITLES)
+    columns = {"Inliers": "{dataset}", "Outliers": "{outliers}", "Seed": "{seed}", "Trained at": "{train_p:g}"}
+    columns |= {"p": "{p:g}", "Method": "{method}", "Area, outliers": "{area_out:.1f}", "ROC AUC": "{roc_auc:.3f}"}
+    return listed(rows, [*_RUN, "p"], columns | {"Distance": "{distance_out:.3f}"})
 
 
 EXPERIMENT = Experiment(

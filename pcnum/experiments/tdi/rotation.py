@@ -19,7 +19,7 @@ from pcnum.experiments.sweep import Place, Tables
 from pcnum.experiments.tdi import classifier
 from pcnum.experiments.tdi.classifier import Classifier, own_classifier, own_scoring, twins
 from pcnum.experiments.tdi.data import standardised
-from pcnum.experiments.tdi.trainings import NO_DROPOUT, Curves, by_training, judged, seeds_range, setting, shown
+from pcnum.experiments.tdi.trainings import NO_DROPOUT, Decisive, by_training, first_seed, listed, setting, shown
 from pcnum.uncertainty.comparison import TDI
 
 
@@ -96,7 +96,7 @@ def own_jobs(given: Parameters) -> list[Rotation]:
 
 
 def _rows(results: Results) -> pd.DataFrame:
-    return shown(results.rows("rotation"))
+    return first_seed(shown(results.rows("rotation")))
 
 
 def caption(results: Results) -> str:
@@ -112,23 +112,17 @@ def caption(results: Results) -> str:
 
 def table(results: Results) -> pd.DataFrame:
     """Every training, and not only the one that is drawn, at those of three angles that it has."""
-    rows = by_training(results.rows("rotation", degrees=[0, 45, 90]))
-    rows = pd.concat([runs for _, runs in rows.groupby(["training", "degrees"], sort=False)], ignore_index=True)
+    rows = by_training(first_seed(results.rows("rotation", degrees=[0, 45, 90])))
     columns = {"Training": "{training}", "Degrees": "{degrees}", "Method": "{method}", "Accuracy": "{accuracy:.1%}"}
     columns |= {"Entropy": "{entropy:.2g}", "Deviation": "{deviation:.2g}"}
-    return pd.DataFrame({name: rows.apply(form.format_map, axis=1) for name, form in columns.items()})
+    return listed(rows, ["training", "degrees"], columns)
 
 
 def _larger(results: Results) -> tuple[str, str]:
-    rows = results.rows("rotation")
-
-    def evidence(found: Curves) -> tuple[str, str]:
-        plain, tdi = (found[name]["entropy"].loc[45:].mean() for name in (NO_DROPOUT, TDI))
-        spread = seeds_range(rows, "entropy", "degrees").loc[45:].mean()
-        text = f"{tdi:.2f} nats against {plain:.2f}, from 45° to 90° (we ask for 1.5 times)"
-        return text, effect_verdict(tdi - plain, spread, enough=plain / 2)
-
-    return judged(rows, "degrees", [NO_DROPOUT, TDI], evidence)
+    run = Decisive(results.rows("rotation", dataset="mnist"), "degrees", [NO_DROPOUT, TDI])
+    plain, tdi = (run.mean(method, "entropy").loc[45:].mean() for method in (NO_DROPOUT, TDI))
+    verdict = effect_verdict(tdi - plain, run.seeds_range("entropy").loc[45:].mean(), enough=plain / 2)
+    return run.says(f"{tdi:.2f} nats against {plain:.2f}, from 45° to 90° (we ask for 1.5 times)", verdict)
 
 
 _CLAIM = Claim("TDI, Figure 4", "TDI gives rotated digits a much larger entropy", "Up to about 0.2 nats")
