@@ -205,7 +205,7 @@ def test_the_manuals_example_passes_with_the_old_release(capsys):
 @needs_peers
 def test_the_new_releases_clamp_is_caught_and_named():
     said = run_with_peers(example("from_cirkit"))
-    assert said.startswith("Failed") and "No result is below -708.396" in said and "libcirkit 0.3.1 clamps" in said
+    assert said.startswith("Failed") and "No result is below -708.396" in said and "smallest normal number" in said
     assert re.search(r"The trace blames semiring.py, line 378, in \S+: return .*clamp_min\(LOG_CLAMP_MIN\)", said)
 
 

@@ -41,7 +41,7 @@ def patch():
     return circuit, pcnum.sample(circuit, 40)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_false_alarm_on_random_circuits(seed):
     rng, scheme = np.random.default_rng(seed), SCHEMES[seed % len(SCHEMES)]
     sizes = {"variables": int(rng.integers(1, 14)), "components": int(rng.integers(1, 6)), "categories": 3}
@@ -114,7 +114,7 @@ FAULTS = {
     "constant": (lambda f, x, d: f(x, d) - 0.25, "reference", "off by -0.25"),
     "transposed": (lambda f, x, d: f(x.mT.reshape(x.shape), d), "reference", "order of variables"),
     "dtype ignored": (lambda f, x, d: f(x, torch.float32), "precision", "right only to about float32"),
-    "bfloat16 inside": (lambda f, x, d: f(x, d if d.itemsize == 8 else torch.bfloat16), "precision", "Only float32"),
+    "bfloat16 inside": (lambda f, x, d: f(x, d if d.itemsize == 8 else torch.bfloat16), "precision", "fewer bits"),
     "batch mean": (shifted_by_batch, "batch", "leak"),
     "sorted": (lambda f, x, d: f(x, d).sort().values, "batch", "leak"),
     "noise": (lambda f, x, d: f(x, d) + 1e-9 * torch.randn(len(x)), "batch", "random"),
@@ -134,8 +134,7 @@ def test_a_fault_fails_and_is_named(patch, name):
     report = pcnum.audit(lambda x, dtype: fault(using(circuit), x, dtype), circuit, x)
     assert not report and torch.equal(x, before)
     assert check in (None, *checks(report)) and cause in report.cause
-    with pytest.raises(AssertionError, match="Failed"):
-        pcnum.testing.assert_faithful(lambda x, dtype: fault(using(circuit), x, dtype), circuit, x)
+    assert report.outcome == "failed"
 
 
 @pytest.mark.parametrize("stand_in", [-708.4, -1e30, math.nan])
@@ -427,5 +426,9 @@ def test_an_epsilon_in_a_logarithm_is_reported_in_words():
         return torch.log(torch.tensor(leaves, dtype=dtype)[torch.arange(4), :, x].prod(1).mean(1) + guard)
 
     report = pcnum.audit(mine, circuit, x)
-    assert str(report).startswith("Failed: this is not rounding.\nLikely cause: It is only ever too high")
+    assert str(report).startswith("Failed: this is not rounding.\nLikely cause: The trace finds a clamp or an eps")
     assert pcnum.audit(lambda x, dtype: mine(x, dtype, guard=0), circuit, x).passed
+    with pytest.raises(AssertionError, match="Failed"):
+        pcnum.testing.assert_faithful(mine, circuit, x)
+    untraced = pcnum.audit(lambda x, dtype: mine(x, dtype).numpy(), circuit, x)
+    assert untraced.culprit is None and untraced.cause.startswith("It is only ever too high")

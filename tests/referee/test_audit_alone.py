@@ -1,13 +1,22 @@
-"""The audit without a circuit, on modules, and with the trace's culprit."""
+"""The audit without a circuit, and with the trace's culprit."""
+
+import math
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch import nn
-from trace_catalogue import draw
+from torch import distributions, nn
 
 import pcnum
+
+
+def draw(*shape, scale=1):
+    return scale * torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def finding(report, check):
+    return next(found for found in report.checks if found.check == check)
 
 
 class Mixture(nn.Module):
@@ -20,6 +29,8 @@ class Mixture(nn.Module):
         tables = self.leaves.log_softmax(2 if self.fault == "axis" else 1)
         if self.fault == "half":
             tables = tables.half().to(tables.dtype)
+        if self.fault == "one leaf":
+            tables = tables + 0.01 * (torch.arange(len(tables)) == 77)[:, None, None]
         logs = tables[torch.arange(x.shape[1]), x]
         if observed is not None and self.fault != "mask ignored":
             logs = logs.where(observed[..., None], 0)
@@ -37,9 +48,15 @@ class Mixture(nn.Module):
             "batch": lambda: result - 0.01 * result.mean(),
             "random": lambda: result + 0.01 * torch.rand_like(result),
             "nan": lambda: result + (1.5 - x[:, 0]).log() * 0,
+            "flat": lambda: 0.001 * result - 0.3,
             "float32": lambda: result.float(),
         }
         return changes.get(self.fault, lambda: result)()
+
+
+def as_circuit(model):
+    leaves, weights = model.leaves.detach().double().softmax(1).mT, model.weights.detach().double().softmax(0)
+    return pcnum.Circuit.from_arrays(leaves, [([range(len(leaves))], weights[None, None])])
 
 
 def inputs(variables=6):
@@ -69,6 +86,8 @@ def test_correct_code_passes(variables, dtypes):
         ("random", 6, "batch", None),
         ("nan", 6, "NaN", "1.5 - x"),
         ("mask ignored", 200, "marginals", None),
+        ("one leaf", 200, "marginals", None),
+        ("axis", 200, "marginals", None),
     ],
 )
 def test_a_fault_fails_its_check_and_its_line_is_named(fault, variables, check, source):
@@ -82,13 +101,105 @@ def test_a_fault_fails_its_check_and_its_line_is_named(fault, variables, check, 
         assert report.culprit is None
 
 
+@pytest.mark.parametrize(
+    ("kind", "categories", "outcome"),
+    [(torch.int64, 3, "failed"), (torch.int64, None, "failed"), (torch.float32, 3, "failed")]
+    + [(torch.float32, None, "inconclusive")],  # whole numbers in floats may be a density's inputs
+)
+def test_distinct_inputs_that_sum_to_more_than_1_fail(kind, categories, outcome):
+    model, x = Mixture(20, "flat").double(), (draw(8, 20) > 0).to(kind)
+    seen = {}
+
+    def candidate(x, dtype):
+        seen.update(zip(map(tuple, x.tolist()), model(x.long()).exp().tolist(), strict=True))
+        return model(x.long()).to(dtype)
+
+    report = pcnum.audit(candidate, None, x, categories=categories)
+    assert report.outcome == outcome and report.findings[0].check == "mass"
+    assert f"{len(seen)} distinct inputs sum to {sum(seen.values()):.9f}"[:-2] in report.findings[0].evidence
+
+
+def test_repeated_inputs_and_densities_may_sum_to_more_than_1():
+    def coins(x, dtype):
+        return torch.tensor([0.999, 0.001], dtype=dtype).log()[x].sum(1)
+
+    def narrow(x, dtype):
+        return distributions.Normal(*torch.tensor([0, 0.1], dtype=dtype)).log_prob(x.to(dtype)).sum(1)
+
+    assert pcnum.audit(coins, None, torch.zeros(50, 20).long(), categories=2).outcome == "inconclusive"
+    assert pcnum.audit(narrow, None, draw(50, 3, scale=0.1)).outcome == "inconclusive"
+    assert pcnum.audit(narrow, None, torch.zeros(5, 3).long(), categories=0).outcome == "inconclusive"
+
+
+@pytest.mark.parametrize("fault", ["", "one leaf"])
+def test_nothing_passes_without_evidence_on_the_mass(fault):
+    model, x = Mixture(784, fault), inputs(784)
+    report = pcnum.audit(model, None, x, categories=3)
+    assert report.outcome == "inconclusive" and [found.check for found in report.findings] == ["mass"]
+    assert all(words in report.cause for words in ("`observed`", "65,536 states", "a circuit"))
+    assert pcnum.audit(model, None, x, categories=3, observed=x >= 0).outcome == ("failed" if fault else "passed")
+
+
+def test_a_mask_is_no_evidence_unless_every_variable_can_be_summed():
+    for categories in (None, [3] * 5 + [0]):
+        report = pcnum.audit(Mixture(), None, inputs(), categories=categories, observed=inputs() >= 0)
+        assert report.outcome == "inconclusive" and "`categories`" in report.cause
+
+
+@pytest.mark.parametrize("variables", [1, 2, 30])
+@pytest.mark.parametrize(
+    ("scale", "factor", "outcome"),
+    [(1, 1, "passed"), (1, 1.01, "failed"), (1, 0.9, "inconclusive"), (0.004, 1, "inconclusive")],
+)
+def test_a_density_is_integrated(variables, scale, factor, outcome):
+    """A grid can miss mass, and it cannot resolve a narrow peak, so neither of those is shown to be a fault."""
+
+    def candidate(x, dtype, observed=True):
+        normal = distributions.Normal(*torch.tensor([[100, 101], [scale, 1]], dtype=dtype))
+        logs = (normal.log_prob(x.to(dtype)[..., None]) + math.log(factor)) * torch.as_tensor(observed)[..., None]
+        return logs.sum(1).logsumexp(1) - math.log(2)
+
+    x = 100 + draw(20, variables)
+    assert pcnum.audit(candidate, None, x, observed=x > 0 if variables > 2 else None).outcome == outcome
+
+
+@pytest.mark.parametrize(("variables", "known"), [(6, "categories"), (200, "categories"), (200, ""), (200, "circuit")])
+def test_a_blank_input_is_run_alone(variables, known):
+    """Alone, it gets one class from `one_hot`, which broadcasts over a whole table: log p is 0."""
+    tables, x = draw(variables, 2).double().softmax(1), (draw(40, variables) > 0).long()
+    circuit = pcnum.Circuit.from_arrays(tables[:, None], [([range(variables)], [[[1]]])])
+
+    def candidate(x, dtype):
+        return (nn.functional.one_hot(x) * tables.to(dtype)).sum(2).log().sum(1)
+
+    categories = 2 if known == "categories" else None
+    report = pcnum.audit(candidate, circuit if known == "circuit" else None, x, categories=categories)
+    assert "alone" in report.findings[0].evidence and abs(candidate(0 * x[:1], torch.float64)) < 1e-12
+    assert report.outcome == "failed" and report.findings[0].check == "batch" and "one_hot" in report.cause
+
+
+@pytest.mark.parametrize("has_circuit", [False, True])
+def test_the_cause_is_the_clamp_that_the_trace_found(has_circuit):
+    tables = torch.tensor([[[1, 0], [1, 0]], [[0.25, 0.75], [0.375, 0.625]]])  # [variables, components, categories]
+
+    def candidate(x, dtype):
+        leaves = distributions.Categorical(probs=tables.to(dtype))
+        return leaves.log_prob(x[..., None]).sum(1).logsumexp(1) - math.log(2)
+
+    circuit = pcnum.Circuit.from_arrays(tables, [([[0, 1]], [[[0.5, 0.5]]])]) if has_circuit else None
+    report = pcnum.audit(candidate, circuit, [[1, 0], [0, 1]], categories=None if has_circuit else 2)
+    assert report.outcome == "failed" and report.culprit.symptom == "guard" and "clamp" in report.cause
+    assert report.culprit.source in finding(report, "reference" if has_circuit else "precision").cause
+    assert "cancels" not in str(report) and "out of range" not in str(report)
+
+
 def test_code_that_ignores_the_dtype_is_inconclusive():
     assert pcnum.audit(Mixture(fault="float32"), None, inputs(), categories=3).outcome == "inconclusive"
 
 
 def test_the_gradient():
     for fault, outcome in {"": "passed", "detach": "failed"}.items():
-        model = Mixture(fault=fault).double()
+        model = Mixture(fault=fault)
         assert pcnum.audit(model, None, inputs(), categories=3, parameters=model.parameters()).outcome == outcome
 
 
@@ -113,9 +224,8 @@ def test_real_variables_numpy_and_missing_cells():
 
 
 def test_with_a_circuit_a_module_serves_and_the_culprit_is_named():
-    model = Mixture().double()
-    leaves, weights = model.leaves.softmax(1).mT.detach(), model.weights.softmax(0).detach()
-    circuit = pcnum.Circuit.from_arrays(leaves, [([range(6)], weights[None, None])])
+    model = Mixture()
+    circuit = as_circuit(model)
     assert pcnum.audit(model, circuit, inputs()).passed
     for fault, source in {"epsilon": "1e-6", "half": "half()", "clamp": "clamp_min"}.items():
         report = pcnum.audit(Mixture(fault=fault), circuit, inputs())

@@ -1,10 +1,11 @@
 """The audit: rounding or a bug, in anyone's implementation.
 
 In the order of an audit: `inputs` makes the inputs, and `candidate` runs on them. `grades` adds the truth and what can
-explain each error, within `tolerance`. Without a circuit, `alone` does that. `checks` and `gradient` turn the grades
-into findings, and `report` shows them.
+explain each error, within `tolerance`. `checks` and `gradient` turn the grades into findings, and `report` shows them.
+Without a circuit, `variables` makes the inputs, and `alone` grades and checks the results.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,21 +15,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pcnum.arithmetic.precision import as_dtype, is_narrow, unit_roundoff
+from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow, unit_roundoff
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.limits import MAX_SEED, whole_number
-from pcnum.referee.audit.alone import CaseAlone, ResultsAlone
-from pcnum.referee.audit.candidate import Calls, as_function
-from pcnum.referee.audit.checks import checks_alone, checks_with_circuit
+from pcnum.referee.audit.alone import CaseAlone, cases_alone, checks_alone
+from pcnum.referee.audit.candidate import as_function, leaving_no_mark
+from pcnum.referee.audit.checks import checks_with_circuit
 from pcnum.referee.audit.grades import BoundedCase, Case, Grade, Results
 from pcnum.referee.audit.gradient import check_gradient, check_parameters
-from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE
+from pcnum.referee.audit.inputs import GIVEN, STATE, inputs_for
 from pcnum.referee.audit.report import Finding, Report, Worst
+from pcnum.referee.audit.variables import Sum, Variables
 from pcnum.referee.probe import listed
 from pcnum.referee.tracing.report import Culprit
 
 _TRACED = 8  # of the user's inputs, beside the worst
+_SYMPTOMS = {"guard": "a clamp or an epsilon", "narrow": "a step in fewer bits", "cancellation": "a cancellation"}
 
 
 def audit(
@@ -46,19 +48,20 @@ def audit(
 
     The candidate is run on `x`, on draws from the circuit and on hard inputs. It passes if every error is small
     and rounding can explain it. It fails if correct code cannot give its results, or if underflow spoils a row of `x`.
-    Anything else is inconclusive. docs/audit.md describes the checks.
+    Anything else is inconclusive, as is an audit in which nothing bears on the total mass. docs/audit.md describes the
+    checks. Modules, compiled functions and random states are left as they were.
 
     Args:
         candidate: A function `(x, dtype)` that returns log-likelihoods in nats, as [batch] or [batch, heads]. It gets
-            NumPy arrays if `x` is one, and otherwise CPU tensors. Or a module, which is copied to each dtype.
+            NumPy arrays if `x` is one, and otherwise CPU tensors. Or a module or its method, copied to each dtype.
         circuit: The circuit that the candidate should compute, or None to check only what needs no second copy.
         x: Inputs that the candidate has to cope with: an array, a tensor, a data frame or a file.
         dtypes: The dtypes to ask the candidate for. One of them must be float32 or float64.
         observed: A mask that is False for marginalised variables. With it, or with missing cells in `x`, the call is
-            `candidate(x, dtype, observed)`.
+            `candidate(x, dtype, observed)`. A module gets it as `observed` or `mask`, or else NaN for what is missing.
         seed: The seed of the inputs that the audit adds.
-        parameters: float64 tensors that the candidate reads, in which its gradient is checked too. They are moved a
-            little and restored exactly, and their `grad` is not touched.
+        parameters: A module's parameters, or float64 tensors that a function reads, in which the gradient is checked
+            too. Those are moved a little and restored exactly, and their `grad` is not touched.
         categories: Without a circuit, how many values each variable takes, or 0 if it is real. One may serve all.
     Returns:
         A `Report`, whose `outcome` is "passed", "failed" or "inconclusive".
@@ -75,82 +78,73 @@ def audit(
         raise ValueError(
             "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
         )
-    tensors = None if parameters is None else check_parameters(parameters)
-    if circuit is None:
-        with torch.no_grad(), np.errstate(invalid="ignore", over="ignore", divide="ignore"):
-            return _audit_alone(ResultsAlone(candidate, x, observed, categories, formats, seed), tensors, seed)
-    if categories is not None:
+    if circuit is not None and categories is not None:
         raise ValueError("categories is for an audit without a circuit; this circuit has its own")
-    evidence = Evidence(circuit, x, observed)
-    evidence.require_inputs()
-    circuit.check_parameters()
-    with torch.no_grad():
-        results = Results(candidate, circuit, evidence, formats, seed, tensors=not isinstance(x, np.ndarray))
-        return _audit_with_circuit(results, tensors, seed)
+    as_tensors = not isinstance(x, np.ndarray)
+    with leaving_no_mark(), torch.no_grad(), np.errstate(all="ignore"):  # NaN is a result like any other here
+        tensors = None if parameters is None else check_parameters(parameters, candidate)
+        if circuit is None:
+            variables = Variables(x, observed, categories)
+            inputs, sums = variables.inputs(seed, as_tensors)
+            results = Results(candidate, inputs, formats, None)
+            report = _report_alone(cases_alone(results, variables), sums)
+        else:
+            results = Results(candidate, inputs_for(circuit, x, observed, seed, as_tensors), formats, circuit)
+            report = _report_with(circuit, results)
+        crash = Finding("exception", False, results.crash, "It does not take every valid input.")
+        gradient = check_gradient(results, tensors, seed)
+        if report.culprit is None and gradient.outcome == "failed":
+            report = replace(report, culprit=results.culprit(results.rows, torch.float64, backward=True))
+        return replace(report, checks=[*report.checks, *([crash] if results.crash else []), gradient])
 
 
-def _audit_alone(results: ResultsAlone, parameters: list[Tensor] | None, seed: int) -> Report:
-    cases = [CaseAlone(results, dtype) for dtype in results.values]
-    checks = [*checks_alone(cases), *_checks_of_calls(results, parameters, seed)]
-    given = len(results.inputs.rows_of(GIVEN))
-    scope = (
-        f"{given:,} inputs of yours and {len(results.inputs) - given:,} of the audit's, "
-        f"in {' and '.join(case.name for case in cases)}. "
-        "Without a circuit, code that rightly computes another distribution passes."
-    )
-    report = Report(checks, _worst(cases[-1:])[0], _errors(cases[-1]), scope, has_circuit=False)
-    return report if report.passed else _with_culprit(report, results.blamed)
+def _report_alone(cases: list[CaseAlone], sums: dict[str, list[Sum]]) -> Report:
+    narrow = cases[-1]
+    scope = f"{_tried(narrow.results)} Without a circuit, code that rightly computes another distribution passes."
+    report = Report(checks_alone(cases, sums), _worst([narrow])[0], _errors(narrow), scope, has_circuit=False)
+    return _with_culprit(report, narrow.culprit)
 
 
-def _audit_with_circuit(results: Results, parameters: list[Tensor] | None, seed: int) -> Report:
-    cases = [BoundedCase(results, dtype) for dtype in results.values]
-    checks = [*checks_with_circuit(cases), *_checks_of_calls(results, parameters, seed)]
-    errors = pd.concat(map(_errors, cases), ignore_index=True)
+def _report_with(circuit: Circuit, results: Results) -> Report:
+    cases = [BoundedCase(results, dtype, circuit) for dtype in results.values]
+    # Two different functions can agree on the probability 0.
+    impossible = np.all([values == -math.inf for values in (results.screen, *results.values.values())], axis=(0, 2))
     unjudged = {
-        "probability 0 on both sides": int(results.impossible().sum()),
+        "probability 0 on both sides": int(impossible.sum()),
         "a large error that a bound could explain": int(np.any([case.unclear() for case in cases], axis=0).sum()),
     }
-    worst, row = _worst(cases)
-    report = Report(checks, worst, errors, _scope(cases, unjudged), unjudged=sum(unjudged.values()))
+    reasons = " and ".join(f"{count:,} with {reason}" for reason, count in unjudged.items() if count)
+    scope = (
+        f"{_tried(results)} The certified reference judged the first and the most doubtful, {len(results.rows):,} in "
+        f"all. Inputs that could not be judged: {reasons or 'none'}."
+    )
+    (worst, row), errors = _worst(cases), pd.concat(map(_errors, cases), ignore_index=True)
+    report = Report(checks_with_circuit(cases), worst, errors, scope, unjudged=sum(unjudged.values()))
     if report.passed:
         return report
     rows = np.unique([row, *results.inputs.rows_of(GIVEN)[:_TRACED]])
-    if [finding.check for finding in report.findings] == ["gradient"]:
-        return _with_culprit(report, results.culprit(rows, torch.float64, backward=True))
     return _with_culprit(report, results.culprit(rows, as_dtype(worst.dtype)))
 
 
-def _checks_of_calls(results: Calls, parameters: list[Tensor] | None, seed: int) -> list[Finding]:
-    gradient = check_gradient(results, parameters, seed)
-    if results.crash:
-        return [Finding("exception", False, results.crash, "It does not take every valid input."), gradient]
-    return [gradient]
-
-
 def _with_culprit(report: Report, culprit: Culprit | None) -> Report:
-    """Underflow only loses probability, so it never explains a result that is too high."""
-    if culprit and culprit.symptom == "underflow" and report.worst.value > report.worst.truth:
+    """A line whose effect is as large as the error is the cause, whatever the pattern of the errors suggests."""
+    if culprit is None:
+        return report
+    error = report.worst.value - report.worst.truth
+    if culprit.symptom == "underflow" and error > 0:  # underflow only loses probability
         culprit = replace(culprit, symptom="subnormal")
-    return replace(report, culprit=culprit)
+    checks, cause = report.checks, f"The trace finds {_SYMPTOMS.get(culprit.symptom)} in `{culprit.source}`."
+    if culprit.symptom in _SYMPTOMS and culprit.effect >= abs(error) / 2:
+        guesses = [check for check in report.findings if check.check in ("precision", "reference")]
+        checks = [replace(check, cause=f"{cause} {culprit.cure}") if check in guesses else check for check in checks]
+    return replace(report, checks=checks, culprit=culprit)
 
 
-def _scope(cases: list[BoundedCase], unjudged: dict[str, int]) -> str:
-    results = cases[0].results
-    phrases = {
-        GIVEN: "{:,} inputs of yours" if len(results.inputs.rows_of(GIVEN)) > 1 else "Your input",
-        DRAW: "{:,} draws from the circuit",
-        STATE: "all {:,} states",
-        HARD: "{:,} hard inputs",
-        MASKED: "{:,} masked inputs",
-    }
-    counts = {kind: len(results.inputs.rows_of(kind)) for kind in phrases}
-    tried = ", ".join(phrases[kind].format(count) for kind, count in counts.items() if count)
-    reasons = " and ".join(f"{count:,} with {reason}" for reason, count in unjudged.items() if count)
-    return (
-        f"{tried}, in {' and '.join(case.name for case in cases)}. "
-        f"The certified reference judged the first and the most doubtful, {len(results.rows):,} in all. "
-        f"Inputs that could not be judged: {reasons or 'none'}."
-    )
+def _tried(results: Results) -> str:
+    kinds = pd.Series(results.inputs.kind).value_counts(sort=False)
+    counts = [f"{kinds.pop(GIVEN):,} of your inputs"]
+    counts += [f"{'all ' * (kind == STATE)}{count:,} {kind}s" for kind, count in kinds.items()]
+    return f"{', '.join(counts)}, in {' and '.join(map(dtype_name, results.values))}."
 
 
 def _worst(cases: Sequence[Case]) -> tuple[Worst, int]:

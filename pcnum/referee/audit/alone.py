@@ -1,51 +1,35 @@
-"""What a candidate is held against if there is no circuit: its own results in the widest dtype."""
+"""An audit without a circuit: a candidate is held against its own widest dtype, and against sums of its results."""
 
 import math
-from collections.abc import Callable
-from pathlib import PurePath
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
-from pcnum.circuit.arrays import TableValues, values_and_mask
-from pcnum.circuit.evidence import Evidence
-from pcnum.referee.audit.candidate import Calls
-from pcnum.referee.audit.grades import Case, Grade, gap
-from pcnum.referee.audit.inputs import GIVEN, inputs_alone
-from pcnum.referee.audit.tolerance import SMALL
-from pcnum.reference.truth import Truth
+from pcnum.referee.audit import checks, tolerance
+from pcnum.referee.audit.grades import Case, Grade, Results, fits_float32, gap
+from pcnum.referee.audit.inputs import MASKED, MAX_STATES, STATE
+from pcnum.referee.audit.report import Finding
+from pcnum.referee.audit.variables import Sum, Variables
+from pcnum.referee.tracing.report import Culprit
 
-_SOME = 8  # inputs of each kind that are judged
-_MOST_CATEGORIES = 4096
+_GRID_ERROR = 1e-3  # of an integral that passes
 
 
-class ResultsAlone(Calls):
-    """The widest dtype stands in for the truth. `sizes` are the variables' numbers of values, or 0."""
+class CaseAlone(Case):
+    """The tolerance is no proof. So only a large error on a user's input is wrong, and others are in doubt."""
 
-    def __init__(
-        self,
-        candidate: Callable[..., Any],
-        x: Any,
-        observed: Any,
-        categories: Any,
-        dtypes: list[torch.dtype],
-        seed: int,
-    ) -> None:
-        evidence, self.sizes = _read(x, observed, categories)
-        inputs, masked = inputs_alone(evidence.x, evidence.observed, self.sizes, seed), evidence.observed is not None
-        super().__init__(candidate, inputs, dtypes, None, masked=masked, tensors=not isinstance(x, np.ndarray))
-        self.wide, narrow = dtypes[0], dtypes[-1]
-        self.screen = self.values[self.wide]
-        finite = self.screen[np.isfinite(self.screen)]
-        fits_float32 = bool(finite.any() and (finite.astype(np.float32) == finite).all())
-        self.is_single = self.wide == torch.float32 or fits_float32
-        self.rows = self._doubtful(narrow)
-        self.judged, self.truth = self.inputs.take(self.rows), Truth.of(self.screen[self.rows])
-        # In 16 bits every line is narrow, and none stands out.
-        self.blamed = self.culprit(self.rows, self.wide if narrow.itemsize < 4 else narrow)
+    def __init__(self, results: Results, dtype: torch.dtype, variables: Variables, culprit: Culprit | None) -> None:
+        super().__init__(results, dtype)
+        self.variables, self.culprit, wide = variables, culprit, next(iter(results.values))
+        self.against = "" if dtype == wide else f"in {dtype_name(wide)}"
+        self.is_single = wide == torch.float32 or fits_float32(results.screen)
+        self.tolerance, gaps = self.allowed(dtype, self.truth), gap(self.value, self.truth)
+        self.grade = np.where(self.given & (gaps > tolerance.SMALL), Grade.WRONG, Grade.LARGE)
+        self.grade[gaps <= self.tolerance] = Grade.ROUNDING
+        self.grade[~(self.value < math.inf)] = Grade.WRONG
 
     def allowed(self, dtype: torch.dtype, log_p: Any) -> np.ndarray:
         """With no bound to go by, this is what a long sum usually rounds.
@@ -53,76 +37,117 @@ class ResultsAlone(Calls):
         The errors of n terms have both signs, and so grow as √n. The terms may be larger than their sum, by about n.
         """
         unit = max(unit_roundoff(dtype), unit_roundoff(torch.float32) if self.is_single else 0)
-        terms, size = len(self.sizes), np.abs(np.nan_to_num(log_p, posinf=0, neginf=0))
-        return (32 + 4 * math.sqrt(terms)) * unit * (1 + terms + size)
-
-    def _doubtful(self, narrow: torch.dtype) -> np.ndarray:
-        """The first inputs, the least likely, those on which the dtypes differ most, and one for each way to fail."""
-        given, gaps = self.inputs.rows_of(GIVEN), gap(self.values[narrow], self.screen)
-        chosen = [given[:_SOME], np.argsort(self.screen.min(1))[:_SOME], np.argsort(-gaps.max(1))[:_SOME]]
-        chosen += [np.flatnonzero(~(values < math.inf).all(1))[:1] for values in self.values.values()]
-        allowed = self.allowed(narrow, self.screen)
-        for excess in (gaps / allowed, (gaps / allowed)[given], (gaps / np.maximum(allowed, SMALL))[given]):
-            chosen.append(excess.max(1).argmax(keepdims=True))
-        return np.unique(np.concatenate(chosen))
-
-
-class CaseAlone(Case):
-    """The tolerance is no proof. So only a large error on a user's input is wrong, and others are in doubt."""
-
-    results: ResultsAlone
-
-    def __init__(self, results: ResultsAlone, dtype: torch.dtype) -> None:
-        super().__init__(results, dtype)
-        self.against = "" if dtype == results.wide else f"in {dtype_name(results.wide)}"
-        self.tolerance = self.small = results.allowed(dtype, self.truth)
-        gaps = gap(self.value, self.truth)
-        self.grade = np.where(self.given & (gaps > SMALL), Grade.WRONG, Grade.LARGE)
-        self.grade[gaps <= self.tolerance] = Grade.ROUNDING
-        self.complete = results.inputs.observed.reshape(len(results.inputs), -1).all(1)
-
-    @property
-    def failed(self) -> np.ndarray:
-        return self.graded(Grade.WRONG) | ~(self.value < math.inf)
-
-    def could_be_right(self, value: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.zeros(value.shape, bool)
-
-    def lowest(self) -> float:
-        return float(np.nanmin(self.results.values[self.dtype][self.complete], initial=0))
+        terms = len(self.variables.sizes)
+        return (32 + 4 * math.sqrt(terms)) * unit * (1 + terms + tolerance.size(log_p))
 
     def lifted_to(self, level: float, is_customary: bool) -> str:
         """A true distribution can have ties at its lowest value too. So it takes a guard, or a chosen level."""
-        results = self.results
-        flat = self.complete & (results.values[self.dtype] <= level + 1e-6 * (1 + abs(level))).any(1)
-        count = len(np.unique(results.inputs.x[flat], axis=0))
-        is_guarded = results.blamed is not None and results.blamed.symptom == "guard"
-        is_uniform = np.isclose(level, -np.log(results.sizes.clip(1)).sum())  # ten values give log 1e-1 a variable
+        inputs = self.results.inputs
+        flat = inputs.complete & (self.results.values[self.dtype] <= level + 1e-6 * (1 + abs(level))).any(1)
+        count = len(np.unique(inputs.x[flat], axis=0))
+        is_guarded = self.culprit is not None and self.culprit.symptom == "guard"
+        is_uniform = np.isclose(level, -np.log(self.variables.sizes.clip(1)).sum())  # as log 1e-n is, for ten values
         is_chosen = (is_customary and not is_uniform) or level == round(level)
         is_floor = (is_guarded or is_chosen) if count > 1 else (is_guarded and is_chosen)
         return f"{count:,} different inputs get that" if is_floor else ""
 
     def sum_tolerances(self, log_sum: float) -> tuple[float, float]:
         # float64 has room for a wide margin, but no dtype gets more than float32's own allowance.
-        own, in_float32 = (float(self.results.allowed(dtype, log_sum)) for dtype in (self.dtype, torch.float32))
-        return min(16 * own, in_float32), 8 * unit_roundoff(torch.float32) * len(self.results.sizes)
+        own, in_float32 = (float(self.allowed(dtype, log_sum)) for dtype in (self.dtype, torch.float32))
+        # A variable's n values have logarithms of about log n, and those may have been rounded to float32.
+        by_weights = 8 * unit_roundoff(torch.float32) * (1 + np.log(self.variables.points.clip(1))).sum()
+        return min(16 * own, in_float32), by_weights
 
 
-def _read(x: Any, observed: Any, categories: Any) -> tuple[Evidence, np.ndarray]:
-    """With no circuit to say how many variables there are, `x` does."""
-    if isinstance(x, pd.DataFrame | str | PurePath):
-        raise ValueError("without a circuit, x must be an array or a tensor; for a table, pass read_data(table).x")
-    given, present = values_and_mask(x, "x")
-    if given.ndim < 2 or not given.size:
-        raise ValueError(f"x must hold at least one input, as [batch, variables], not {list(given.shape)}")
-    variables, sizes = given[0].size, np.asarray(0 if categories is None else categories).ravel()
-    are_counts = sizes.dtype.kind in "iu" and ((sizes >= 0) & (sizes <= _MOST_CATEGORIES)).all()
-    if not are_counts or len(sizes) not in (1, variables):
-        raise ValueError(
-            f"categories must be a whole number from 0 to {_MOST_CATEGORIES:,}, or one for each of the {variables:,} "
-            f"variables, not {categories!r:.80}"
-        )
-    if np.isnan(given).any():  # a missing cell
-        present = ~np.isnan(given) if present is None else present & ~np.isnan(given)
-    sizes = np.resize(sizes.astype(np.int64), variables)
-    return Evidence.without_circuit(TableValues(given, present), observed, sizes), sizes
+def cases_alone(results: Results, variables: Variables) -> list[CaseAlone]:
+    # In 16 bits nearly every line loses digits.
+    culprit = results.culprit(results.rows, [dtype for dtype in results.values if dtype.itemsize >= 4][-1])
+    if culprit and culprit.symptom in ("cancellation", "rounding") and culprit.effect < tolerance.SMALL:
+        culprit = None
+    return [CaseAlone(results, dtype, variables, culprit) for dtype in results.values]
+
+
+def checks_alone(cases: list[CaseAlone], sums: dict[str, list[Sum]]) -> list[Finding]:
+    """Only the widest dtype shows a floor, since underflow can make one in the others."""
+    widest = cases[0]
+    found = [checks.batch(cases), checks.nan(cases), checks.floor([widest]), _precision(cases), _traced(widest)]
+    marginals = _marginals(widest, sums[MASKED])
+    return [*found, _mass(widest, sums[STATE], marginals), marginals]
+
+
+def _precision(cases: list[CaseAlone]) -> Finding:
+    """With no truth, all that is known of an error is the distance between two dtypes."""
+    wide, narrow = cases[0], cases[-1]
+    if wide is narrow:
+        return checks.ONE_DTYPE
+    if wide.is_single and wide.dtype == torch.float64:
+        cure = "Compute in the dtype that is asked for, so that float64 can judge float32."
+        return Finding("precision", False, "Its float64 results have only float32's digits.", cure, inconclusive=True)
+    if hit := checks.find([narrow], lambda case: gap(case.value, case.truth) > case.tolerance):
+        cause = f"In {narrow.name} it loses more than rounding usually does: it is out of range, cancels or is clamped."
+        is_wrong = narrow.failed[hit.mask].any()
+        return Finding("precision", False, f"The dtypes differ on {hit.evidence}", cause, inconclusive=not is_wrong)
+    return Finding("precision", True, f"The dtypes agree on the {len(narrow.value)} inputs judged.")
+
+
+def _traced(case: CaseAlone) -> Finding:
+    if not case.results.is_torch:
+        return Finding("trace", None, "Only a candidate that returns tensors is traced.")
+    if (culprit := case.culprit) is None:
+        return Finding("trace", True, f"On {len(case.value)} inputs, no line spoils the result.")
+    evidence = f"Line {culprit.line} stands out from ordinary rounding."
+    # A floor on a variance belongs to the model, and the audit's own inputs may be out of a sound scheme's range.
+    return Finding("trace", False, evidence, culprit.cure, general=True, inconclusive=culprit.symptom != "narrow")
+
+
+def _mass(case: CaseAlone, states: list[Sum], marginals: Finding) -> Finding:
+    """Every other check can pass with any total mass. So this one is inconclusive unless something bears on that."""
+    results, variables = case.results, case.variables
+    if states and not results.crash:
+        grid = " of a grid" if variables.is_real.any() else ""
+        return _judge("mass", case, STATE, states[0], f"all {len(results.inputs.rows_of(STATE)):,} states{grid}")
+    evidence = "Nothing that was tried bears on the total mass."
+    if not variables.is_real.any():
+        rows = np.flatnonzero(results.inputs.complete)
+        rows = rows[np.unique(results.inputs.x[rows], axis=0, return_index=True)[1]]
+        total = checks.log_sum(results.screen[rows]) if len(rows) else results.log_masses
+        found = checks.judge_sum("mass", case, total.clip(min=0), results.log_masses, f"{len(rows):,} distinct inputs")
+        if total.max() > 0 and not found.passed:
+            if variables.are_discrete:
+                return found
+            evidence = f"{found.evidence} That is a fault unless they are densities."
+    if marginals.passed is not None and variables.points.all():
+        return Finding("mass", None, "There are too many states, so the marginals stand in.")
+    cure = f"Pass a mask `observed` to marginalise with, an instance with at most {MAX_STATES:,} states, or a circuit."
+    if not variables.points.all():
+        cure = f"Give `categories`, so that every variable can be summed over. {cure}"
+    return Finding("mass", False, evidence, cure, general=True, inconclusive=True)
+
+
+def _marginals(case: CaseAlone, sums: list[Sum]) -> Finding:
+    """With nothing observed the probability is 1, and any other marginal is the sum over its variable's values."""
+    if not sums or case.results.crash:
+        return Finding("marginals", None, "Pass `observed` to have them checked.")
+    found = [_judge("marginals", case, MASKED, sums[0], "the states under an empty mask")]
+    found += [_judge("marginals", case, MASKED, link, "one variable's values") for link in sums[1:]]
+    if off := sorted((finding for finding in found if not finding.passed), key=lambda finding: finding.inconclusive):
+        return replace(off[0], evidence=f"{len(off):,} of {len(found):,} sums are off. {off[0].evidence}")
+    summed = f"{len(sums) - 1:,} of the {len(case.variables.sizes):,} variables"
+    return Finding("marginals", True, f"An empty mask gets the probability 1, and the sums over {summed} agree.")
+
+
+def _judge(check: str, case: CaseAlone, kind: str, terms: Sum, named: str) -> Finding:
+    results, rows = case.results, case.results.inputs.rows_of(kind)[terms.terms]
+    wanted, whole = (results.screen[rows[0] - 1], "their marginal") if terms.terms.start else (results.log_masses, "")
+    grids = checks.log_sum(results.screen[rows, None] + np.log(terms.weights.T[..., None]))
+    total = np.logaddexp(*grids) - math.log(2)
+    found = checks.judge_sum(check, case, total, wanted, named, whole)
+    if found.passed or (terms.weights == 1).all():
+        return found
+    if (gap(total, wanted) <= _GRID_ERROR).all():
+        return Finding(check, True, found.evidence)
+    # A grid can miss mass, in a tail or a narrow peak. It finds too much only at a peak, and then the two disagree.
+    if (total - wanted > _GRID_ERROR + 10 * gap(*grids)).any():
+        return found
+    cure = "The grid may miss a narrow peak or a far tail. Pass inputs that spread as the model does, or a circuit."
+    return Finding(check, False, found.evidence, cure, inconclusive=True)

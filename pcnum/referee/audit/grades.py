@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -13,13 +13,12 @@ import torch
 from pcnum.arithmetic.precision import dtype_name, unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
 from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence
 from pcnum.referee.audit import tolerance
 from pcnum.referee.audit.candidate import Calls
-from pcnum.referee.audit.inputs import DRAW, GIVEN, HARD, MASKED, STATE, audit_inputs
+from pcnum.referee.audit.inputs import GIVEN, Inputs
 from pcnum.reference.truth import Truth, true_log_likelihood
 
-_FIRST, _EACH_WAY = 16, 2  # the reference judges the user's first inputs, and the worst in each way to be wrong
+_FIRST, _EACH_WAY = 16, 2  # inputs that are judged: the user's first, and the worst in each way to be wrong
 _DOUBLINGS = 3 * math.log(2)  # rounding to a subnormal number at most doubles a value
 _FAR = 20  # nats
 
@@ -40,40 +39,91 @@ OUT_OF_RANGE = (Grade.UNDERFLOW, Grade.SUBNORMAL, Grade.OVERFLOW)
 def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The distance of two results. Equal infinities have none, nor has NaN on both sides. One NaN is infinitely far."""
     same = (first == second) | (np.isnan(first) & np.isnan(second))
-    with np.errstate(invalid="ignore"):
-        return np.where(same, 0, np.nan_to_num(np.abs(first - second), nan=math.inf, posinf=math.inf))
+    return np.where(same, 0, np.nan_to_num(np.abs(first - second), nan=math.inf, posinf=math.inf))
+
+
+def fits_float32(values: np.ndarray) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(finite.any() and (finite.astype(np.float32) == finite).all())
+
+
+class Results(Calls):
+    """All inputs are held against a `screen`, and a few `rows` of them, the `judged`, against the `truth`.
+
+    With a circuit, those are pcnum's own float64 and the slow reference. Without, the widest dtype stands in for both.
+    """
+
+    def __init__(self, candidate: Any, inputs: Inputs, dtypes: Sequence[torch.dtype], circuit: Circuit | None) -> None:
+        super().__init__(candidate, inputs, dtypes, None if circuit is None else circuit.heads)
+        inputs, self.screen = self.inputs, self.values[dtypes[0]]
+        if circuit is not None:
+            ours = log_likelihood(circuit, inputs.x, dtype=torch.float64, observed=inputs.observed)
+            self.screen = ours.view(len(inputs), -1).cpu().numpy()
+        self.rows = self._doubtful()
+        self.judged, self.truth = inputs.take(self.rows), Truth.of(self.screen[self.rows])
+        self.log_masses = np.zeros(self.screen.shape[1])  # what all states should sum to
+        if circuit is not None:
+            self.truth = true_log_likelihood(circuit, self.judged.x, self.judged.observed)
+            if not circuit.normalised:
+                self.log_masses = true_log_likelihood(circuit, inputs.x[:1], np.zeros(circuit.variables, bool)).high[0]
+
+    def differences(self, dtype: torch.dtype) -> np.ndarray:
+        """[inputs, heads]: the candidate's results minus the screen. It is 0 where both are -inf."""
+        return Truth.of(self.screen).error_of(self.values[dtype])
+
+    def _doubtful(self) -> np.ndarray:
+        """The first inputs of each kind, which take in both extremes, and the worst in each way."""
+        given = self.inputs.rows_of(GIVEN)
+        chosen = [given[:_FIRST], *(self.inputs.rows_of(kind)[:_EACH_WAY] for kind in np.unique(self.inputs.kind))]
+        for dtype in self.values:
+            for scores in self._scores(dtype):
+                score = scores.max(1).astype(float)
+                for part in (given, np.arange(len(given), len(score))):
+                    worst = part[np.argsort(-score[part], kind="stable")[:_EACH_WAY]]
+                    chosen.append(worst[score[worst] > 0])
+        return np.unique(np.concatenate(chosen))
+
+    def _scores(self, dtype: torch.dtype) -> list[np.ndarray]:
+        """One score [inputs, heads] for each way to be wrong, so that errors of range cannot crowd out a fault."""
+        error, size = self.differences(dtype), tolerance.size(self.screen)
+        finite = np.where(np.isfinite(error), error, 0)
+        relative, large = finite / (self.inputs.x[0].size + size), finite / tolerance.small(self.screen, dtype)
+        subnormal = self.screen < tolerance.lowest_normal(dtype)
+        scores = [np.isnan(error), error == math.inf, size]  # the least likely inputs meet a floor first
+        for among in (subnormal, ~subnormal):
+            scores.append(np.where(among & (error == -math.inf), 1 / (1 + size), 0))
+            for sign in (1, -1):
+                scores += [among * sign * relative, np.where(among & (sign * large > 1), sign * large, 0)]
+        return scores
 
 
 class Case(ABC):
     """One dtype's results on the judged inputs, as the checks see them. Every array is [inputs, heads]."""
 
     tolerance: np.ndarray  # the nats that rounding can explain
-    small: np.ndarray  # the nats up to which an error is harmless
     grade: np.ndarray
     against = "the truth is"
 
-    def __init__(self, results: Calls, dtype: torch.dtype) -> None:
+    def __init__(self, results: Results, dtype: torch.dtype) -> None:
         self.results, self.dtype, self.name = results, dtype, dtype_name(dtype)
         self.value, self.truth = results.values[dtype][results.rows], results.truth.high
-        self.error = results.truth.error_of(self.value)
+        self.error, self.small = results.truth.error_of(self.value), tolerance.small(self.truth, dtype)
         self.given = np.broadcast_to((results.judged.kind == GIVEN)[:, None], self.value.shape)
+        self.harmless = np.zeros(self.value.shape, bool)  # the errors of range that pass
 
     @property
-    @abstractmethod
-    def failed(self) -> np.ndarray: ...
+    def failed(self) -> np.ndarray:
+        """What is wrong, or lost on one of the user's inputs. The audit's own may be out of a sound scheme's range."""
+        return self.graded(Grade.WRONG) | (self.graded(Grade.UNDERFLOW, Grade.OVERFLOW) & self.given)
 
     @property
     def doubtful(self) -> np.ndarray:
         """What neither fails nor passes."""
-        return ~self.graded(Grade.ROUNDING) & ~self.failed
+        return ~(self.graded(Grade.ROUNDING) | self.harmless | self.failed)
 
-    @abstractmethod
     def could_be_right(self, value: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Where a bound, be it one with underflow, covers these further results."""
-
-    @abstractmethod
-    def lowest(self) -> float:
-        """The level of a floor, if there is one."""
+        return np.zeros(value.shape, bool)
 
     @abstractmethod
     def lifted_to(self, level: float, is_customary: bool) -> str:
@@ -91,8 +141,7 @@ class Case(ABC):
         if (among & self.given).any():
             among = among & self.given
         limit = np.minimum(self.tolerance, self.small)
-        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-            excess = np.nan_to_num(np.where(self.error == 0, 0, np.abs(self.error) / limit), nan=math.inf)
+        excess = np.nan_to_num(np.where(self.error == 0, 0, np.abs(self.error) / limit), nan=math.inf)
         row, head = np.unravel_index(np.where(among, excess, -1).argmax(), among.shape)
         return int(row), int(head)
 
@@ -112,105 +161,27 @@ class Case(ABC):
         return text
 
 
-class Results(Calls):
-    """With a circuit, pcnum's own result in float64 screens all inputs, and the slow reference judges a few."""
-
-    def __init__(
-        self,
-        candidate: Callable[..., Any],
-        circuit: Circuit,
-        evidence: Evidence,
-        dtypes: Sequence[torch.dtype],
-        seed: int,
-        tensors: bool,
-    ) -> None:
-        self.circuit, inputs = circuit, audit_inputs(circuit, evidence, seed)
-        super().__init__(
-            candidate, inputs, dtypes, circuit.heads, masked=evidence.observed is not None, tensors=tensors
-        )
-        screen = log_likelihood(circuit, self.inputs.x, dtype=torch.float64, observed=self.inputs.observed)
-        self.screen = screen.view(len(self.inputs), -1).cpu().numpy()
-        self.rows = self._doubtful()
-        self.judged = self.inputs.take(self.rows)
-        self.truth = true_log_likelihood(circuit, self.judged.x, self.judged.observed)
-
-    def may_be_linear(self, dtype: torch.dtype) -> bool:
-        """False once the candidate has returned less than any probability that the dtype holds."""
-        values = self.values[dtype]
-        smallest = tolerance.lowest_normal(dtype) + math.log(unit_roundoff(dtype))
-        return not (np.isfinite(values) & (values < smallest - 1)).any()
-
-    def log_masses(self) -> np.ndarray:
-        if self.circuit.normalised:
-            return super().log_masses()
-        return true_log_likelihood(self.circuit, self.inputs.x[:1], np.zeros(self.circuit.variables, bool)).high[0]
-
-    def impossible(self) -> np.ndarray:
-        """[inputs]: True for probability 0 on both sides, on which two different functions can agree."""
-        return np.all([values == -math.inf for values in (self.screen, *self.values.values())], axis=(0, 2))
-
-    def differences(self, dtype: torch.dtype) -> np.ndarray:
-        """[inputs, heads]: the candidate's results minus the screen. It is 0 where both are -inf."""
-        return Truth.of(self.screen).error_of(self.values[dtype])
-
-    def _doubtful(self) -> np.ndarray:
-        """The first inputs, and those that are farthest from the screen in each way. The screen only selects them."""
-        given = self.inputs.rows_of(GIVEN)
-        chosen = [given[:_FIRST], *(self.inputs.rows_of(kind)[:_EACH_WAY] for kind in (DRAW, STATE, HARD, MASKED))]
-        for dtype in self.values:
-            for scores in self._scores(dtype):
-                score = scores.max(1).astype(float)
-                for part in (given, np.arange(len(given), len(score))):
-                    worst = part[np.argsort(-score[part], kind="stable")[:_EACH_WAY]]
-                    chosen.append(worst[score[worst] > 0])
-        return np.unique(np.concatenate(chosen))
-
-    def _scores(self, dtype: torch.dtype) -> list[np.ndarray]:
-        """One score [inputs, heads] for each way to be wrong, so that errors of range cannot crowd out a fault."""
-        error, size = self.differences(dtype), np.abs(np.nan_to_num(self.screen, neginf=0))
-        finite = np.where(np.isfinite(error), error, 0)
-        relative, large = finite / (1 + size), finite / tolerance.small(size, dtype)
-        subnormal = self.screen < tolerance.lowest_normal(dtype)
-        scores = [np.isnan(error), error == math.inf]
-        for among in (subnormal, ~subnormal):
-            scores.append(np.where(among & (error == -math.inf), 1 / (1 + size), 0))
-            for sign in (1, -1):
-                scores += [among * sign * relative, np.where(among & (sign * large > 1), sign * large, 0)]
-        return scores
-
-
 class BoundedCase(Case):
     """With a circuit, the errors are those against the reference, and the schemes' bounds grade them."""
 
-    results: Results
-
-    def __init__(self, results: Results, dtype: torch.dtype) -> None:
+    def __init__(self, results: Results, dtype: torch.dtype, circuit: Circuit) -> None:
         super().__init__(results, dtype)
-        self.size = np.abs(np.nan_to_num(self.truth, neginf=0))
-        self.small = tolerance.small(self.size, dtype)
-        self.linear = results.may_be_linear(dtype)
-        self.tolerance = tolerance.rounding(results.circuit, results.judged, dtype)
+        # It does not multiply plain probabilities if it ever returns less than any probability that the dtype holds.
+        values, smallest = results.values[dtype], tolerance.lowest_normal(dtype) + math.log(unit_roundoff(dtype))
+        linear = not (np.isfinite(values) & (values < smallest - 1)).any()
+        self.circuit, self.bounds = circuit, tolerance.Bounds(circuit, results.judged, dtype, linear)
+        self.tolerance = self.bounds.rounding
         self.grade = self.grades(self.value)
         within_bound = self.grade == Grade.ROUNDING
         self.grade[within_bound & ~self._small_errors(within_bound)] = Grade.LARGE
         if self._weights_explain():
             self.grade[self.grade == Grade.WRONG] = Grade.WEIGHTS
-        self.harmless = self._harmless()
-
-    @property
-    def failed(self) -> np.ndarray:
-        """What is wrong, or lost on one of the user's inputs. The audit's own may be out of a sound scheme's range."""
-        return (self.grade == Grade.WRONG) | (self.graded(Grade.UNDERFLOW, Grade.OVERFLOW) & self.given)
-
-    @property
-    def doubtful(self) -> np.ndarray:
-        return super().doubtful & ~self.harmless
+        # An error of range passes if it is small, on one of the audit's own inputs, and where pcnum's schemes err too.
+        if (among := self.graded(Grade.UNDERFLOW, Grade.SUBNORMAL) & ~self.given).any():
+            self.harmless = self._small_errors(among) & ~(np.abs(self.scheme_errors) <= self.tolerance / 16).all(0)
 
     def could_be_right(self, value: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self.grades(value, rows) != Grade.WRONG
-
-    def lowest(self) -> float:
-        return float(np.fmin.reduce(self.results.values[self.dtype], None))
 
     def lifted_to(self, level: float, is_customary: bool) -> str:
         lifted = self.graded(Grade.WRONG) & (self.error > 0)
@@ -233,7 +204,7 @@ class BoundedCase(Case):
     def unclear(self) -> np.ndarray:
         """Of all the inputs, judged or not: True for a large error, unless this dtype has failed."""
         results = self.results
-        small = tolerance.small(np.abs(np.nan_to_num(results.screen, neginf=0)), self.dtype)
+        small = tolerance.small(results.screen, self.dtype)
         large = ~(np.abs(results.differences(self.dtype)) <= np.maximum(small, tolerance.LARGE))
         large[results.rows] = self.doubtful & ~self.graded(Grade.WEIGHTS)
         return large.any(1) & ~self.failed.any()
@@ -244,10 +215,10 @@ class BoundedCase(Case):
         near = np.isfinite(error) & (np.abs(error) <= allowed)
         if near.all():
             return np.full(value.shape, Grade.ROUNDING)
-        up, down = (side[rows] + allowed for side in self.range_bounds)
+        up, down = (side[rows] + allowed for side in self.bounds.underflow)
         # The bound lets any lost value rise to the smallest number, which rounding to nearest seldom does. So a rise
         # must also be one that a scheme shows, or a plain probability that is stuck among the subnormal numbers.
-        stuck = self.linear & (value < tolerance.lowest_normal(self.dtype))
+        stuck = self.bounds.linear & (value < tolerance.lowest_normal(self.dtype))
         raised = (error <= up) & ((error <= self.likely_rise[rows] + allowed) | stuck)
         conditions = {
             Grade.ROUNDING: near,
@@ -258,20 +229,14 @@ class BoundedCase(Case):
         }
         return np.select(list(conditions.values()), list(conditions), Grade.WRONG)
 
-    @cached_property
-    def range_bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        return tolerance.underflow(self.results.circuit, self.results.judged, self.dtype, self.linear)
-
-    @cached_property
+    @property
     def weights_tolerance(self) -> np.ndarray:
-        allowed = tolerance.float32_weights(self.results.circuit, self.results.judged, self.size)
-        return np.minimum(allowed, tolerance.small(self.size, torch.float32))
+        return np.minimum(self.bounds.float32_weights(self.truth), tolerance.small(self.truth, torch.float32))
 
     @cached_property
     def scheme_errors(self) -> np.ndarray:
         """[schemes, inputs, heads]: the errors of pcnum's own schemes in this dtype."""
-        found = tolerance.scheme_results(self.results.circuit, self.results.judged, self.dtype, self.linear)
-        return self.results.truth.error_of(found)
+        return self.results.truth.error_of(self.bounds.scheme_results())
 
     @cached_property
     def likely_rise(self) -> np.ndarray:
@@ -289,34 +254,12 @@ class BoundedCase(Case):
         rounding = ours.max(initial=0, where=np.isfinite(ours) & (ours <= self.tolerance))
         return small | (among & (off <= min(4 * rounding, tolerance.LARGE)))
 
-    def _harmless(self) -> np.ndarray:
-        """The errors of range that pass: small ones on the audit's own inputs, where pcnum's schemes err too."""
-        among = self.graded(Grade.UNDERFLOW, Grade.SUBNORMAL) & ~self.given
-        if not among.any():
-            return among
-        return self._small_errors(among) & ~(np.abs(self.scheme_errors) <= self.tolerance / 16).all(0)
-
     def _weights_explain(self) -> bool:
         """True if weights kept in float32 can explain all that is wrong in float64, and nothing points elsewhere."""
-        wrong, results = self.grade == Grade.WRONG, self.results
-        if self.dtype != torch.float64 or not wrong.any():
+        wrong = self.grade == Grade.WRONG
+        if self.dtype != torch.float64 or not wrong.any() or fits_float32(self.value):
             return False
-        if not (np.abs(self.error) <= self.weights_tolerance)[wrong].all():
-            return False
-        rounded = tolerance.with_float32_weights(results.circuit, results.judged)
-        if (np.abs(self.value[wrong] - rounded[wrong]) <= 2 * self.tolerance[wrong]).all():
-            return True
-        with np.errstate(over="ignore"):
-            all_in_float32 = (self.value.astype(np.float32) == self.value).all()
-        return not all_in_float32 and not self._looks_like_epsilon()
-
-    def _looks_like_epsilon(self) -> bool:
-        """An epsilon only adds: less than a rounded weight would, or amounts of many sizes, far more to some inputs."""
-        if (self.error[self.graded(Grade.WRONG)] < 0).any():
-            return False
-        errors = self.results.differences(self.dtype)
-        errors = errors[np.isfinite(errors) & (errors > 0)]
-        if errors.max(initial=0) < 1e-3 * torch.finfo(torch.float32).eps:
-            return True
-        sizes = np.unique(np.log(errors).round(1))  # a few weights that were all rounded up give a few sizes
-        return bool(len(sizes) >= 8 and errors.max() > 20 * np.median(errors))
+        errors = self.error[wrong]
+        # An epsilon only adds, and it can add far less than a weight's rounding would.
+        is_epsilon = (errors > 0).all() and errors.max() < 1e-3 * torch.finfo(torch.float32).eps
+        return bool((np.abs(errors) <= self.weights_tolerance[wrong]).all() and not is_epsilon)

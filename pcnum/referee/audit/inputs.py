@@ -1,11 +1,11 @@
-"""The inputs of an audit: the user's, draws from the circuit, and every state or some that are hard.
+"""The inputs of an audit: the user's, extreme ones, every state or some that are hard, and draws from a circuit.
 
 A fault may show only where one pixel is 255, or only far below the likely inputs, where the user's never are.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,10 +16,9 @@ from pcnum.circuit.limits import MAX_REAL
 
 MAX_STATES = 2**16
 _MOST_WORK = 2**35  # states × weights
-_DRAWS, _MOST_NOISE, _MOST_RARE = 128, 256, 2048  # inputs
-_SUMMED = 16  # variables
+DRAWS, _LEAST_NOISE, _MOST_NOISE, _MOST_RARE = 128, 16, 256, 2048  # inputs
 
-GIVEN, DRAW, STATE, HARD, MASKED = "given", "draw", "state", "hard input", "masked input"
+GIVEN, EXTREME, DRAW, STATE, HARD, MASKED = "given", "extreme input", "draw", "state", "hard input", "masked input"
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,18 @@ class Inputs:
     x: np.ndarray
     observed: np.ndarray
     kind: np.ndarray
+    masked: bool  # whether the candidate gets `observed`
+    as_tensors: bool
 
     def __len__(self) -> int:
         return len(self.x)
 
+    @property
+    def complete(self) -> np.ndarray:
+        return self.observed.reshape(len(self), -1).all(1)
+
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.x[rows], self.observed[rows], self.kind[rows])
+        return replace(self, x=self.x[rows], observed=self.observed[rows], kind=self.kind[rows])
 
     def rows_of(self, kind: str) -> np.ndarray:
         return np.flatnonzero(self.kind == kind)
@@ -44,69 +49,50 @@ class Inputs:
         if kind == GIVEN:
             return f"x[{row}]"
         if kind == STATE:
-            return "the state " + " ".join(map(str, self.x[row].astype(int).ravel()))
+            return "the state " + " ".join(f"{value:g}" for value in self.x[row].ravel())
         return f"the audit's {kind} {row - self.rows_of(kind)[0]}"
 
 
-def audit_inputs(circuit: Circuit, evidence: Evidence, seed: int) -> Inputs:
-    """The user's inputs, then the audit's own. Those have masks only if the user's have."""
-    rng = np.random.default_rng(seed)
-    draws = _draws(circuit, _DRAWS, rng)
-    own = {DRAW: draws}
-    own |= _tabulated(circuit, rng) if circuit.leaves.tabulated else _computed(circuit, evidence, rng)
-    masks = {kind: np.ones(x.shape, bool) for kind, x in own.items()}
-    if evidence.observed is not None:
-        masks[MASKED] = _masks(circuit.variables, rng)
-        own[MASKED] = draws[rng.integers(len(draws), size=len(masks[MASKED]))]
-    return _joined(evidence.x, evidence.observed, own, masks, circuit.leaves.sizes)
-
-
-def inputs_alone(x: np.ndarray, observed: np.ndarray | None, sizes: np.ndarray, seed: int) -> Inputs:
-    """The same without a circuit. A variable of the size 0 is real, or takes only the values that `x` has.
-
-    The masked inputs are one with nothing observed, and then groups: a variable is missing, and takes each value.
-    """
-    rng, flat = np.random.default_rng(seed), x.reshape(len(x), -1)
-    seen = np.ones(flat.shape, bool) if observed is None else observed.reshape(flat.shape)
-    filled = np.where(seen, flat, flat[seen.argmax(0), np.arange(len(sizes))] * seen.any(0))
-    filled = np.nan_to_num(filled)
-    rows = rng.permuted(filled[rng.integers(len(x), size=_DRAWS)], axis=0)
-    if sizes.all() and np.log2(sizes).sum() <= math.log2(MAX_STATES):
-        own = {STATE: _states(sizes)}
+def inputs_for(circuit: Circuit, x: Any, observed: Any, seed: int, as_tensors: bool) -> Inputs:
+    evidence = Evidence(circuit, x, observed)
+    evidence.require_inputs()
+    circuit.check_parameters()
+    rng, leaves = np.random.default_rng(seed), circuit.leaves
+    sizes, draws = leaves.sizes, _draws(circuit, rng)
+    if leaves.tabulated:
+        tables = leaves.weights().cpu().numpy()  # [variables, categories, components]
+        # A variable's last categories may be padding, which another library does not have.
+        sizes = circuit.categories - (tables.sum(2)[:, ::-1] > 0).argmax(1)
+    own = {EXTREME: np.where(sizes > 0, [0 * sizes, sizes - 1], [draws.min(0), draws.max(0)]), DRAW: draws}
+    work = sum(layer.logits.numel() for layer in circuit.layers)
+    if sizes.all() and np.log2(sizes).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)):
+        own[STATE] = states(sizes)
     else:
-        noise = np.floor(rng.random(rows.shape) * sizes)
-        noise[:2] = 0 * sizes, sizes - 1
-        if x.dtype.kind == "f" and (is_real := (filled != filled.round()).any(0)).any():
-            far = np.resize([1, 4, 16], _DRAWS)[:, None] * filled.std(0)
-            rows = rows + is_real * far * rng.standard_normal(rows.shape)
-        own = {HARD: np.where(sizes > 0, noise, rows)}
-    masks = {kind: np.ones(made.shape, bool) for kind, made in own.items()}
-    if observed is not None:
-        made, kept = [filled[0]], [np.zeros(len(sizes), bool)]
-        for number, variable in enumerate(rng.permutation(np.flatnonzero(sizes))[:_SUMMED]):
-            is_it, mask = np.arange(len(sizes)) == variable, rng.random(len(sizes)) < (0.5 if number % 2 else 1)
-            made += [np.where(is_it, value, filled[number % len(x)]) for value in (0, *range(sizes[variable]))]
-            kept += [mask & ~is_it, *[mask | is_it] * sizes[variable]]
-        own[MASKED], masks[MASKED] = np.stack(made), np.stack(kept)
-    return _joined(x, observed, own, masks, sizes if x.dtype.kind == "f" else np.maximum(sizes, 1))
+        first = np.nan_to_num(evidence.codes(slice(0, 4)).numpy())
+        own[HARD] = noise(first, sizes, 0 if sizes.all() else _typical_deviation(circuit), rng)
+        if leaves.tabulated:
+            own[HARD] = np.concatenate([_likely_and_rare(circuit, tables, sizes, rng), own[HARD]])
+    masks = _masks(circuit.variables, rng)
+    own[MASKED] = draws[rng.integers(len(draws), size=len(masks))]
+    return joined(evidence, own, masks, sizes, as_tensors)
 
 
-def _joined(
-    given: np.ndarray,
-    mask: np.ndarray | None,
-    own: dict[str, np.ndarray],
-    masks: dict[str, np.ndarray],
-    sizes: np.ndarray,
+def joined(
+    evidence: Evidence, own: dict[str, np.ndarray], masks: np.ndarray, sizes: np.ndarray, as_tensors: bool
 ) -> Inputs:
-    x = _like(np.concatenate(list(own.values())), given.dtype, sizes).reshape(-1, *given.shape[1:])
-    observed = np.concatenate(list(masks.values())).reshape(x.shape)
-    mask = np.ones(given.shape, bool) if mask is None else mask
-    # If one value, such as NaN, stands for every missing cell of the user's, it stands for the audit's too.
-    fillers = np.unique(given[~mask])
-    if len(fillers) == 1:
-        x[~observed] = fillers[0]
-    kind = np.repeat([GIVEN, *own], [len(given), *map(len, own.values())])
-    return Inputs(np.concatenate([given, x]), np.concatenate([mask, observed]), kind)
+    """The user's inputs, then the audit's own. The masked ones come last, and only if the user's have a mask."""
+    given, masked = evidence.x, evidence.observed is not None
+    own = {kind: rows for kind, rows in own.items() if masked or kind != MASKED}
+    made = _like(np.concatenate(list(own.values())), given.dtype, sizes)
+    x = np.concatenate([given, made.reshape(-1, *given.shape[1:])])
+    kind, observed = np.repeat([GIVEN, *own], [len(given), *map(len, own.values())]), np.ones(x.shape, bool)
+    if evidence.observed is not None:
+        observed[kind == GIVEN], observed[kind == MASKED] = evidence.observed, masks.reshape(-1, *given.shape[1:])
+        # If one value, such as NaN, stands for every missing cell of the user's, it stands for the audit's too.
+        fillers = np.unique(given[~evidence.observed])
+        if len(fillers) == 1:
+            x[~observed] = fillers[0]
+    return Inputs(x, observed, kind, masked, as_tensors)
 
 
 def _like(x: np.ndarray, kind: np.dtype, sizes: np.ndarray) -> np.ndarray:
@@ -119,9 +105,31 @@ def _like(x: np.ndarray, kind: np.dtype, sizes: np.ndarray) -> np.ndarray:
     return x.clip(-limit, limit).astype(kind)
 
 
-def _draws(circuit: Circuit, count: int, rng: np.random.Generator) -> np.ndarray:
-    """At least `count` draws [rows, variables], from the heads in turn."""
-    each = math.ceil(count / circuit.heads)
+def states(sizes: np.ndarray) -> np.ndarray:
+    return np.arange(sizes.prod())[:, None] // (sizes.prod() // sizes.cumprod()) % sizes
+
+
+def noise(
+    typical: np.ndarray, sizes: np.ndarray, deviation: float | np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """A discrete variable takes its values in turn. Any other moves from a typical row by 1, 4 or 16 deviations."""
+    count = max(len(typical), _LEAST_NOISE, min(sizes.max(), _MOST_NOISE))
+    turns = np.arange(count)[:, None].repeat(len(sizes), 1)
+    categories = (rng.permuted(turns, axis=0) + rng.integers(sizes.clip(1))) % sizes.clip(1)
+    moves = np.resize([1, 4, 16], (count, 1)) * deviation * rng.standard_normal(turns.shape)
+    return np.where(sizes > 0, categories, np.resize(typical, turns.shape) + moves)
+
+
+def _typical_deviation(circuit: Circuit) -> float:
+    """The standard deviation of a median leaf over real variables."""
+    leaves = circuit.leaves
+    scopes, heights = leaves.scopes.cpu().numpy(), leaves.modes(leaves.weights()).heights.cpu().numpy()
+    return 1 / (math.sqrt(2 * math.pi) * np.median(heights[(scopes >= 0) & (leaves.sizes[scopes] == 0)]))
+
+
+def _draws(circuit: Circuit, rng: np.random.Generator) -> np.ndarray:
+    """At least `DRAWS` draws [rows, variables], from the heads in turn."""
+    each = math.ceil(DRAWS / circuit.heads)
     seeds = rng.integers(2**31, size=circuit.heads).tolist()
     draws = [sample(circuit, each, seed=seed, head=head).cpu().numpy() for head, seed in enumerate(seeds)]
     return np.stack(draws, 1).reshape(-1, circuit.variables)
@@ -134,49 +142,12 @@ def _masks(variables: int, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate([np.zeros((1, variables), bool), one, ~one, rng.random((len(shares), variables)) < shares])
 
 
-def _computed(circuit: Circuit, evidence: Evidence, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Every state if they are few. Otherwise the user's first inputs, with noise.
-
-    A real number moves by 1, 4 and 16 standard deviations of a typical leaf. The discrete variables take their first
-    values, their last, and any.
-    """
-    leaves, sizes = circuit.leaves, circuit.leaves.sizes
-    if leaves.all_discrete and _few_states(circuit, sizes):
-        return {STATE: _states(sizes)}
-    rows, spread = np.nan_to_num(evidence.codes(slice(0, 4)).numpy()), 0.0
-    if not leaves.all_discrete:
-        scopes, heights = leaves.scopes.cpu().numpy(), leaves.modes(leaves.weights()).heights.cpu().numpy()
-        spread = 1 / (math.sqrt(2 * math.pi) * np.median(heights[(scopes >= 0) & (sizes[scopes] == 0)]))
-    real = [rows + far * spread * rng.standard_normal(rows.shape) for far in (1, 4, 16)]
-    discrete = [0 * sizes, sizes - 1, np.floor(rng.random(rows.shape) * sizes)]
-    return {HARD: np.concatenate([np.where(sizes > 0, *pair) for pair in zip(discrete, real, strict=True)])}
-
-
-def _few_states(circuit: Circuit, sizes: np.ndarray) -> bool:
-    work = sum(layer.logits.numel() for layer in circuit.layers)
-    return bool(np.log2(sizes).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)))
-
-
-def _states(sizes: np.ndarray) -> np.ndarray:
-    return np.arange(sizes.prod())[:, None] // (sizes.prod() // sizes.cumprod()) % sizes
-
-
-def _tabulated(circuit: Circuit, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Every state if they are few. Otherwise constant, likely and rare inputs, and noise with every category."""
-    leaves = circuit.leaves.weights().cpu().numpy()  # [variables, categories, components]
-    likely = leaves.sum(2)
-    # A variable's last categories may be padding, which another library does not have.
-    counts = circuit.categories - (likely[:, ::-1] > 0).argmax(1)
-    if _few_states(circuit, counts):
-        return {STATE: _states(counts)}
-    turns = np.arange(min(max(circuit.categories, 16), _MOST_NOISE))[:, None].repeat(circuit.variables, 1)
-    noise = (rng.permuted(turns, axis=0) + rng.integers(counts)) % counts
-    real = np.arange(circuit.categories) < counts[:, None]
-    rarest = [np.where(kept, likely, np.inf).argmin(1) for kept in (real, likely > 0)]
-    hard = [0 * counts, counts - 1, likely.argmax(1), *rarest, *noise]
-    if (leaves[real] == 0).any():
-        hard += _possible_noise(circuit, leaves > 0, rng)
-    return {HARD: np.stack(hard)}
+def _likely_and_rare(circuit: Circuit, tables: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    likely, exists = tables.sum(2), np.arange(circuit.categories) < sizes[:, None]
+    rows = [likely.argmax(1), *(np.where(kept, likely, np.inf).argmin(1) for kept in (exists, likely > 0))]
+    if (tables[exists] == 0).any():
+        rows += _possible_noise(circuit, tables > 0, rng)
+    return np.stack(rows)
 
 
 def _possible_noise(circuit: Circuit, allowed: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
@@ -195,9 +166,9 @@ def _possible_noise(circuit: Circuit, allowed: np.ndarray, rng: np.random.Genera
     score = (2 + components - allowed.sum(2) + rng.random(allowed.shape[:2])).astype(np.float32)
     by_component, every = allowed.swapaxes(1, 2).copy(), np.arange(variables)
     rows: list[np.ndarray] = []
-    for _ in range(_MOST_RARE // _DRAWS):
+    for _ in range(_MOST_RARE // DRAWS):
         before = len(rows)
-        for chosen in _draws(chooser, _DRAWS, rng):
+        for chosen in _draws(chooser, rng):
             row = (score * by_component[every, chosen]).argmax(1)
             if (score[every, row] > 1).any():
                 rows.append(row)

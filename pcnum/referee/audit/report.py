@@ -123,7 +123,7 @@ class Report:
             return "Passed: every error is rounding."
         failed = [finding.check for finding in self.findings if finding.outcome == "failed"]
         if not failed:
-            return "Inconclusive: the audit cannot tell whether this is a fault."
+            return "Inconclusive: the audit can neither show a fault nor rule one out."
         if failed == ["range"]:
             return "Failed: the inputs are out of this implementation's range."
         if failed == ["gradient"]:

@@ -1,17 +1,14 @@
 """How far a correct implementation can be from the truth, whichever of the five schemes it follows.
 
-The user picks no tolerance. An error beyond `rounding`, but within `underflow`, is a matter of range.
+The user picks no tolerance. An error beyond `rounding`, but within the bounds with `underflow`, is a matter of range.
 """
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pcnum.arithmetic.precision import FORMATS, unit_roundoff
 from pcnum.arithmetic.queries import log_likelihood
@@ -35,66 +32,52 @@ def lowest_normal(dtype: torch.dtype) -> float:
     return math.log(FORMATS[dtype].smallest_normal)
 
 
-def small(size: np.ndarray, dtype: torch.dtype) -> np.ndarray:
-    """The nats up to which an error is small: `SMALL`, or 16 roundings of a log-likelihood of this size."""
-    return np.maximum(SMALL, 16 * min(unit_roundoff(dtype), _U32) * size)
+def size(log_p: np.ndarray | float) -> np.ndarray:
+    return np.abs(np.nan_to_num(log_p, posinf=0, neginf=0))
 
 
-def rounding(circuit: Circuit, inputs: Inputs, dtype: torch.dtype) -> np.ndarray:
-    """Nats [inputs, heads]: the largest bound without underflow, and what it costs to make the weights in `dtype`.
-
-    Our schemes round each weight once. Others take a softmax in the dtype, which costs a region with n inputs up to
-    n + 16 roundings. They compute leaves there too, and so round (|x| + |μ|)² / σ² for a Gaussian.
-    """
-    u = unit_roundoff(dtype)
-    regions, terms = _sizes(circuit)
-    # Sums of 16-bit numbers are accumulated in float32.
-    weights = 16 * regions * u + terms * min(u, _U32) + u * _cancellation(circuit, inputs)
-    return _OTHER_ORDERS * _largest(circuit, inputs, dtype, _SCALED, underflow=False) + weights
+def small(log_p: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """The nats up to which an error is small: `SMALL`, or 16 roundings of the log-likelihood."""
+    return np.maximum(SMALL, 16 * min(unit_roundoff(dtype), _U32) * size(log_p))
 
 
-def underflow(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> tuple[np.ndarray, np.ndarray]:
-    """How far above the truth, and how far below it, a scheme can be that is out of its range."""
-    schemes = (*_SCALED, Linear()) if linear else _SCALED
-    return _largest(circuit, inputs, dtype, schemes, upward=True), _largest(circuit, inputs, dtype, schemes)
+class Bounds:
+    """Nats [inputs, heads]. `linear` says whether the candidate may be one that multiplies plain probabilities."""
 
+    def __init__(self, circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> None:
+        self.circuit, self.inputs, self.dtype, self.linear = circuit, inputs, dtype, linear
+        self.schemes = (*_SCALED, Linear()) if linear else _SCALED
+        u, (regions, terms), leaves = unit_roundoff(dtype), _sizes(circuit), _cancellation(circuit, inputs)
+        # Our schemes round each weight once. Others take a softmax in the dtype, which costs a region with n inputs up
+        # to n + 16 roundings, with 16 bits accumulated in float32. They compute their leaves in the dtype too.
+        weights = 16 * regions * u + terms * min(u, _U32) + u * leaves
+        self.rounding = _OTHER_ORDERS * self._largest(_SCALED, underflow=False) + weights
+        self._float32_roundings = 4 * regions + leaves
 
-def float32_weights(circuit: Circuit, inputs: Inputs, size: np.ndarray) -> np.ndarray:
-    """How far a log-likelihood of this size moves if the weights, or their logarithms, were made in float32."""
-    regions, _ = _sizes(circuit)
-    return _U32 * (4 * regions + 2 * size + _cancellation(circuit, inputs))
+    def float32_weights(self, log_p: np.ndarray) -> np.ndarray:
+        """How far a log-likelihood moves if the weights, or their logarithms, were made in float32."""
+        return _U32 * (self._float32_roundings + 2 * size(log_p))
 
+    @cached_property
+    def underflow(self) -> tuple[np.ndarray, np.ndarray]:
+        """How far above the truth, and how far below it, a scheme can be that is out of its range."""
+        return self._largest(self.schemes, upward=True), self._largest(self.schemes)
 
-def scheme_results(circuit: Circuit, inputs: Inputs, dtype: torch.dtype, linear: bool) -> np.ndarray:
-    """[schemes, inputs, heads]: what the schemes in fact give, where a bound says only what they might."""
-    results = []
-    for scheme in (*_SCALED, Linear()) if linear else _SCALED:
-        with suppress(ValueError):  # PowerOfTwo refuses an input that its exponent cannot hold
-            results.append(_evaluate(circuit, inputs, scheme, dtype))
-    return np.stack(results)
+    def scheme_results(self) -> np.ndarray:
+        """[schemes, inputs, heads]: what the schemes in fact give, where a bound says only what they might."""
+        results = []
+        for scheme in self.schemes:
+            with suppress(ValueError):  # PowerOfTwo refuses an input that its exponent cannot hold
+                results.append(self._evaluate(scheme, self.dtype))
+        return np.stack(results)
 
+    def _evaluate(self, scheme: Scheme, dtype: torch.dtype) -> np.ndarray:
+        values = log_likelihood(self.circuit, self.inputs.x, scheme, dtype, self.inputs.observed, path="plain")
+        return values.view(len(self.inputs), -1).cpu().numpy()
 
-@dataclass(frozen=True)
-class _Float32Weights(EdgeLogSumExp):
-    def store(self, probabilities: Tensor, dtype: torch.dtype) -> Tensor:
-        return super().store(probabilities.float().double(), dtype)
-
-
-def with_float32_weights(circuit: Circuit, inputs: Inputs) -> np.ndarray:
-    """The float64 results of a correct implementation whose weights were rounded to float32."""
-    return _evaluate(circuit, inputs, _Float32Weights(), torch.float64)
-
-
-def _evaluate(circuit: Circuit, inputs: Inputs, scheme: Scheme, dtype: torch.dtype) -> np.ndarray:
-    values = log_likelihood(circuit, inputs.x, scheme, dtype, inputs.observed, path="plain")
-    return values.view(len(inputs), -1).cpu().numpy()
-
-
-def _largest(
-    circuit: Circuit, inputs: Inputs, dtype: torch.dtype, schemes: Iterable[Scheme], **kind: bool
-) -> np.ndarray:
-    bounds = (bound_for(scheme, dtype, circuit, **kind) for scheme in schemes)
-    return reduce(np.maximum, (_evaluate(circuit, inputs, bound, torch.float64) for bound in bounds if bound))
+    def _largest(self, schemes: tuple[Scheme, ...], **kind: bool) -> np.ndarray:
+        bounds = (bound_for(scheme, self.dtype, self.circuit, **kind) for scheme in schemes)
+        return reduce(np.maximum, (self._evaluate(bound, torch.float64) for bound in bounds if bound))
 
 
 def _sizes(circuit: Circuit) -> tuple[int, int]:
@@ -114,7 +97,7 @@ def _sizes(circuit: Circuit) -> tuple[int, int]:
 
 
 def _cancellation(circuit: Circuit, inputs: Inputs) -> np.ndarray:
-    """[inputs, 1]: the error of the leaves in unit roundoffs, if they are computed in the dtype itself."""
+    """[inputs, 1]: the roundings of leaves that are computed in the dtype: (|x| + |μ|)² / σ² for a Gaussian."""
     leaves, evidence = circuit.leaves, Evidence(circuit, inputs.x, inputs.observed)
     weights, blocks = leaves.weights(), evidence.slices(block_rows(leaves.logits.numel(), circuit.device))
     errors = [leaves.cancellation(weights, evidence.codes(rows).to(circuit.device)) for rows in blocks]
