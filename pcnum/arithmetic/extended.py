@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pcnum.arithmetic.precision import Limits, limits_held, round_to
-from pcnum.arithmetic.schemes import Exact, Scheme, log
+from pcnum.arithmetic.schemes import Exact, Factors, Scheme, log
 from pcnum.arithmetic.walk import join
 from pcnum.circuit.leaves import Leaves
 from pcnum.circuit.leaves.categorical import look_up
@@ -96,6 +96,9 @@ class ExtendedRange(Scheme):
 
     def read(self, value: Extended) -> Tensor:
         return log(value.mantissa.double()) + _number(value.exponent) * math.log(2)
+
+    def factors(self, value: Extended) -> Factors:
+        return value.mantissa, _number(value.exponent), None
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Extended:
         return normalised(round_to(exact.fraction, dtype), exact.exponent.double()[..., None])

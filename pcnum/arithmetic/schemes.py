@@ -26,6 +26,10 @@ class Exact(NamedTuple):
     log: Tensor
 
 
+Factors = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""(mantissa, exponent, log_scale), which stand for mantissa * 2**exponent * exp(log_scale). None is a factor of 1."""
+
+
 @dataclass(frozen=True)
 class Scheme(ABC):
     """How to make a leaf value, a product and a weighted sum, and how to read a value.
@@ -102,6 +106,14 @@ class Scheme(ABC):
     @abstractmethod
     def read(self, value: Value) -> Tensor:
         """The logarithm in float64. Widen the stored parts first, and only then combine them."""
+
+    def factors(self, value: Value) -> Factors | None:
+        """The stored numbers as (mantissa, exponent, log_scale), with None for those that the scheme lacks.
+
+        The value is mantissa * 2**exponent * exp(log_scale), which the probe then reads exactly. Without this method it
+        calls `read`, whose float64 logarithm hides any error below its own last place.
+        """
+        return None
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Value | None:
         """The value nearest to the truth, which the probe feeds to a layer to find its local error.
@@ -184,6 +196,9 @@ class Linear(Scheme):
     def read(self, value: Tensor) -> Tensor:
         return log(value.double())
 
+    def factors(self, value: Tensor) -> Factors:
+        return value, None, None
+
     def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
         return round_to(exact.fraction * exact.exponent.double().exp2(), dtype)
 
@@ -198,6 +213,9 @@ class _LogDomain(Scheme):
 
     def read(self, value: Tensor) -> Tensor:
         return value.double()
+
+    def factors(self, value: Tensor) -> Factors:
+        return None, None, value
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
         return round_to(exact.log, dtype)
@@ -292,6 +310,9 @@ class NoFlo(Scheme):
     def read(self, value: LogScaled) -> Tensor:
         return log(value.mantissa.double()) + value.log_scale.double()
 
+    def factors(self, value: LogScaled) -> Factors:
+        return value.mantissa, None, value.log_scale
+
     def encode(self, exact: Exact, dtype: torch.dtype) -> LogScaled:
         values, _ = _relative(exact)
         mantissa, log_scale = values / scale_of(values, 0, 1), scale_of(exact.log, -math.inf, 0)
@@ -373,6 +394,9 @@ class PowerOfTwo(Scheme):
     def read(self, value: BinaryScaled) -> Tensor:
         return log(value.mantissa.double()) + value.exponent.double() * math.log(2)
 
+    def factors(self, value: BinaryScaled) -> Factors:
+        return value.mantissa, value.exponent, None
+
     def encode(self, exact: Exact, dtype: torch.dtype) -> BinaryScaled:
         values, exponent = _relative(exact)
         return BinaryScaled(
@@ -394,9 +418,9 @@ def _truncate(values: Tensor, bits: int) -> Tensor:
 
 def _relative(exact: Exact) -> tuple[Tensor, Tensor]:
     """The true values divided by the power of two of each region's largest, and that power."""
-    exponents = exact.exponent.double().masked_fill(exact.fraction == 0, -math.inf)
+    exponents = exact.exponent.double().masked_fill_(exact.fraction == 0, -math.inf)
     largest = scale_of(exponents, -math.inf, 0)
-    return exact.fraction * (exponents - largest).exp2(), largest
+    return exponents.sub_(largest).exp2().mul_(exact.fraction), largest
 
 
 SCHEMES = (Linear(), LogSumExp(), EdgeLogSumExp(), NoFlo(), PowerOfTwo())

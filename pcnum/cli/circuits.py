@@ -1,7 +1,6 @@
 """The commands for one circuit: train it, score data, probe it, and choose a precision or a format."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,29 +12,23 @@ import pcnum
 from pcnum.arithmetic.precision import Dtype, as_format, dtype_name
 from pcnum.arithmetic.queries import Query
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.limits import one_of, positive_number, whole_number
+from pcnum.circuit.limits import one_of, positive_number, warn, whole_number
 from pcnum.circuit.structures import CHOW_LIU, IMAGE_TREES, MAX_LINKED, TABLE_TREES
 from pcnum.cli.options import (
     DTYPE_NAMES,
     SCHEMES,
-    Array,
     DataName,
     DataOptions,
-    Decimal,
     Device,
-    Drop,
-    Header,
-    Missing,
     Overwrite,
     PathName,
     Quiet,
-    Separator,
-    Unseen,
     check_outputs,
     is_figure,
     is_named,
     never,
     scheme_named,
+    with_data_options,
 )
 from pcnum.io.results import is_results
 from pcnum.io.tables import as_arrays
@@ -48,6 +41,7 @@ from pcnum.training.loop import is_checkpoint_of
 ROOT_COLUMNS = ["scheme", "dtype", "path", "median_error", "max_error", "bound", "worst_gradient", "first_failed_layer"]
 PROBED_ROWS = 8
 Saved = Annotated[Path, Argument(help="A saved circuit, or another program's .psdd, .jpc, .ac or .spn file.")]
+Schemes = Annotated[list[str] | None, Option(help=f"Any of {', '.join(SCHEMES)}; repeat it for several.")]
 SchemeName = Annotated[
     str | None, Option(help=f"A scheme to study, with its failures: one of {', '.join(SCHEMES)}. By default, none.")
 ]
@@ -59,7 +53,9 @@ _TREES = (
 )
 
 
+@with_data_options
 def train(
+    reading: DataOptions,
     data: DataName,
     out: Annotated[Path, Option(help="The file for the trained circuit.")],
     test: Annotated[Path | None, Option(help="A second file, to score the trained circuit on.")] = None,
@@ -76,13 +72,6 @@ def train(
     checkpoint: Annotated[Path | None, Option(help="Saved after every epoch, and resumed from if it exists.")] = None,
     history: Annotated[Path | None, Option(help="A CSV file for the table of epochs.")] = None,
     overwrite: Overwrite = False,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    missing: Missing = None,
-    drop: Drop = None,
-    array: Array = None,
-    unseen: Unseen = "error",
     categories: Annotated[int | None, Option(help="Give columns of small whole numbers so many categories.")] = None,
     match_case: Annotated[bool | None, Option(help="Whether letter case tells labels apart.")] = None,
     device: Device = "cpu",
@@ -102,15 +91,14 @@ def train(
     band = None if smoothing is None else pcnum.Smoothing(width=positive_number("--smoothing", smoothing))
     resumed = (checkpoint, Path.is_file)  # `fit` refuses any file but this run's checkpoint
     check_outputs((out, never), (history, is_results), resumed, overwrite=overwrite, inputs=(data, test))
-    options = DataOptions(header, separator, decimal, array, missing, drop, "error", categories, match_case, real)
-    rows = options.read(data)
+    rows = reading.read(data, unseen="error", categories=categories, match_case=match_case, real=real)
     circuit = pcnum.circuit_for(rows, components, tree, seed=seed)
     is_table = rows.x.ndim == 2 and circuit.variables <= MAX_LINKED
     if tree is None and is_table and not (checkpoint and is_checkpoint_of(checkpoint, circuit)):
         circuit = pcnum.circuit_for(rows, components, CHOW_LIU, seed=seed)  # a balanced tree's checkpoint resumes
     held_out = None
     if test or is_named(data):
-        held_out = DataOptions(header, separator, decimal, array, unseen=unseen).read(str(test or data), circuit)
+        held_out = reading.read(str(test or data), circuit, missing=None, drop=None)  # the circuit remembers those
     print(rows, flush=True)
     table = pcnum.fit(
         circuit,
@@ -144,27 +132,20 @@ def train(
     print(f"Wrote {out}.")
 
 
-@torch.no_grad()
+@with_data_options
 def score(
+    reading: DataOptions,
     circuit: Saved,
     data: DataName,
     out: Annotated[Path | None, Option(help="A CSV file for each row's log p, by its line if DATA is CSV.")] = None,
     scheme: SchemeName = None,
     dtype: DtypeName = "float32",
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    missing: Missing = None,
-    drop: Drop = None,
-    array: Array = None,
-    unseen: Unseen = "error",
     device: Device = "cpu",
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Print a circuit's likelihood of a file, or of a data set's test images."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, DataOptions(header, separator, decimal, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, reading)
     log_p = _score(loaded, rows, scheme_named(scheme) if scheme else None, as_format(dtype), device)
     if out:
         names = ["log_p"] if loaded.heads == 1 else [f"log_p_{head}" for head in range(loaded.heads)]
@@ -173,28 +154,22 @@ def score(
     print(f"bpd on {_summary(rows, log_p, loaded)}")
 
 
+@with_data_options
 def probe(
+    reading: DataOptions,
     circuit: Saved,
     data: DataName,
     images: Annotated[
         int | None, Option("--images", "--rows", help="How many inputs, from the first; by default up to 8.")
     ] = None,
-    scheme: Annotated[list[str] | None, Option(help=f"Any of {', '.join(SCHEMES)}; repeat it for several.")] = None,
+    scheme: Schemes = None,
     dtype: Annotated[list[str] | None, Option(help=f"Any of {DTYPE_NAMES}; repeat it for several.")] = None,
-    reference: Annotated[str, Option(help="flint, or the much slower mpmath.")] = "flint",
+    reference: Annotated[str, Option(help="double-double, flint or mpmath: each slower.")] = "double-double",
     out: Annotated[Path | None, Option(help="A CSV file for the table of every layer.")] = None,
     figures: Annotated[Path | None, Option(help="A folder for the figures.")] = None,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    missing: Missing = None,
-    drop: Drop = None,
-    array: Array = None,
-    unseen: Unseen = "error",
     device: Device = "cpu",
     path: PathName = "auto",
     quiet: Quiet = False,
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Measure a circuit's error in every layer. By default, in every dtype and every scheme but ExtendedRange."""
@@ -209,7 +184,7 @@ def probe(
     titles = ["error by layer", "local error by layer", *(f"error map {dtype_name(each)}" for each in dtypes)]
     pictures = [(_picture(figures, title), is_figure) for title in dict.fromkeys(titles)] if figures else []
     check_outputs((out, is_results), *pictures, overwrite=overwrite, inputs=(circuit, data))
-    loaded, rows = _open(circuit, data, DataOptions(header, separator, decimal, array, missing, drop, unseen))
+    loaded, rows = _open(circuit, data, reading)
     count = PROBED_ROWS if images is None else whole_number("--images", images, most=len(rows))
     rows = rows[:count]
     found = pcnum.examine(
@@ -243,26 +218,20 @@ def _picture(folder: Path, title: str) -> Path:
     return folder / ("-".join(re.findall(r"\w+", title))[:200] + ".png")
 
 
+@with_data_options
 def precision(
+    reading: DataOptions,
     circuit: Saved,
     data: DataName,
     tolerance: Annotated[float, Option(help="The largest error of any log p, in nats.")],
     rows: Annotated[int | None, Option(help="Only so many inputs, from the first.")] = None,
     out: Annotated[Path | None, Option(help="A CSV file for the table of times and errors.")] = None,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    missing: Missing = None,
-    drop: Drop = None,
-    array: Array = None,
-    unseen: Unseen = "error",
     device: Device = "cpu",
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Find the fastest scheme and dtype within a tolerance on this data. The status is 1 if none is."""
     check_outputs((out, is_results), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, DataOptions(header, separator, decimal, array, missing, drop, unseen))
+    loaded, inputs = _open(circuit, data, reading)
     if rows is not None:
         inputs = inputs[: whole_number("--rows", rows)]
     choice = pcnum.choose_precision(loaded, inputs, tolerance, device=device)
@@ -272,27 +241,22 @@ def precision(
     raise Exit(0 if choice else 1)
 
 
+@with_data_options
 def bits(
+    reading: DataOptions,
     circuit: Saved,
-    data: DataName,
+    data: Annotated[str | None, Argument(help="A data file or set. Without one, a float is proved for all.")] = None,
+    *,
     tolerance: Annotated[float, Option(help="The most that the measure may be.")],
     measure: Annotated[
         str, Option(help=f"One of {', '.join(MEASURES)}. Completions fill the missing cells.")
     ] = "largest",
-    scheme: Annotated[list[str] | None, Option(help=f"Any of {', '.join(SCHEMES)}; repeat it for several.")] = None,
+    scheme: Schemes = None,
     family: Annotated[list[str] | None, Option(help=f"Any of {', '.join(_FAMILIES)}; repeat it for several.")] = None,
     rows: Annotated[int, Option(help="At most so many inputs, from the first.")] = 100,
     out: Annotated[Path | None, Option(help="A CSV file for the table of every format that was tried.")] = None,
     figure: Annotated[Path | None, Option(help="A PNG or PDF file for the error against the bits.")] = None,
-    header: Header = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    missing: Missing = None,
-    drop: Drop = None,
-    array: Array = None,
-    unseen: Unseen = "error",
     device: Device = "cpu",
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Find the scheme and the format with the fewest bits within a tolerance. The status is 1 if none is."""
@@ -301,13 +265,14 @@ def bits(
     if figure:
         one_of("the suffix of --figure", figure.suffix.lower(), (".png", ".pdf", ".svg"))
     check_outputs((out, is_results), (figure, is_figure), overwrite=overwrite, inputs=(circuit, data))
-    loaded, inputs = _open(circuit, data, DataOptions(header, separator, decimal, array, missing, drop, unseen))
-    inputs = inputs[: whole_number("--rows", rows)]
+    loaded = pcnum.read_circuit(circuit)
+    inputs = None if data is None else reading.read(data, loaded)[: whole_number("--rows", rows)]
     choice = pcnum.fewest_bits(loaded, inputs, tolerance, measure=measure, device=device, **options)
+    table = choice.table.assign(source="Every input" if inputs is None else inputs.label)
     if out:
-        pcnum.write_results(choice.table.assign(source=inputs.label), out)
+        pcnum.write_results(table, out)
     if figure:
-        pcnum.plots.save(pcnum.plots.front(choice.table.assign(source=inputs.label)), figure)
+        pcnum.plots.save(pcnum.plots.front(table), figure)
     print(choice)
     raise Exit(0 if choice else 1)
 
@@ -335,10 +300,9 @@ def _score(
     if len(impossible):
         first = int(impossible[0])
         where = f"row {first}" if rows.lines is None else f"line {rows.lines[first]}"
-        warnings.warn(
+        warn(
             f"the circuit gives probability 0 to {len(impossible):,} of {len(rows):,} rows, first to {where}, "
-            "so their log p is truly -inf",
-            stacklevel=2,
+            "so their log p is truly -inf"
         )
     return log_p
 

@@ -1,7 +1,4 @@
-"""The error per layer: each scheme and dtype against the reference, on a trained circuit for images.
-
-The recorded table `precision` is from `pcnum probe`, whose tables this figure draws as well as those of its own job.
-"""
+"""The error per layer: schemes and dtypes against the reference, on trained circuits for images."""
 
 import math
 from dataclasses import dataclass, fields
@@ -16,10 +13,12 @@ from pcnum.circuit.limits import whole_number
 from pcnum.datasets.catalog import SAMPLE
 from pcnum.experiments.checks import choice, list_of
 from pcnum.experiments.experiment import Experiment, Parameters, Results
+from pcnum.experiments.noflo.run import EPOCHS, Run
 from pcnum.experiments.sweep import Job, Place, train_once
+from pcnum.kernels import FAST_SCHEMES
 from pcnum.plots.precision import error_by_layer
 from pcnum.plots.style import origin
-from pcnum.reference.truth import REFERENCES
+from pcnum.reference.truth import DOUBLE_DOUBLE, REFERENCES
 
 
 class Trained(NamedTuple):
@@ -39,7 +38,7 @@ class Probe(Job):
     max_epochs: int = 2
     seed: int = 0
     probed: int = 4
-    against: str = "flint"
+    against: str = DOUBLE_DOUBLE
 
     def check_data(self) -> None:
         pcnum.load_dataset(self.dataset)
@@ -65,14 +64,60 @@ class Probe(Job):
         return {self.table: layers}
 
 
+@dataclass(frozen=True)
+class PaperProbe(Job):
+    """Probe the circuit that `LogSumExp` trains in the NoFlo paper's runs.
+
+    The first `probed` test images get every scheme and dtype. With 0, all of them get the three schemes that have
+    kernels, in float64 and float32.
+    """
+
+    table: ClassVar[str] = "precision"
+    dataset: str
+    tree: str = "neighbor"
+    components: int = 64
+    init: str = "normal"
+    max_epochs: int = EPOCHS
+    seed: int = 0
+    probed: int = 0
+
+    @property
+    def run(self) -> Run:
+        return Run(**{name: value for name, value in self.settings.items() if name != "probed"}, scheme="LogSumExp")
+
+    def check_data(self) -> None:
+        self.run.check_data()
+
+    def hours(self, device: str) -> tuple[str, str, int, float, float]:
+        return self.run.hours(device)
+
+    def perform(self, place: Place) -> dict[str, pd.DataFrame]:
+        trained = self.run.train(place)
+        x, schemes, dtypes = trained.test, [kind() for kind in FAST_SCHEMES], pcnum.DTYPES[:2]
+        if self.probed:
+            x, schemes, dtypes = x[: self.probed], [*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False)], pcnum.DTYPES
+        layers = pcnum.probe(trained.circuit, x, schemes, dtypes, source=trained.source, progress=place.progress)
+        return {self.table: layers}
+
+
+def jobs(profile: str, device: str) -> list[Job]:
+    if profile == "quick":
+        return [Probe()]
+    return [PaperProbe("fashion-mnist", probed=100), PaperProbe("mnist"), PaperProbe("fashion-mnist")]
+
+
 def own_jobs(given: Parameters) -> list[Job]:
     training = given["DATASET"], given["IMAGES"] or 0, given["TREE"], given["C"], given["START"], given["EPOCHS"]
-    return [Probe(*training, given["SEED"], given["PROBED"], given.get("REFERENCE", "flint"))]
+    return [Probe(*training, given["SEED"], given["PROBED"], given.get("REFERENCE", DOUBLE_DOUBLE))]
 
 
 def _last_run(results: Results) -> pd.DataFrame:
+    """Whole test sets come before any other run, and are shown together. Their `dtype` then names the set too."""
     rows = results.rows("precision")
     settings = [field.name for field in fields(Probe) if field.name in rows]
+    if "probed" in rows and (rows["probed"] == 0).any():
+        rows, settings = rows[rows["probed"] == 0], [field.name for field in fields(PaperProbe)[1:]]
+        rows = rows.assign(dtype=rows["source"].str.removesuffix(" (full set)") + ", " + rows["dtype"])
     return rows[rows[settings].eq(rows[settings].iloc[-1]).all(axis=1)]
 
 
@@ -86,8 +131,9 @@ def draw(results: Results) -> Figure:
 
 def caption(results: Results) -> str:
     rows = _last_run(results)
-    words = f"The largest error in each layer, beside its a priori bound ({origin(rows)})."
-    errors = _root(rows).query("dtype == 'float32'").set_index("scheme")["max_error"]
+    words = f"The largest and the median error in each layer, beside the a priori bound ({origin(rows)})."
+    root = _root(rows)
+    errors = root[root["dtype"].str.contains(r"\bfloat32$")].groupby("scheme", sort=False)["max_error"].max()
     finite = errors[errors < math.inf].sort_values()
     if len(finite):
         words += " In float32, log p is off by at most "
@@ -108,7 +154,7 @@ def table(results: Results) -> pd.DataFrame:
 EXPERIMENT = Experiment(
     name="error-by-layer",
     notebook="02-error-per-layer",
-    jobs=lambda profile, device: [Probe()] if profile == "quick" else [],
+    jobs=jobs,
     own_jobs=own_jobs,
     checks={"REFERENCE": choice(*REFERENCES), "SIDES": list_of(whole_number)},
     draw=draw,

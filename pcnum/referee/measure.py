@@ -1,202 +1,187 @@
-"""The truth for a set of inputs, and the raw measurements of one scheme in one dtype against it."""
+"""One scheme in one dtype beside the truth, block by block, on the circuit's device. It keeps only summaries."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pcnum.arithmetic.emulation import carrier, in_format, stored
-from pcnum.arithmetic.plain import Evaluator, block_size, walk_from_weights
+from pcnum.arithmetic.paths import choose_evaluator
+from pcnum.arithmetic.plain import block_size, walk_from_weights
 from pcnum.arithmetic.precision import Dtype, limits_held, round_to
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Exact, Scheme
 from pcnum.arithmetic.walk import Value, apply_layer, map_parts, parts
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
-from pcnum.circuit.limits import require_memory, warn
+from pcnum.circuit.limits import CACHED, block_rows, warn
 from pcnum.referee.bounds import bound_for
-from pcnum.reference.inputs import input_blocks, values_per_input
-from pcnum.reference.truth import Truth, true_flows, true_layers
 
-_BYTES_PER_VALUE, _BYTES_PER_WEIGHT = 80, 72  # at the peak, with one scheme's own share
-_LARGEST_LOG = 1e16  # true gradients come from differences of logarithms, of which few decimals are then left
-_COPIES = 8  # a block's values are held several times over, as errors and as intervals
-
-Readings = dict[str, np.ndarray]
-"""One layer's measurements, each [regions, inputs] or, for a whole layer, [1, inputs]."""
+COUNTS = ("underflowed", "subnormal", "nan", "spurious")
+LARGEST = ("max_error", "max_finite_error", "max_local_error", "max_finite_local_error")
+SUMS = ("error_sum", "survivors", "contribution", *COUNTS)
+_MEASURED = ("max_error", "max_finite_error", "rightly_zero", *SUMS)
+_FEWEST_ROWS = 8  # that pay for reading all the weights
+_COPIES = 8  # of a block's values, that a bound's intervals hold
 
 
 @dataclass(frozen=True)
 class TrueLayer:
-    """Arrays [regions, inputs, components]. `flow` is the derivative of log p in the logarithm of each value."""
+    """Tensors [regions, inputs, components], as `Reference.block` describes them."""
 
-    high: np.ndarray
-    low: np.ndarray
-    fraction: np.ndarray
-    exponent: np.ndarray
-    flow: np.ndarray
+    high: Tensor
+    low: Tensor
+    fraction: Tensor
+    exponent: Tensor
+    flow: Tensor
+    pieces: dict[int, Any] = field(default_factory=dict, init=False)
 
-    def __getitem__(self, rows: slice) -> Self:
-        return type(self)(*(array[:, rows] for array in vars(self).values()))
+    def split(self, size: int) -> list[Self]:
+        """Into so many inputs each. The pieces are kept, so that schemes share what is derived from them."""
+        if size >= self.high.shape[1]:
+            return [self]
+        if size not in self.pieces:
+            whole = (self.high, self.low, self.fraction, self.exponent, self.flow)
+            self.pieces[size] = list(map(type(self), *(part.split(size, 1) for part in whole)))
+        return self.pieces[size]
 
-    @property
-    def log_p(self) -> Truth:
-        return Truth(self.high, self.low)
+    @cached_property
+    def zeros(self) -> Tensor | None:
+        """Where the probability is 0, if it is anywhere."""
+        return self.high == -math.inf if self.high.amin() == -math.inf else None
 
-    def exact(self, device: torch.device) -> Exact:
-        return Exact(*(torch.from_numpy(array).to(device) for array in (self.fraction, self.exponent, self.high)))
+    @cached_property
+    def scratch(self) -> Tensor:
+        """Room [inputs, regions, components] for errors, which all schemes use in turn: fresh memory is slow."""
+        return torch.empty_like(self.high.transpose(0, 1), memory_format=torch.contiguous_format)
 
-
-@dataclass(frozen=True)
-class GroundTruth:
-    """For each layer: its true values, and its float64 weights and their expected counts, shaped like the logits."""
-
-    layers: list[TrueLayer]
-    weights: list[torch.Tensor]
-    counts: list[torch.Tensor]
-
-
-def run_reference(circuit: Circuit, x: np.ndarray, reference: str, bits: int, progress: bool) -> GroundTruth:
-    """Run the reference once, on what `read_inputs` gives. Every scheme and dtype reads the result."""
-    size = _BYTES_PER_VALUE * len(x) * values_per_input(circuit)
-    size += _BYTES_PER_WEIGHT * sum(table.logits.numel() for table in circuit.tables)
-    require_memory(size, f"probing {len(x):,} inputs")
-    arrays = circuit.to_arrays()
-    weights = [table.weights().detach() for table in circuit.tables]
-    counts, blocks = [np.zeros(weights[0].shape).mT, *(np.zeros(table.mT.shape) for table in weights[1:])], []
-    of_leaves: Any = [row.numpy().T for row in circuit.leaves.rows(torch.from_numpy(counts[0].mT))]  # views
-    with tqdm(total=len(x), desc=reference, unit="input", disable=not progress) as bar:
-        for block in input_blocks(circuit, x, bits):
-            truths = true_layers(arrays, block, reference, bits)
-            flows = true_flows(arrays, block, truths, [of_leaves, *counts[1:]])
-            blocks.append([(t.high, t.low, *t.binary(), flow) for t, flow in zip(truths, flows, strict=True)])
-            bar.update(len(block))
-    layers = [
-        TrueLayer(*(np.concatenate(pieces, 1) for pieces in zip(*layer, strict=True)))
-        for layer in zip(*blocks, strict=True)
-    ]
-    return GroundTruth(layers, weights, [torch.from_numpy(table).mT for table in counts])
+    @cached_property
+    def exact(self) -> Exact:
+        """A probability whose exponent is beyond int64, as a far Gaussian's can be, counts as 0."""
+        if self.exponent.amin() > -(2.0**62):
+            return Exact(self.fraction, self.exponent.long(), self.high)
+        held = self.exponent > -(2.0**62)
+        return Exact(self.fraction.where(held, 0), self.exponent.where(held, 0).long(), self.high)
 
 
-@dataclass(frozen=True)
 class Comparison:
-    """One scheme in one dtype, beside the truth."""
+    """`regions` holds each region's `LARGEST` errors and its `SUMS` over the inputs so far.
 
-    circuit: Circuit
-    evidence: Evidence
-    truth: GroundTruth
-    scheme: Scheme
-    dtype: Dtype
-    evaluator: Evaluator
+    `inputs` [3, layers, inputs] holds each input's largest error, median error and median local error in each layer.
+    """
 
-    def readings(self) -> list[Readings]:
-        layers: list[dict[str, list[np.ndarray]]] = [defaultdict(list) for _ in self.truth.layers]
-        widest = self.scheme if _encodes(self.scheme) else EdgeLogSumExp()
-        size = min(self.evaluator.block, max(1, block_size(self.circuit, widest) // _COPIES))
-        for rows in self.evidence.slices(size):
-            for layer, block in zip(layers, self._block(rows), strict=True):
-                for name, array in block.items():
-                    layer[name].append(array)
-        return [{name: np.concatenate(arrays, 1) for name, arrays in layer.items()} for layer in layers]
+    def __init__(
+        self, circuit: Circuit, evidence: Evidence, weights: list[Tensor], scheme: Scheme, dtype: Dtype, path: str
+    ) -> None:
+        self.circuit, self.evidence, self.weights, self.scheme, self.dtype = circuit, evidence, weights, scheme, dtype
+        self.evaluator = choose_evaluator(circuit, scheme, dtype, path)
+        self.encodes, self.is_exact = _has_own(scheme, "encode"), _has_own(scheme, "factors")
+        zeros = weights[0].new_zeros(circuit.starts[-1])
+        self.regions = {name: torch.full_like(zeros, -math.inf) for name in LARGEST} | {
+            name: zeros.clone() for name in SUMS
+        }
+        self.worst_inputs = zeros.long()  # of each region
+        self.inputs = np.empty((3, len(weights), len(evidence)))
+        self.root_errors = np.empty((len(evidence), circuit.heads))
 
-    def gradient_errors(self) -> list[float]:
-        """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
-        log_p = self.truth.layers[-1].high
-        if ((log_p < -_LARGEST_LOG) & (log_p > -math.inf)).any():
-            warn(f"the probe has no true gradient where log p is below {-_LARGEST_LOG:.0e}, so gradient_error is NaN")
-            return [math.nan] * len(self.truth.counts)
-        ones = torch.ones(len(self.evidence), self.circuit.heads, dtype=torch.float64, device=self.circuit.device)
-        blocks = ((self.evidence.codes(rows), ones[rows]) for rows in self.evidence.slices(self.evaluator.block))
-        try:
-            flows = self.evaluator.flows(blocks)
-        except RuntimeError as failure:
-            warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}")
-            return [math.nan] * len(self.truth.counts)
-        errors = []
-        for flow, true in zip(flows, self.truth.counts, strict=True):
-            error = (flow.cpu() - true).abs_().sum()
-            share = (error / true.abs().sum()).nan_to_num(math.inf, math.inf)
-            errors.append(0.0 if error == 0 else float(share))
-        return errors
-
-    def small_weights(self) -> Iterator[tuple[int, int]]:
-        """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
-        for number, table in enumerate(self.truth.weights):
-            if not number and not self.circuit.leaves.tabulated:  # their weights stay in float64
-                yield 0, 0
-                continue
-            kept = parts(stored(self.scheme, table, self.dtype, number))[0]
-            zero = parts(stored(self.scheme, table.new_zeros(1, 1, 1), self.dtype, number))[0]
-            yield int(((kept == zero) & (table > 0)).sum()), int(_subnormal(kept).sum())
-
-    def _block(self, rows: slice) -> Iterator[Readings]:
-        codes, truths = self.evidence.codes(rows), [layer[rows] for layer in self.truth.layers]
-        layers = zip(
-            self.evaluator.values(codes), truths, self._local_errors(codes, truths), self._bounds(codes), strict=True
+    def add(self, first: int, truths: list[TrueLayer]) -> None:
+        """Measure the inputs from `first` on, whose truth this is."""
+        size = (
+            self.evaluator.block
+            if self.encodes
+            else min(self.evaluator.block, block_size(self.circuit, EdgeLogSumExp()))
         )
-        for number, (value, true, alone, bound) in enumerate(layers):
-            log_p = self._read(value, true)
-            error = true.log_p.error_of(log_p)
-            local = error if alone is None else alone
-            size, local_size = (np.nan_to_num(np.abs(e), nan=math.inf, posinf=math.inf) for e in (error, local))
-            subnormal = torch.cat([_subnormal(part).reshape(*log_p.shape[:2], -1) for part in parts(value)], -1)
-            possible = true.high > -math.inf
-            survived, local_survived = np.isfinite(error) & possible, np.isfinite(local) & possible
-            readings = {
-                "max_error": size.max(-1),
-                "max_finite_error": np.where(survived, size, -math.inf).max(-1),
-                "median_error": _medians(size, possible),
-                "error_sum": np.where(survived, error, 0).sum(-1),
-                "survivors": survived.sum(-1),
-                "max_local_error": local_size.max(-1),
-                "max_finite_local_error": np.where(local_survived, local_size, -math.inf).max(-1),
-                "median_local_error": _medians(local_size, possible),
-                # To first order, a local error moves log p by its flow. A failed value counts as one nat.
-                "contribution": np.abs((true.flow * np.where(np.isfinite(local), local, -1)).sum(-1)),
-                "bound": bound,
-                "underflowed": ((log_p == -math.inf) & possible).sum(-1),
-                "subnormal": subnormal.sum(-1).cpu().numpy(),
-                "nan": np.isnan(log_p).sum(-1),
-                "spurious": ((log_p == math.inf) | ((log_p > -math.inf) & ~possible)).sum(-1),
-            }
-            if number == len(truths) - 1:
-                readings["root_error"] = error[0].T
-            yield readings
+        if self.evaluator.path != "fast" and truths[0].high.is_cpu:  # a kernel keeps to the cache by itself
+            size = min(size, max(_FEWEST_ROWS, block_rows(truths[0].high[:, 0].numel(), room=3 * CACHED)))
+        for start, piece in zip(count(first, size), zip(*(true.split(size) for true in truths), strict=True)):
+            self._add(slice(start, start + piece[0].high.shape[1]), list(piece))
 
-    def _read(self, value: Value, true: TrueLayer) -> np.ndarray:
-        log_p = self.scheme.read(value)
-        if log_p.shape != true.high.shape or log_p.dtype != torch.float64:
-            raise ValueError(
-                f"{self.scheme.name}.read must give float64 [regions, batch, components], "
-                f"here {list(true.high.shape)}, not {log_p.dtype} {list(log_p.shape)}"
-            )
-        return log_p.cpu().numpy()
+    def _add(self, rows: slice, truths: list[TrueLayer]) -> None:
+        codes, layers, by_input = self.evidence.codes(rows), [], []
+        walks = zip(self.evaluator.values(codes), truths, self._local_values(codes, truths), strict=True)
+        for value, true, local in walks:
+            found, median = self._measure(value, true)
+            alone, local_median = (found, median) if local is None else self._measure(*local)
+            by_input.append(torch.stack([found["max_error"].amax(0), median, local_median]))
+            found |= {"max_local_error": alone["max_error"], "max_finite_local_error": alone["max_finite_error"]}
+            found |= {"contribution": alone["contribution"]}
+            layers.append(torch.stack([found[name] for name in self.regions]))
+        self.inputs[:, :, rows] = torch.stack(by_input, 1).cpu().numpy()
+        self.root_errors[rows] = self._error(value, true, slice(None))[0].cpu().numpy()
+        for (name, so_far), block in zip(self.regions.items(), torch.cat(layers, 1), strict=True):
+            if name == "max_error":
+                largest, worst = block.max(1)
+                self.worst_inputs = torch.where(largest > so_far, rows.start + worst, self.worst_inputs)
+            so_far.copy_(so_far.maximum(block.amax(1)) if name in LARGEST else so_far + block.sum(1))
 
-    def _local_errors(self, codes: Tensor, truths: Sequence[TrueLayer]) -> Iterator[np.ndarray | None]:
-        """Each layer's error when it is fed correctly rounded inputs. The leaves have none to be fed."""
+    def _measure(self, value: Value, true: TrueLayer) -> tuple[dict[str, Tensor], Tensor]:
+        """A layer's statistics [regions, inputs], and each input's median error."""
+        regions, inputs, width = true.high.shape
+        # The CPU is twice as fast on pieces that stay in its cache.
+        step, sizes = block_rows(inputs * width, room=CACHED) if true.high.is_cpu else regions, true.scratch
+        found = dict(zip(_MEASURED, sizes.new_zeros(len(_MEASURED), regions, inputs), strict=True))
+        for some in (slice(first, first + step) for first in range(0, regions, step)):
+            error, zeros = self._error(value, true, some), None if true.zeros is None else true.zeros[some]
+            for name, numbers in _summary(error, zeros, true.flow[some], sizes[:, some].transpose(0, 1)):
+                found[name][some] = numbers
+            found["subnormal"][some] = _count_subnormal([part[some] for part in parts(value)], 2)
+        return found, _medians(sizes.flatten(1), found["rightly_zero"].sum(0).long())
+
+    def _error(self, value: Value, true: TrueLayer, some: slice) -> Tensor:
+        """In some regions, the value's logarithm less the true one. It is 0 where both probabilities are."""
+        high, low = true.high[some], true.low[some]
+        ours, rest = self._logarithm(map_parts(lambda part: part[some], value), high.shape)
+        error = (ours - high).sub_(low) if rest is None else (ours - high).add_(rest.sub_(low))
+        return error if true.zeros is None else error.masked_fill_(true.zeros[some] & (ours == -math.inf), 0)
+
+    def _logarithm(self, value: Value, shape: torch.Size) -> tuple[Tensor, Tensor | None]:
+        from pcnum.reference.double_double import log_pair
+
+        if not self.is_exact:
+            log_p = self.scheme.read(value)
+            if log_p.shape != shape or log_p.dtype != torch.float64:
+                raise ValueError(
+                    f"{self.scheme.name}.read must give float64 [regions, batch, components], "
+                    f"here {list(shape)}, not {log_p.dtype} {list(log_p.shape)}"
+                )
+            return log_p, None
+        mantissa, exponent, log_scale = _checked_factors(self.scheme, value, shape)
+        if mantissa is None and exponent is None:
+            return log_scale.double().expand(shape), None
+        zero = self.weights[0].new_zeros(())
+        exponent, log_scale = (zero if part is None else part.double() for part in (exponent, log_scale))
+        if mantissa is None:
+            mantissa = zero + 1
+        elif type(mantissa) is not Tensor:  # an emulated format may reach beyond float64's range
+            fraction, power = torch.frexp(mantissa)
+            mantissa, exponent = fraction.double(), exponent + power
+        return log_pair(mantissa.expand(shape), exponent, log_scale)
+
+    def _local_values(self, codes: Tensor, truths: list[TrueLayer]) -> Iterator[tuple[Value, TrueLayer] | None]:
+        """What each layer makes of correctly rounded inputs, and what it should. The leaves have none to be fed."""
         yield None
-        if _encodes(self.scheme):
-            fed = []
+        if self.encodes:
+            fed, targets = [], truths[1:]
             for number, true in enumerate(truths):
                 with in_format(self.dtype, number):
-                    fed.append(self.scheme.encode(true.exact(self.circuit.device), carrier(self.dtype)))
-            targets = [true.log_p for true in truths[1:]]
+                    fed.append(self.scheme.encode(true.exact, carrier(self.dtype)))
         else:
-            fed, targets = self._own_values(codes)
+            fed, targets = self._own_values(codes, truths)
         for number, target in enumerate(targets, start=1):
-            yield target.error_of(self._read(self.evaluator.layer(number, fed), truths[number]))
+            yield self.evaluator.layer(number, fed), target
 
-    def _own_values(self, codes: Tensor) -> tuple[list[Value], list[Truth]]:
+    def _own_values(self, codes: Tensor, truths: list[TrueLayer]) -> tuple[list[Any], list[TrueLayer]]:
         """The scheme's float64 values, rounded, and what each layer should make of them, faulty as they may be."""
-        wide = list(walk_from_weights(self.circuit, self.scheme, torch.float64, self.truth.weights, codes))
+        wide = list(walk_from_weights(self.circuit, self.scheme, torch.float64, self.weights, codes))
         logs, targets = [self.scheme.read(value) for value in wide], []
-        for layer, weights in zip(self.circuit.layers, self.truth.weights[1:], strict=True):
-            targets.append(Truth.of(apply_layer(EdgeLogSumExp(), layer, weights.log(), logs).cpu().numpy()))
+        for layer, weights, true in zip(self.circuit.layers, self.weights[1:], truths[1:], strict=True):
+            target = apply_layer(EdgeLogSumExp(), layer, weights.log(), logs)
+            targets.append(replace(true, high=target, low=torch.zeros_like(target)))
         rounded, dtype = [], carrier(self.dtype)
         for number, value in enumerate(wide):
             with in_format(self.dtype, number):
@@ -205,33 +190,116 @@ class Comparison:
                 )
         return rounded, targets
 
-    def _bounds(self, codes: Tensor) -> Iterator[np.ndarray]:
+    def bounds(self, chosen: np.ndarray) -> tuple[np.ndarray, int]:
+        """Each region's largest bound on the `chosen` inputs, and their number.
+
+        A region whose error is beyond that gets the bound of its own worst input too.
+        """
         bound = bound_for(self.scheme, self.dtype, self.circuit)
         if bound is None:
-            return (np.full((len(table), len(codes)), math.nan) for table in self.truth.weights)
-        intervals = walk_from_weights(self.circuit, bound, torch.float64, self.truth.weights, codes)
-        return (bound.read(interval).amax(-1).cpu().numpy() for interval in intervals)
+            return np.full(self.circuit.starts[-1], math.nan), 0
+        largest, size = torch.zeros_like(self.regions["max_error"]), block_size(self.circuit, bound) // _COPIES or 1
+
+        def extend(rows: np.ndarray) -> None:
+            for start in range(0, len(rows), size):
+                codes = self.evidence.codes(rows[start : start + size])
+                intervals = walk_from_weights(self.circuit, bound, torch.float64, self.weights, codes)
+                largest.copy_(largest.maximum(torch.cat([bound.read(each).amax((1, 2)) for each in intervals])))
+
+        extend(chosen)
+        others = np.setdiff1d(self.worst_inputs[self.regions["max_error"] > largest].cpu().numpy(), chosen)
+        extend(others)
+        return largest.cpu().numpy(), len(chosen) + len(others)
+
+    def gradient_errors(self, blocks: Iterator[slice], counts: Sequence[np.ndarray]) -> list[float]:
+        """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
+        ones = self.weights[0].new_ones(len(self.evidence), self.circuit.heads)
+        try:
+            flows = self.evaluator.flows((self.evidence.codes(rows), ones[rows]) for rows in blocks)
+        except RuntimeError as failure:
+            warn(f"{self.scheme.name} gives no gradient, so gradient_error is NaN: {failure}")
+            return [math.nan] * len(counts)
+        errors = []
+        for flow, true in zip(flows, (torch.from_numpy(table).to(ones.device) for table in counts), strict=True):
+            error = (flow - true).abs_().sum()
+            share = (error / true.abs().sum()).nan_to_num(math.inf, math.inf)
+            errors.append(0.0 if error == 0 else float(share))
+        return errors
+
+    def small_weights(self) -> Iterator[tuple[int, int]]:
+        """For each layer, how many positive weights are stored as if they were 0, and how many as subnormals."""
+        for number, table in enumerate(self.weights):
+            if not number and not self.circuit.leaves.tabulated:  # their weights stay in float64
+                yield 0, 0
+                continue
+            kept = parts(stored(self.scheme, table, self.dtype, number))[0]
+            zero = parts(stored(self.scheme, table.new_zeros(1, 1, 1), self.dtype, number))[0]
+            yield int(((kept == zero) & (table > 0)).sum()), int(_count_subnormal([kept], 0))
 
 
-def _encodes(scheme: Scheme) -> bool:
-    """An `encode` inherited from above the scheme's `read` belongs to another form of value."""
-    nearest = next(vars(kind) for kind in type(scheme).__mro__ if "encode" in vars(kind) or "read" in vars(kind))
-    return "encode" in nearest
+def _has_own(scheme: Scheme, method: str) -> bool:
+    """A method that is inherited from above the scheme's `read` belongs to another form of value."""
+    nearest = next(vars(kind) for kind in type(scheme).__mro__ if method in vars(kind) or "read" in vars(kind))
+    return method in nearest
 
 
-def _medians(sizes: np.ndarray, possible: np.ndarray) -> np.ndarray:
-    """Each input's median [1, inputs], without the true zeros that are computed as such. NaN if there are no others."""
-    counted, inputs = possible | (sizes > 0), np.arange(sizes.shape[1])
-    ordered = np.sort(np.where(counted, sizes, math.nan).swapaxes(0, 1).reshape(len(inputs), -1))  # NaN comes last
-    count = counted.sum((0, 2))
-    return (ordered[inputs, (count - 1) // 2] / 2 + ordered[inputs, count // 2] / 2)[None]
+def _checked_factors(scheme: Scheme, value: Value, shape: torch.Size) -> Any:
+    factors = scheme.factors(value)
+    given = [part for part in factors if part is not None] if isinstance(factors, tuple) and len(factors) == 3 else []
+    if not given or not all(isinstance(part, Tensor) and part.shape in (shape, (*shape[:2], 1)) for part in given):
+        raise ValueError(
+            f"{scheme.name}.factors must give (mantissa, exponent, log_scale), each None or a tensor "
+            f"[regions, batch, components or 1], here {list(shape)}"
+        )
+    return factors
 
 
-def _subnormal(values: Tensor) -> Tensor:
-    if not values.is_floating_point():
-        return torch.zeros_like(values, dtype=torch.bool)
-    limits, sizes = limits_held(values), values.abs()
-    if type(values) is Tensor:
-        return (sizes != 0) & (sizes < limits.smallest_normal)
-    # An emulated format may reach below float64, so compare logarithms, with a margin for their own rounding.
-    return (sizes != 0) & (sizes.double().log() < limits.log_smallest_normal - 1e-9)
+def _summary(error: Tensor, zeros: Tensor | None, flow: Tensor, sizes: Tensor) -> Iterator[tuple[str, Any]]:
+    """Statistics [regions, inputs] of the errors, but for counts that are 0. The errors' `sizes` are filled in."""
+    largest = torch.abs(error, out=sizes).amax(2)
+    if zeros is None and largest.amax() < math.inf:  # the usual case, at a fifth of the cost
+        yield from {"max_error": largest, "max_finite_error": largest}.items()
+        yield from {"error_sum": error.sum(2), "survivors": error.shape[2]}.items()
+    else:
+        survived = error.isfinite() if zeros is None else error.isfinite() & ~zeros
+        yield "max_error", sizes.nan_to_num_(math.inf, math.inf).amax(2)
+        yield "max_finite_error", sizes.where(survived, -math.inf).amax(2)
+        yield "error_sum", error.where(survived, 0).sum(2)
+        yield "survivors", survived.sum(2)
+        yield "underflowed", (error == -math.inf).sum(2)
+        yield "nan", error.isnan().sum(2)
+        yield "spurious", (error == math.inf).sum(2)
+        yield "rightly_zero", 0 if zeros is None else (zeros & (error == 0)).sum(2)
+        error.nan_to_num_(-1, -1, -1)
+    # To first order, a local error moves log p by its flow. A failed value counts as one nat.
+    yield "contribution", error.mul_(flow).sum(2).abs()
+
+
+def _medians(sizes: Tensor, skipped: Tensor) -> Tensor:
+    """Each row's median without its `skipped` smallest numbers, or NaN if there are no others. It reorders the rows."""
+    length = sizes.shape[1]
+    if not sizes.is_cpu:
+        sizes = sizes.sort(1).values
+    elif skipped.any():  # NumPy sorts and selects several times as fast as torch
+        sizes.numpy().sort(1)
+    else:
+        sizes.numpy().partition(length // 2, 1)
+        return sizes[:, : (length + 1) // 2].amax(1) / 2 + sizes[:, length // 2] / 2
+    middle = torch.stack([length + skipped - 1, length + skipped], 1) // 2
+    return (sizes.gather(1, middle.clamp_max(length - 1)) / 2).sum(1).where(skipped < length, math.nan)
+
+
+def _count_subnormal(stored_parts: Sequence[Tensor], axes: int) -> Tensor | int:
+    """For each place along the first `axes` axes, or 0 if there are none."""
+    found: Tensor | int = 0
+    for part in filter(Tensor.is_floating_point, stored_parts):
+        limits, sizes = limits_held(part), part.abs()
+        if type(part) is not Tensor:
+            # An emulated format may reach below float64, so compare logarithms, with a margin for their own rounding.
+            small = sizes.double().log() < limits.log_smallest_normal - 1e-9
+        elif sizes.amin() >= limits.smallest_normal:
+            continue
+        else:
+            small = sizes < limits.smallest_normal
+        found = found + (small & (sizes != 0)).reshape(*part.shape[:axes], -1).sum(-1)
+    return found

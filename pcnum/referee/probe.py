@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,20 +13,23 @@ import torch
 from tqdm import tqdm
 
 from pcnum.arithmetic.paths import choose_evaluator
-from pcnum.arithmetic.precision import DTYPES, Precision, as_format, dtype_name, strict, unit_roundoff
+from pcnum.arithmetic.precision import DTYPES, Dtype, Precision, as_format, dtype_name, strict, unit_roundoff
 from pcnum.arithmetic.schemes import SCHEMES, ExponentOverflow, Scheme, check_scheme
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.hardware import describe
-from pcnum.circuit.limits import MAX_DIGITS, one_of, warn, whole_number
-from pcnum.referee.measure import Comparison, Readings, run_reference
+from pcnum.circuit.limits import MAX_DIGITS, MEDIUM, block_rows, one_of, require_memory, warn, whole_number
+from pcnum.referee.measure import COUNTS, LARGEST, SUMS, Comparison, TrueLayer
 from pcnum.reference.exact import working_bits
-from pcnum.reference.inputs import read_inputs
-from pcnum.reference.truth import REFERENCES
+from pcnum.reference.inputs import input_reader, values_per_input
+from pcnum.reference.truth import DOUBLE_DOUBLE, REFERENCES
 
 FEWEST_DIGITS = 25  # fewer would not leave the reference's own error far below float64's
-COUNTS = ("underflowed", "subnormal", "nan", "spurious")
 FAILURES = {"nan": "NaN", "spurious": "spurious mass", "underflowed": "underflow"}  # the gravest first
+PERCENTILES = (5, 50, 95)
+_BLOCK = 3 * MEDIUM  # values. Each block pays for reading all the weights, and a larger one falls out of the cache
+_CHECKED = 3  # inputs, against arbitrary precision
+_BYTES_PER_WEIGHT, _BYTES_PER_ROW = 72, 256  # at the peak, with one scheme's own share; and in the table of inputs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,9 +96,10 @@ def probe(
     observed: Any = None,
     device: str | torch.device | None = None,
     path: str = "auto",
-    reference: str = "flint",
+    reference: str = DOUBLE_DOUBLE,
     digits: int = 30,
     gradients: bool = True,
+    every_bound: bool = False,
     source: str = "unspecified",
     progress: bool = False,
 ) -> pd.DataFrame:
@@ -123,6 +127,7 @@ def probe(
         reference=reference,
         digits=digits,
         gradients=gradients,
+        every_bound=every_bound,
         source=source,
         progress=progress,
     ).layers
@@ -137,9 +142,10 @@ def examine(
     observed: Any = None,
     device: str | torch.device | None = None,
     path: str = "auto",
-    reference: str = "flint",
+    reference: str = DOUBLE_DOUBLE,
     digits: int = 30,
     gradients: bool = True,
+    every_bound: bool = False,
     source: str = "unspecified",
     progress: bool = False,
 ) -> Examination:
@@ -171,33 +177,107 @@ def examine(
     bits = working_bits(whole_number("digits", digits, FEWEST_DIGITS, MAX_DIGITS))
     named = _names([check_scheme(scheme) for scheme in listed(schemes, "schemes")])
     plan = list(product(named, dict.fromkeys(map(as_format, listed(dtypes, "dtypes")))))
-    context: dict[str, Any] = {"inputs": len(evidence), "reference": reference, "source": source}
-    tables = []
     with torch.inference_mode(False), torch.no_grad():
         circuit = circuit.on(device)
-        context |= {"device": circuit.device.type, "hardware": describe(circuit.device)}
-        for (_, scheme), dtype in plan:
-            choose_evaluator(circuit, scheme, dtype, path)  # a path that does not exist fails before the long wait
-        truth = run_reference(circuit, read_inputs(circuit, x, observed), reference, bits, progress)
-        for (name, scheme), dtype in tqdm(plan, "schemes", disable=not progress):
-            with strict(circuit.device):
-                evaluator = choose_evaluator(circuit, scheme, dtype, path)
-                comparison = Comparison(circuit, evidence, truth, scheme, dtype, evaluator)
-                try:
-                    readings = comparison.readings()
-                except ExponentOverflow:
-                    far = f"an input is so far from the leaves' means that the exponent of {name} cannot hold it"
-                    warn(f"{far}, so the tables have no rows for it in {dtype_name(dtype)}")
-                    continue
-                layers, regions = _layer_table(comparison, readings, gradients), _region_table(circuit, readings)
-            variables = variable_table(circuit, regions["contribution"].to_numpy())
-            variables["root_failed"] = layers["failure"].iloc[-1] != "none"
-            keys = {"scheme": name, "dtype": dtype_name(dtype), "path": evaluator.path}
-            found = (layers, regions, variables, _input_table(comparison, readings[-1]))
-            tables.append([table.assign(**keys, **context)[[*keys, *table, *context]] for table in found])
-    if not tables:
-        raise ExponentOverflow(f"{far}; probe another scheme")
+        with strict(circuit.device):
+            run = _Run(circuit, evidence, plan, path, progress)
+            context = run.stream(input_reader(circuit, x, observed), reference, bits, gradients)
+            context |= {"source": source, "device": circuit.device.type, "hardware": describe(circuit.device)}
+            tables = [run.tables(key, every_bound, context) for key in list(run.comparisons)]
     return Examination(*(pd.concat(group, ignore_index=True) for group in zip(*tables, strict=True)))
+
+
+class _Run:
+    """One call of `examine`: every comparison reads each block of the truth, and then each gives its tables."""
+
+    def __init__(self, circuit: Circuit, evidence: Evidence, plan: list[Any], path: str, progress: bool) -> None:
+        self.circuit, self.evidence, self.path, self.progress = circuit, evidence, path, progress
+        self.block = block_rows(values_per_input(circuit), room=_BLOCK)
+        sizes = [table.logits.numel() for table in circuit.tables]
+        by_input = 24 * len(sizes) + _BYTES_PER_ROW * circuit.heads
+        size = _BYTES_PER_WEIGHT * sum(sizes) + len(evidence) * (len(plan) + 1) * by_input
+        require_memory(size, f"probing {len(evidence):,} inputs")
+        circuit.check_parameters()
+        weights = [table.weights().detach() for table in circuit.tables]
+        self.comparisons = {
+            (name, dtype): Comparison(circuit, evidence, weights, scheme, dtype, path) for (name, scheme), dtype in plan
+        }
+        self.log_p = np.empty((len(evidence), circuit.heads))
+        self.sizes = np.empty((len(sizes), len(evidence)))  # of each input's largest finite |log p| in each layer
+
+    def stream(self, read: Callable[[Any], np.ndarray], name: str, bits: int, gradients: bool) -> dict[str, Any]:
+        """Measure every input, check the worst, and return the columns that describe the reference."""
+        from pcnum.reference.stream import LEAST_LOG, Reference
+
+        reference, count = Reference(self.circuit, name, bits, counting=gradients), len(self.evidence)
+        with tqdm(total=count, desc="probing", unit="input", disable=not self.progress) as bar:
+            for rows in self.evidence.slices(self.block):
+                self._add(rows, reference.block(read(rows)))
+                bar.update(rows.stop - rows.start)
+        context: dict[str, Any] = {"inputs": count, "reference": name}
+        if name == DOUBLE_DOUBLE:
+            worst = self._worst_inputs()
+            context |= {"inputs_handed_over": reference.handed_over, "inputs_checked": len(worst)}
+            context |= {"checked_against": reference.exact, "check_error": reference.check(read(worst))}
+        self.resolution = reference.resolution(self.sizes.max(1))
+        self.gradients, self.counts = gradients, reference.counts() if gradients else None
+        if gradients and ((self.log_p <= LEAST_LOG) & (self.log_p > -math.inf)).any():
+            warn(f"the probe has no true gradient where log p is below {LEAST_LOG:.0e}, so gradient_error is NaN")
+            self.counts = None
+        return context
+
+    def _add(self, rows: slice, arrays: list[tuple[np.ndarray, ...]]) -> None:
+        truths = [TrueLayer(*(torch.from_numpy(part).to(self.circuit.device) for part in layer)) for layer in arrays]
+        self.log_p[rows] = arrays[-1][0][0]
+        sizes = [true.high.abs().nan_to_num_(posinf=0).amax((0, 2)) for true in truths]
+        self.sizes[:, rows] = torch.stack(sizes).cpu().numpy()
+        for (name, dtype), comparison in list(self.comparisons.items()):
+            try:
+                comparison.add(rows.start, truths)
+            except ExponentOverflow:
+                far = f"an input is so far from the leaves' means that the exponent of {name} cannot hold it"
+                warn(f"{far}, so the tables have no rows for it in {dtype_name(dtype)}")
+                del self.comparisons[name, dtype]
+                if not self.comparisons:
+                    raise ExponentOverflow(f"{far}; probe another scheme") from None
+            if rows.stop == len(self.evidence):  # a new evaluator holds no rounded weights
+                comparison.evaluator = choose_evaluator(self.circuit, comparison.scheme, dtype, self.path)
+
+    def _worst_inputs(self) -> np.ndarray:
+        """The inputs that are most often the worst, at the root before any other layer."""
+        worst = np.array([comparison.inputs[0].argmax(1) for comparison in self.comparisons.values()])
+        ranked = [row for rows in (worst[:, -1], worst.ravel()) for row, _ in Counter(rows).most_common(_CHECKED)]
+        return np.array(list(dict.fromkeys(ranked))[:_CHECKED])
+
+    def tables(self, key: tuple[str, Dtype], every_bound: bool, context: dict[str, Any]) -> list[pd.DataFrame]:
+        comparison, count = self.comparisons.pop(key), len(self.evidence)
+        # A bound costs more than all the rest of the probe. It grows with the logarithms, so it peaks where they do.
+        extremes = np.union1d(comparison.inputs[0].argmax(1), self.sizes.argmax(1))
+        bounds, bounded = comparison.bounds(
+            np.union1d(range(count if every_bound else min(count, self.block)), extremes)
+        )
+        regions = pd.DataFrame({name: column.cpu().numpy() for name, column in comparison.regions.items()})
+        regions = regions.astype(dict.fromkeys(COUNTS, int)).assign(bound=bounds, region=range(len(regions)))
+        regions["layer"] = np.repeat(range(len(self.sizes)), np.diff(self.circuit.starts))
+        regions["contribution"] /= count
+        layers = _layer_table(comparison, regions, self.resolution, self.sizes.max(1)).assign(inputs_bounded=bounded)
+        if self.counts is not None:
+            size = comparison.evaluator.block
+            blocks = list(
+                self.evidence.slices(size if comparison.evaluator.path == "fast" else min(size, 2 * self.block))
+            )
+            bar = tqdm(blocks, f"gradient of {key[0]} in {dtype_name(key[1])}", disable=not self.progress, leave=False)
+            layers["gradient_error"] = comparison.gradient_errors(bar, self.counts)
+        elif self.gradients:
+            layers["gradient_error"] = math.nan
+        variables = variable_table(self.circuit, regions["contribution"].to_numpy())
+        variables["root_failed"] = layers["failure"].iloc[-1] != "none"
+        inputs, heads = np.indices(self.log_p.shape).reshape(2, -1)
+        roots = {"input": inputs, "head": heads, "log_p": self.log_p.ravel(), "error": comparison.root_errors.ravel()}
+        regions = regions[["layer", "region", "max_error", "max_local_error", "bound", "contribution", *COUNTS]]
+        keys = {"scheme": key[0], "dtype": dtype_name(key[1]), "path": comparison.evaluator.path}
+        found = (layers, regions, variables, pd.DataFrame(roots))
+        return [table.assign(**keys, **context)[[*keys, *table, *context]] for table in found]
 
 
 def listed(given: Any, name: str) -> list[Any]:
@@ -218,56 +298,48 @@ def _names(schemes: Sequence[Scheme]) -> list[tuple[str, Scheme]]:
     return named
 
 
-def _layer_table(comparison: Comparison, readings: list[Readings], gradients: bool) -> pd.DataFrame:
-    depths, rows = comparison.circuit.depths(), []
-    for number, (layer, weights) in enumerate(zip(readings, comparison.small_weights(), strict=True)):
-        dtype = comparison.dtype
-        u = unit_roundoff(Precision(dtype.of_layer(number).values) if isinstance(dtype, Precision) else dtype)
-        survivors, largest = layer["survivors"].sum(), layer["max_finite_error"].max(1)
-        failures = sum(layer[name].sum(1) for name in FAILURES)
-        row: dict[str, Any] = {
-            "layer": number,
-            "max_error": layer["max_error"].max(),
-            "median_error": _median(layer["median_error"]),
-            "max_finite_error": _largest(largest),
-            "bias": layer["error_sum"].sum() / survivors if survivors else math.nan,
-            "bits_lost": math.log2(1 + layer["max_error"].max() / u),
-            "max_local_error": layer["max_local_error"].max(),
-            "median_local_error": _median(layer["median_local_error"]),
-            "max_finite_local_error": _largest(layer["max_finite_local_error"]),
-            "local_bits_lost": math.log2(1 + layer["max_local_error"].max() / u),
-            "bound": layer["bound"].max(),
-            "values_probed": comparison.truth.layers[number].high.size,
-            **{name: layer[name].sum() for name in COUNTS},
-            "weights_underflowed": weights[0],
-            "weights_subnormal": weights[1],
-            "worst_region": comparison.circuit.starts[number] + np.lexsort((-largest, -failures))[0],
-            "failure": next((text for name, text in FAILURES.items() if layer[name].any()), "none"),
-        }
-        rows.append(row)
-    first = next((row["layer"] for row in rows if row["failure"] != "none"), None)
-    table = pd.DataFrame(rows).assign(first_failed_layer=pd.array([first] * len(rows), dtype="Int64"), depth=depths)
-    return table.assign(gradient_error=comparison.gradient_errors()) if gradients else table
+def _layer_table(
+    comparison: Comparison, regions: pd.DataFrame, resolution: np.ndarray, sizes: np.ndarray
+) -> pd.DataFrame:
+    circuit, dtype, by_layer = comparison.circuit, comparison.dtype, regions.groupby("layer")
+    largest, sums = by_layer[[*LARGEST, "bound"]].max().replace(-math.inf, math.nan), by_layer[list(SUMS)].sum()
+    formats = [Precision(dtype.of_layer(n).values) if isinstance(dtype, Precision) else dtype for n in largest.index]
+    u, (by_input, medians, local_medians) = np.array(list(map(unit_roundoff, formats))), comparison.inputs
+    ranked = regions.assign(failures=regions[list(FAILURES)].sum(axis=1))
+    ranked = ranked.sort_values(["failures", "max_finite_error"], ascending=False, kind="stable")
+    failure = np.select([sums[name] > 0 for name in FAILURES], list(FAILURES.values()), "none")
+    failed, weights = np.flatnonzero(failure != "none"), np.array(list(comparison.small_weights()))
+    coarse = resolution + 2**-52 * np.maximum(sizes, 1)  # of a logarithm in float64
+    columns = {
+        "layer": largest.index,
+        "max_error": largest["max_error"],
+        "median_error": list(map(_median, medians)),
+        "max_finite_error": largest["max_finite_error"],
+        "bias": sums["error_sum"] / sums["survivors"],
+        "bits_lost": np.log2(1 + largest["max_error"] / u),
+        "max_local_error": largest["max_local_error"],
+        "median_local_error": list(map(_median, local_medians)),
+        "max_finite_local_error": largest["max_finite_local_error"],
+        "local_bits_lost": np.log2(1 + largest["max_local_error"] / u),
+        "bound": largest["bound"],
+        "values_probed": [table.logits[:, 0].numel() * by_input.shape[1] for table in circuit.tables],
+        **{name: sums[name] for name in COUNTS},
+        "weights_underflowed": weights[:, 0],
+        "weights_subnormal": weights[:, 1],
+        "worst_region": ranked.groupby("layer")["region"].first(),
+        "worst_input": by_input.argmax(1),
+        **{f"input_error_{n}": np.percentile(by_input, n, 1, method="inverted_cdf") for n in PERCENTILES},
+        "failure": failure,
+        "first_failed_layer": pd.array([failed[0] if len(failed) else None] * len(u), dtype="Int64"),
+        "depth": circuit.depths(),
+        "resolution": resolution if comparison.is_exact else coarse,
+        "local_resolution": resolution if comparison.is_exact and comparison.encodes else coarse,
+    }
+    return pd.DataFrame(columns).reset_index(drop=True)
 
 
 def _median(medians: np.ndarray) -> float:
     return 0.0 if np.isnan(medians).all() else float(np.nanmedian(medians))
-
-
-def _largest(errors: np.ndarray) -> float:
-    return float(errors.max()) if errors.max() >= 0 else math.nan
-
-
-def _region_table(circuit: Circuit, readings: list[Readings]) -> pd.DataFrame:
-    def column(name: str, over_inputs: Any) -> np.ndarray:
-        return np.concatenate([over_inputs(layer[name], axis=1) for layer in readings])
-
-    return pd.DataFrame(
-        {"layer": np.repeat(range(len(readings)), np.diff(circuit.starts)), "region": range(circuit.starts[-1])}
-        | {name: column(name, np.max) for name in ("max_error", "max_local_error", "bound")}
-        | {"contribution": column("contribution", np.mean)}
-        | {name: column(name, np.sum) for name in COUNTS}
-    )
 
 
 def variable_table(circuit: Circuit, contributions: np.ndarray) -> pd.DataFrame:
@@ -289,9 +361,3 @@ def variable_table(circuit: Circuit, contributions: np.ndarray) -> pd.DataFrame:
     variables = np.arange(circuit.variables)
     row, column = np.divmod(variables, circuit.image_shape[1] if circuit.image_shape else circuit.variables)
     return pd.DataFrame({"variable": variables, "row": row, "column": column, "contribution": shares})
-
-
-def _input_table(comparison: Comparison, root: Readings) -> pd.DataFrame:
-    log_p = comparison.truth.layers[-1].high[0]
-    inputs, heads = np.indices(log_p.shape).reshape(2, -1)
-    return pd.DataFrame({"input": inputs, "head": heads, "log_p": log_p.ravel(), "error": root["root_error"].T.ravel()})

@@ -1,7 +1,7 @@
 """The references' own reading of `x`, its mask and the structure, so that a fault in the walk's cannot cancel out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,22 @@ from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
 def read_inputs(circuit: Circuit, x: Any, observed: Any) -> np.ndarray:
     """The inputs as float64 [batch, variables], with NaN for each marginalised value."""
     Evidence(circuit, x, observed)  # only to refuse bad input in the same words
+    return input_reader(circuit, x, observed)(slice(None))
+
+
+def input_reader(circuit: Circuit, x: Any, observed: Any) -> Callable[[Any], np.ndarray]:
+    """A function that gives some rows of `read_inputs`, and copies no others."""
     values, present = values_and_mask(x, "x")
-    values = values.reshape(len(values), circuit.variables).astype(np.float64)
-    for mask in (present, observed):
-        if mask is not None:
-            values = np.where(as_numpy(mask, "observed").reshape(-1, circuit.variables), values, np.nan)
-    return values
+    masks = [as_numpy(mask, "observed") for mask in (present, observed) if mask is not None]
+
+    def read(rows: Any) -> np.ndarray:
+        block = values[rows].reshape(-1, circuit.variables).astype(np.float64)
+        for mask in masks:
+            own = mask if mask.size == circuit.variables else mask[rows]
+            block = np.where(own.reshape(-1, circuit.variables), block, np.nan)
+        return block
+
+    return read
 
 
 def values_per_input(circuit: Circuit) -> int:

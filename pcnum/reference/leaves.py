@@ -33,7 +33,8 @@ class Twin(Protocol):
     def add_counts(self, x: np.ndarray, flows: np.ndarray, counts: np.ndarray) -> None:
         """Add to `counts` [components, parameters] the derivatives of Σ flows × log value, over [batch, components].
 
-        They are derivatives in each weight, or in its logarithm where the kind's `flows` takes that.
+        They are derivatives in each weight, or in its logarithm where the kind's `flows` takes that. A categorical
+        leaf's are counted by `double_double.count`.
         """
 
 
@@ -45,10 +46,6 @@ class Categorical:
         if math.isnan(x[self.variable]):
             return [numbers.number(1)] * len(self.probabilities)
         return list(map(numbers.number, self.probabilities[:, int(x[self.variable])].tolist()))
-
-    def add_counts(self, x: np.ndarray, flows: np.ndarray, counts: np.ndarray) -> None:
-        seen = ~np.isnan(x[:, self.variable])
-        np.add.at(counts.T, x[seen, self.variable].astype(int), flows[seen])
 
 
 class Binomial:

@@ -53,7 +53,7 @@ def test_users_text_stays_text_and_a_stored_table_draws_again(found, tmp_path):
 
 def test_a_caption_names_the_data_and_only_a_users_title_is_drawn(found):
     plain, titled = (plots.error_by_layer(found.layers, title=title) for title in (None, "Mine"))
-    assert r"($\bad$; inputs: 2; against flint" in plain.get_suptitle() and titled.get_suptitle() == "Mine"
+    assert r"($\bad$; inputs: 2; against double-double" in plain.get_suptitle() and titled.get_suptitle() == "Mine"
     assert [[text.get_visible() for text in figure.texts] for figure in (plain, titled)] == [[False], [True]]
 
 

@@ -11,10 +11,10 @@ import torch
 from circuits import all_states, each, random_circuit
 
 import pcnum
+from pcnum.arithmetic.walk import map_parts, parts
 from pcnum.referee import measure
-from pcnum.reference import exact
-from pcnum.reference.inputs import read_inputs
-from pcnum.reference.truth import true_flows, true_layers
+from pcnum.reference import double_double
+from pcnum.reference.inputs import values_per_input
 
 F32, F64 = torch.float32, torch.float64
 
@@ -57,32 +57,128 @@ def test_there_is_one_row_for_each_scheme_dtype_and_layer(small):
     assert set(pcnum.probe(*small, pcnum.NoFlo(), "float32", path="plain")["path"]) == {"plain"}
 
 
-@each("path", ["plain", "fast"])
-def test_errors_equal_those_worked_out_in_mpmath(small, path):
-    circuit, x = small
-    observed, scheme = np.array([True, True, False, True, True, True]), pcnum.NoFlo()
-    found = pcnum.examine(circuit, x, [scheme], [F32], observed=observed, path=path)
-    values = pcnum.layer_values(circuit, x, scheme, observed=observed, path=path)
-    truths = pcnum.reference_layers(circuit, x, observed=observed)
+class Bits(pcnum.Scheme):
+    """A user's scheme that offers its stored numbers: logarithms to the base 2."""
+
+    def leaf(self, stored):
+        return stored.log2()
+
+    def product(self, children):
+        return sum(children)
+
+    def weighted_sum(self, weights, value):
+        return (value.exp2() @ weights.mT).log2()
+
+    def read(self, value):
+        return value.double() * math.log(2)
+
+    def factors(self, value):
+        return None, value, None
+
+
+STORED_LOG = {  # of one value's stored numbers, in mpmath
+    "Linear": mpmath.log,
+    "LogSumExp": mpmath.mpf,
+    "EdgeLogSumExp": mpmath.mpf,
+    "NoFlo": lambda mantissa, scale: mpmath.log(mantissa) + scale,
+    "PowerOfTwo": lambda mantissa, exponent: mpmath.log(mpmath.ldexp(mantissa, int(exponent))),
+    "ExtendedRange": lambda mantissa, exponent: mpmath.log(mpmath.ldexp(mantissa, int(exponent))),
+    "Bits": lambda bits: bits * mpmath.log(2),
+}
+
+
+def errors_in_mpmath(scheme, value, truth):
+    numbers = [part.double().reshape(*part.shape[:3]).numpy() for part in parts(value)]
+    with mpmath.workdps(50):
+        return np.vectorize(lambda p, *ours: float(STORED_LOG[scheme.name](*ours) - mpmath.log(p)))(truth, *numbers)
+
+
+@each(
+    ("scheme", "dtype", "path"),
+    [(scheme, F64, "plain") for scheme in (*pcnum.SCHEMES, pcnum.ExtendedRange(), Bits())]
+    + [(pcnum.NoFlo(), F32, "plain"), (pcnum.NoFlo(), F32, "fast")],
+)
+def test_errors_equal_those_of_the_stored_numbers_in_mpmath(scheme, dtype, path):
+    circuit = random_circuit(3, variables=6, components=4, categories=3, spread=10)
+    x, observed = np.random.default_rng(0).integers(3, size=(7, 6)), np.arange(6) != 2
+    found = pcnum.examine(circuit, x, [scheme], [dtype], observed=observed, path=path, gradients=False)
+    values = pcnum.layer_values(circuit, x, scheme, dtype=dtype, observed=observed, path=path)
+    truths, u = pcnum.reference_layers(circuit, x, observed=observed), torch.finfo(dtype).eps / 2
     for row, value, truth in zip(found.layers.itertuples(), values, truths, strict=True):
-        with mpmath.workdps(50):
-            error = np.vectorize(lambda ours, p: float(float(ours) - mpmath.log(p)))(scheme.read(value).numpy(), truth)
-        size = np.abs(error)
-        expected = [size.max(), np.median(np.median(size, (0, 2))), error.mean(), math.log2(1 + size.max() * 2**24)]
-        np.testing.assert_allclose([row.max_error, row.median_error, row.bias, row.bits_lost], expected, rtol=1e-12)
-        assert row.worst_region == circuit.starts[row.layer] + size.max((1, 2)).argmax()
-    np.testing.assert_allclose(found.inputs["error"], error[0, :, 0], rtol=1e-12)
+        error = errors_in_mpmath(scheme, value, truth)
+        size, by_input = np.abs(error), np.sort(np.abs(error).max((0, 2)))
+        expected = [size.max(), np.median(np.median(size, (0, 2))), error.mean(), by_input[0], by_input[3]]
+        ours = [row.max_error, row.median_error, row.bias, row.input_error_5, row.input_error_50]
+        assert row.resolution < 1e-24
+        np.testing.assert_allclose(ours, expected, rtol=1e-13, atol=row.resolution)
+        assert row.bits_lost == pytest.approx(math.log2(1 + size.max() / u))
+        assert size[row.worst_region - circuit.starts[row.layer], row.worst_input].max() == size.max()
+    np.testing.assert_allclose(found.inputs["error"], error[0, :, 0], rtol=1e-13, atol=1e-24)
 
 
-def test_both_references_and_any_block_size_give_the_same_table(monkeypatch):
+def test_in_float64_the_probe_does_not_measure_its_own_reading():
+    """Leaves near 2**-400 put log p where float64 resolves 1e-13. A power of two changes no mantissa's error."""
+
+    class Coarse(pcnum.PowerOfTwo):
+        def read(self, value):
+            return super().read(value)
+
+    weights = [([[0, 1], [2, 3]], np.full((2, 2, 2), [0.3, 0.7])), ([[4, 5]], [[[0.1, 0.9]]])]
+    leaves = np.random.default_rng(0).uniform(0.1, 0.9, (4, 2, 1)) * [0, 2.0**-400] + [1, 0]
+    schemes = [pcnum.PowerOfTwo(), pcnum.ExtendedRange(), Coarse()]
+    root = pcnum.examine(pcnum.Circuit.from_arrays(leaves, weights), [[1] * 4], schemes, [F64]).root
+    exact, coarse = root.iloc[:2], root.iloc[2]
+    assert (exact["max_error"] < 8 * 2**-53).all() and (exact["max_local_error"] < 5 * 2**-53).all()
+    assert (exact[["resolution", "local_resolution"]] < 1e-24).all(axis=None)
+    assert 1e-14 < coarse["max_error"] < coarse["resolution"] == coarse["local_resolution"] < 1e-12
+
+
+def test_factors_of_the_wrong_form_are_named(small):
+    class Wrong(Bits):
+        def factors(self, value):
+            return value[0], None, None
+
+    with pytest.raises(ValueError, match=r"Wrong.factors must give \(mantissa, exponent, log_scale\)"):
+        pcnum.probe(*small, [Wrong()], [F32])
+
+
+@each("reference", ["flint", "mpmath"])
+def test_every_reference_and_any_block_size_give_the_same_table(monkeypatch, reference):
     circuit = random_circuit(1, variables=4, components=3, categories=2, zeros=0.3, heads=2, ragged=True)
     arguments = circuit, all_states(circuit), [pcnum.LogSumExp(), pcnum.PowerOfTwo()], [F32]
     whole = pcnum.examine(*arguments, gradients=False)
-    monkeypatch.setattr("pcnum.reference.inputs.MEDIUM", 50)
-    monkeypatch.setattr(measure, "_COPIES", 10**9)
-    pieces = pcnum.examine(*arguments, gradients=False, reference="mpmath")
-    for name, table in vars(whole).items():
-        pd.testing.assert_frame_equal(table.assign(reference="mpmath"), getattr(pieces, name), rtol=1e-9, atol=1e-30)
+    monkeypatch.setattr("pcnum.referee.probe._BLOCK", 5 * values_per_input(circuit))
+    pieces = pcnum.examine(*arguments, gradients=False, reference=reference, every_bound=True)
+    for name, table in vars(pieces).items():
+        same = table.columns.drop(["reference", "resolution", "local_resolution"], errors="ignore")
+        pd.testing.assert_frame_equal(table[same], getattr(whole, name)[same], rtol=1e-9, atol=1e-24)
+    checked = whole.layers.iloc[0]
+    assert (checked["reference"], checked["checked_against"]) == ("double-double", "flint")
+    assert checked["inputs_checked"] >= 1 and 0 < checked["check_error"] < 1e-24
+
+
+def test_a_stream_finds_one_bad_input_and_bounds_it(monkeypatch):
+    """The second leaf's failure is neither its layer's first, nor on the least likely input."""
+    leaves = [[[1, 1e-60]], [[1, 1e-50]]]
+    circuit, x = pcnum.Circuit.from_arrays(leaves, [([[0, 1]], [[[1.0]]])]), np.zeros((40, 2), int)
+    x[17, 0] = x[31, 1] = 1
+    monkeypatch.setattr("pcnum.referee.probe._BLOCK", 4 * values_per_input(circuit))
+    found = pcnum.examine(circuit, x, [pcnum.Linear()], [F32])
+    assert found.layers[["worst_input", "underflowed", "inputs_bounded"]].values.tolist() == [[17, 2, 6]] * 2
+    assert found.regions["bound"].tolist() == [math.inf] * 3
+    assert np.flatnonzero(found.inputs["error"]).tolist() == [17, 31]
+
+
+def test_a_reference_that_fails_its_check_gives_no_table(small, monkeypatch):
+    right = double_double.forward
+
+    def faulty(values, *others):
+        right(values, *others)
+        values[1, -1::-1][:7] += 1e-20
+
+    monkeypatch.setattr(double_double, "forward", faulty)
+    with pytest.raises(ValueError, match="which its proof does not allow"):
+        pcnum.probe(*small, [pcnum.NoFlo()], [F64])
 
 
 def test_local_error_singles_out_a_faulty_layer_and_the_map_its_pixels(patches):
@@ -194,23 +290,6 @@ def test_a_gradient_that_overflows_or_does_not_exist_is_reported(patches):
         assert pcnum.probe(*patches, [Detached()], [F32])["gradient_error"].isna().all()
 
 
-def test_true_gradients_equal_finite_differences_in_mpmath():
-    circuit = random_circuit(5, variables=3, components=2, categories=2, zeros=0.2, spread=300, heads=2)
-    codes = read_inputs(circuit, all_states(circuit), np.arange(24).reshape(8, 3) % 5 > 0)
-    leaves, layers = arrays = circuit.to_arrays()
-    tables = [leaves, *(weights for _, weights in layers)]
-    counts = [np.zeros_like(table) for table in tables]
-    true_flows(arrays, codes, true_layers(arrays, codes, "flint", 140), counts)
-    *_, before = exact.mpmath_layers(arrays, codes, 200)
-    for table, count in zip(tables, counts, strict=True):
-        for place in np.ndindex(table.shape):
-            table[place] *= 2  # p is linear in each weight, so this difference has no truncation error
-            *_, after = exact.mpmath_layers(arrays, codes, 200)
-            table[place] /= 2
-            slope = sum(new / old - 1 for old, new in zip(before.flat, after.flat, strict=True) if old)
-            assert count[place] == pytest.approx(float(slope), rel=1e-12, abs=1e-50)
-
-
 def test_gradient_error_sees_a_wrong_gradient_under_right_values(patches):
     @dataclass(frozen=True)
     class Leaky(pcnum.LogSumExp):
@@ -235,11 +314,27 @@ def test_power_of_two_is_far_more_accurate_on_trained_weights():
 
 
 @pytest.mark.cuda
-def test_the_probe_runs_on_cuda(small):
-    table = pcnum.probe(*small, device="cuda")
-    assert set(table["device"]) == {"cuda"}
-    assert (table["max_error"] <= table["bound"]).all()
+def test_on_a_gpu_the_comparison_stays_on_the_device_and_agrees_with_the_cpus(small, monkeypatch):
+    arguments = *small, [*pcnum.SCHEMES, pcnum.ExtendedRange(), Bits()], [F32, F64]
+    on_cpu, summary, devices = pcnum.examine(*arguments), measure._summary, set()
+    monkeypatch.setattr(measure, "_summary", lambda *given: devices.add(given[0].device.type) or summary(*given))
+    found = pcnum.examine(*arguments, device="cuda")
+    table, expected = found.layers, on_cpu.layers
+    assert devices == set(table["device"]) == {"cuda"}
+    assert not (table["max_error"] > table["bound"]).any()
     assert table.loc[table["dtype"] == "float64", "gradient_error"].max() < 1e-12
+    same = ["scheme", "dtype", "layer", "bound", "values_probed", "failure", "subnormal", "resolution"]
+    pd.testing.assert_frame_equal(table[same], expected[same], rtol=1e-6, atol=0)
+    np.testing.assert_allclose(found.inputs["log_p"], on_cpu.inputs["log_p"], rtol=1e-14)
+    # The two devices round sums in their own orders, so the GPU's own stored numbers are read again in mpmath.
+    circuit, x = small[0].on("cuda"), small[1]
+    truths = pcnum.reference_layers(circuit, x)
+    for scheme in arguments[2]:
+        rows = table[(table["scheme"] == scheme.name) & (table["dtype"] == "float64")]
+        values = [map_parts(torch.Tensor.cpu, value) for value in pcnum.layer_values(circuit, x, scheme, dtype=F64)]
+        sizes = [np.abs(errors_in_mpmath(scheme, *pair)) for pair in zip(values, truths, strict=True)]
+        expected = [[size.max(), np.median(np.median(size, (0, 2)))] for size in sizes]
+        np.testing.assert_allclose(rows[["max_error", "median_error"]], expected, rtol=1e-12, atol=1e-24)
 
 
 @pytest.mark.parametrize(
@@ -260,10 +355,10 @@ def test_bad_arguments_are_named(small, options, message):
         pcnum.probe(**{"circuit": small[0], "x": small[1]} | options)
 
 
-def test_too_many_inputs_are_refused_with_their_size():
-    circuit = pcnum.Circuit.random(pcnum.table_tree(2), 100_000, 1)
+def test_tables_that_would_not_fit_are_refused_with_their_size(monkeypatch):
+    monkeypatch.setattr("pcnum.circuit.limits.free_memory", lambda device=None: 10**9)
     with pytest.raises(ValueError, match=r"probing 1,000,000 inputs needs [\d,.]+ GB"):
-        pcnum.probe(circuit, np.zeros((10**6, 2), np.uint8))
+        pcnum.probe(pcnum.Circuit.random(pcnum.table_tree(2), 2, 1), np.zeros((10**6, 2), np.uint8))
 
 
 def test_a_far_input_is_probed_as_far_as_it_can_be():
