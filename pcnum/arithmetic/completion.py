@@ -80,9 +80,7 @@ def impute(circuit: Circuit, x: Any, observed: Any = None, *, seed: int = 0, hea
         missing = (codes == evidence.missing) | codes.isnan()
         # Without evidence every value is its own mass, whatever the input.
         values = list(evaluator.values(codes[:1] if missing.all() else codes))
-        impossible = (values[-1].mantissa[0, :, head] == 0).nonzero()
-        if len(impossible):
-            raise ValueError(f"the observed values of x[{rows.start + int(impossible[0])}] have probability 0")
+        _refuse_impossible(values[-1].mantissa[0, :, head] == 0, range(rows.start, rows.stop))
         drawn[rows] = _draw(evaluator, values, codes, head, generator)
     return drawn.view(evidence.x.shape)
 
@@ -247,9 +245,8 @@ def most_probable(
     with strict(circuit.device):
         stored = [arithmetic.keep(layer, dtype, number) for number, layer in enumerate(weights, start=1)]
         table = prepared(table, dtype, 0) if leaves.tabulated else table
-        for rows in evidence.slices(
-            block_rows(max(*sizes[1:], table[:, 0].numel(), circuit.starts[-1]), circuit.device)
-        ):
+        widest = max(*sizes[1:], table[:, 0].numel(), circuit.starts[-1])
+        for rows in evidence.slices(block_rows(widest, circuit.device)):
             codes = evidence.codes(rows).to(circuit.device)
             arithmetic.choices.clear()
             if scheme is None and not leaves.tabulated:
@@ -262,7 +259,8 @@ def most_probable(
             *_, root = layer_by_layer(dtype, walk(circuit, arithmetic, values, stored), rows.start)
             lost = (arithmetic.read(root)[0, :, head] == -math.inf).nonzero()[:, 0].cpu().numpy()
             if len(lost):
-                _refuse_impossible(circuit, evidence, rows.start + lost, head)
+                truth = ExtendedEvaluator(circuit).root(codes[lost])[:, head]
+                _refuse_impossible(truth == -math.inf, rows.start + lost)
 
             def pick(number: int, outputs: Tensor) -> Tensor:
                 return arithmetic.choices[number - 1].gather(2, outputs[..., None])[..., 0]
@@ -272,7 +270,6 @@ def most_probable(
     return completed.view(evidence.x.shape)
 
 
-def _refuse_impossible(circuit: Circuit, evidence: Evidence, rows: Any, head: int) -> None:
-    impossible = (ExtendedEvaluator(circuit).root(evidence.codes(rows))[:, head] == -math.inf).nonzero()
-    if len(impossible):
-        raise ValueError(f"the observed values of x[{rows[int(impossible[0])]}] have probability 0")
+def _refuse_impossible(is_impossible: Tensor, rows: Any) -> None:
+    if is_impossible.any():
+        raise ValueError(f"the observed values of x[{rows[int(is_impossible.nonzero()[0])]}] have probability 0")

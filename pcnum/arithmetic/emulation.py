@@ -224,11 +224,6 @@ def in_format(dtype: Dtype, layer: int, *, weights: bool = False, salt: int = 0)
     return emulation
 
 
-def unrounded(dtype: Precision) -> Emulation:
-    """The context of a backward pass, which is exact at the rounded values of the forward one."""
-    return Emulation(dtype, None)
-
-
 def layer_by_layer(dtype: Dtype, values: Iterator[Item], salt: int = 0) -> Iterator[Item]:
     """A walk's values, each computed in its layer's format."""
     number = 0
@@ -296,7 +291,7 @@ class EmulatedEvaluator(PlainEvaluator):
         return read_root(self.scheme, self._walk(self._store(weights), codes))
 
     def backward(self, root: Tensor, upstream: Tensor, inputs: Iterable[Tensor]) -> None:
-        with unrounded(self.precision):
+        with Emulation(self.precision, None):  # exact, at the rounded values of the forward pass
             super().backward(root, upstream, inputs)
 
     def flows(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:

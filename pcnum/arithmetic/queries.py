@@ -279,7 +279,7 @@ class Query:
         inputs = None if self.circuit.leaves.all_discrete else differentiable(x)
         tensors = [inputs, *(table.logits for table in self.circuit.tables)]
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-            self.evidence = self.evidence.snapshot()
+            self.evidence = copy.deepcopy(self.evidence)  # the caller may change its arrays before the backward pass
         return _LogLikelihood.apply(self, *tensors)
 
     def values(self, logits: Sequence[Tensor]) -> Tensor:

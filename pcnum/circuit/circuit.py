@@ -176,15 +176,7 @@ class Circuit(nn.Module):
         return log_likelihood(self, x, scheme, dtype, observed, device=device, path=path, tf32=tf32)
 
     def to_arrays(self) -> Arrays:
-        """Give the circuit's weights as float64 arrays. These numbers are its weights by definition.
-
-        Returns:
-            `leaves` and `layers`, as `from_arrays` takes them.
-        Example:
-            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
-            >>> circuit.to_arrays()[0].tolist()
-            [[[0.25, 0.75]]]
-        """
+        """The float64 `leaves` and `layers`, as `from_arrays` takes them. By definition, these are its weights."""
         sizes = [table.logits.numel() for table in self.tables]
         require_memory(8 * sum(sizes), "this circuit's arrays")
         require_memory(24 * max(sizes), "normalising this circuit's weights", self.device)
@@ -252,62 +244,28 @@ class Circuit(nn.Module):
         return self.leaves.logits.device
 
     def depths(self) -> np.ndarray:
-        """For each layer, the most regions on a way down from it to a leaf. A graph has several layers at one depth.
-
-        Returns:
-            A whole number for each layer, which is 0 for the leaves.
-        Example:
-            >>> pcnum.Circuit.random(pcnum.table_tree(4), 2, 2).depths().tolist()
-            [0, 1, 2]
-        """
+        """For each layer, the most regions on a way down from it to a leaf. A graph has several layers at one depth."""
         depths = [0]
         for layer in self.layers:
             depths.append(1 + max(depths[source] for source, _ in layer.sources))
         return np.array(depths)
 
-    def leaf_scopes(self) -> list[list[int]]:
-        """The variables of each leaf region."""
-        return [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
-
     def scopes(self) -> list[list[int]]:
-        """The variables under each region. On a chain, this answer itself grows with the square of the depth.
-
-        Returns:
-            A sorted list of variables for each region, leaves first.
-        Example:
-            >>> pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).scopes()
-            [[0], [1], [0, 1]]
-        """
-        scopes = self.leaf_scopes()
+        """Each region's sorted variables, leaves first. On a chain, their number grows with the square of the depth."""
+        scopes = [sorted(set(row) - {-1}) for row in self.leaves.scopes.tolist()]
         for layer in self.layers:
             scopes += [sorted({v for child in row[row >= 0] for v in scopes[child]}) for row in layer.child_regions]
         return scopes
 
     def on(self, device: str | torch.device | None) -> Self:
-        """Use the circuit on a device, without moving it.
-
-        Args:
-            device: "cpu", "cuda", or None for where it is.
-        Returns:
-            This circuit if it is there already, and else a copy whose gradients flow back to this one.
-        Example:
-            >>> circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2)
-            >>> circuit.on("cpu") is circuit
-            True
-        """
+        """This circuit if it is on the device or that is None, and else a copy there, whose gradients flow back."""
         target = resolve_device(device, self.device)
         if target == self.device:
             return self
         return copy.deepcopy(self, {id(part): part.to(target) for part in (*self.parameters(), *self.buffers())})
 
     def check_parameters(self, *, in_range: bool = True) -> None:
-        """Raise a ValueError that names the place, if some logits define no distribution.
-
-        Args:
-            in_range: Whether float64 must also hold every weight. A file needs only the logits.
-        Example:
-            >>> pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).check_parameters()
-        """
+        """Refuse logits that define no distribution. If `in_range`, float64 must also hold every weight."""
         for number, table in enumerate(self.tables):
             bad = table.invalid()
             if bad.any():
@@ -334,9 +292,9 @@ class Circuit(nn.Module):
         def convert(tensor: Tensor) -> Tensor:
             """`type` would cast the wiring too, which is whole numbers."""
             converted = fn(tensor)
-            return (
-                converted if tensor.is_floating_point() or converted.dtype == tensor.dtype else tensor.to(sample.device)
-            )
+            if tensor.is_floating_point() or converted.dtype == tensor.dtype:
+                return converted
+            return tensor.to(sample.device)
 
         return super()._apply(convert, recurse)
 
@@ -367,29 +325,12 @@ class Circuit(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *others, **keywords)
 
     def save(self, path: StrPath) -> None:
-        """Write the circuit as one safetensors file. An interrupted write leaves any older file whole.
-
-        Args:
-            path: The file to write.
-        Example:
-            >>> circuit = pcnum.Circuit.from_arrays([[[0.25, 0.75]]], [([[0]], [[[1.0]]])])
-            >>> circuit.save("coin.safetensors")
-        """
+        """Write the circuit as one safetensors file. An interrupted write leaves any older file whole."""
         save_circuit(self, path)
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Read what `save` wrote. Nothing in the file is executed.
-
-        Args:
-            path: The file to read.
-        Returns:
-            The circuit, on the CPU.
-        Example:
-            >>> pcnum.Circuit.random(pcnum.table_tree(3), 2, 2).save("three.safetensors")
-            >>> pcnum.Circuit.load("three.safetensors").variables
-            3
-        """
+        """Read what `save` wrote, onto the CPU. Nothing in the file is executed."""
         return load_circuit(cls, path)
 
 

@@ -54,17 +54,7 @@ class Columns:
         return f"Columns({listing(self.names, 8) if self.names else 'unnamed'})"
 
     def fitting(self, variables: int, categories: int | np.ndarray) -> Self:
-        """Check that these columns can describe a circuit of this size.
-
-        Args:
-            variables: The circuit's number of variables.
-            categories: Its number of categories, or one such number for each variable.
-        Returns:
-            These same columns. If they do not fit, a ValueError says why.
-        Example:
-            >>> pcnum.Columns(("pet",), (("cat", "dog"),)).fitting(1, 2)
-            Columns(pet)
-        """
+        """These columns, if they fit so many variables, whose `categories` are one number, or one for each."""
         for part in (self.names, self.labels):
             if part is not None and len(part) != variables:
                 raise ValueError(f"the table has {len(part):,} columns, but the circuit has {variables:,} variables")

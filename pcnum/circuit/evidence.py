@@ -1,6 +1,5 @@
 """A circuit's inputs as arrays: checked once, then handed out in blocks."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -66,10 +65,6 @@ class Evidence:
                 f"not {list(mask.shape)}"
             )
         return mask if self.present is None else mask & self.present
-
-    def snapshot(self) -> Self:
-        """A copy that later changes to the caller's arrays cannot reach."""
-        return copy.deepcopy(self)
 
     def slices(self, size: int) -> Iterator[slice]:
         return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))

@@ -16,16 +16,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(circuits.train)
-app.command()(circuits.score)
-app.command()(circuits.probe)
-app.command()(circuits.precision)
-app.command()(circuits.bits)
-app.command()(studies.notebooks)
-app.command()(studies.reproduce)
-app.command()(studies.sweep)
-app.command()(studies.figures)
-app.command()(studies.claims)
+for command in (circuits.train, circuits.score, circuits.probe, circuits.precision, circuits.bits):
+    app.command()(command)
+for command in (studies.notebooks, studies.reproduce, studies.sweep, studies.figures, studies.claims):
+    app.command()(command)
 app.command()(bench.bench)
 
 

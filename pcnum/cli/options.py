@@ -1,10 +1,11 @@
 """What the commands share: options, the reading of DATA, and the check of what they may write."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -25,13 +26,6 @@ PathName = Annotated[str, Option("--path", help="plain, fast, or auto for the fa
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress bar.")]
 
 DataName = Annotated[str, Argument(help=f"A CSV, NPY, NPZ or IDX file, or one of {', '.join(DATASETS)}.")]
-Header = Annotated[int | None, Option(help="The line of a CSV file's header, or 0 for none. By default it is found.")]
-Separator = Annotated[str | None, Option(help="A CSV file's separator. By default it is found.")]
-Decimal = Annotated[str | None, Option(help="A CSV file's decimal mark: a point or a comma.")]
-Missing = Annotated[list[str] | None, Option(help="What marks a missing cell, in place of NA, ? and so on; repeat it.")]
-Drop = Annotated[list[str] | None, Option(help="A column to leave out, by name or else from 0; repeat it for several.")]
-Array = Annotated[str | None, Option(help="Which array of an NPZ file.")]
-Unseen = Annotated[str, Option(help="What a label is that the circuit does not know: error or missing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file of your own, or a circuit, that is in the way.")]
 Output = tuple[Path | None, Callable[[Path], bool]]
 """A file to write, if it was asked for, and whether one that is already there may go."""
@@ -56,28 +50,40 @@ def is_named(source: str) -> bool:
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The options of `read_data`, as a command was given them."""
+    """The options of `read_data` that every command with DATA has."""
 
-    header: int | None
-    separator: str | None
-    decimal: str | None
-    array: str | None
-    missing: list[str] | None = None
-    drop: list[str] | None = None
-    unseen: str = "error"
-    categories: int | None = None
-    match_case: bool | None = None
-    real: list[str] | None = None
+    header: Annotated[int | None, Option(help="A CSV file's header line, or 0 for none. By default, found.")] = None
+    separator: Annotated[str | None, Option(help="A CSV file's separator. By default, found.")] = None
+    decimal: Annotated[str | None, Option(help="A CSV file's decimal mark: a point or a comma.")] = None
+    missing: Annotated[list[str] | None, Option(help="A missing cell's mark, in place of NA and ?; repeat it.")] = None
+    drop: Annotated[list[str] | None, Option(help="A column to leave out, by name or else from 0; repeat it.")] = None
+    array: Annotated[str | None, Option(help="Which array of an NPZ file.")] = None
+    unseen: Annotated[str, Option(help="What a label is that the circuit does not know: error or missing.")] = "error"
 
-    def read(self, source: str, circuit: pcnum.Circuit | None = None) -> pcnum.Data:
+    def read(self, source: str, circuit: pcnum.Circuit | None = None, **changes: Any) -> pcnum.Data:
         """A file, or a data set's images: the test images if they are for a circuit, and else the training images."""
         table: str | pcnum.Data = source
         if is_named(source):
             dataset = pcnum.load_dataset(source)
             images = dataset.train.x if circuit is None else dataset.test.x
             table = pcnum.Data(images, None, pcnum.Columns(), GREY_LEVELS, dataset.label)
-        options = {name: value for name, value in vars(self).items() if value is not None}
+        options = {name: value for name, value in (vars(self) | changes).items() if value is not None}
         return pcnum.read_data(table, circuit, **options)
+
+
+def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of `DataOptions` in place of the command's first parameter, which then gets them."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(DataOptions).parameters
+
+    def run(**given: Any) -> None:
+        command(DataOptions(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
 
 
 def check_outputs(*outputs: Output, overwrite: bool, inputs: Iterable[StrPath | None] = ()) -> None:

@@ -34,7 +34,6 @@ def reproduce(
     only: Annotated[
         list[str] | None, Option(help="Only notebooks whose name begins so; repeat it for several.")
     ] = None,
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Run the notebooks, redraw the figures, and write index.html. It needs no network."""
@@ -64,7 +63,6 @@ def sweep(
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address, whose workers then do the jobs.")] = None,
     device: Device = "cpu",
     quiet: Quiet = False,
-    *,
     train_on: Annotated[str | None, Option(help="Change the data set, to mnist for example.")] = None,
     tree: Annotated[str | None, Option(help="NoFlo: change the tree to neighbor, cross or halves.")] = None,
     components: Annotated[
@@ -111,18 +109,18 @@ def sweep(
     if scheduler:
         from pcnum.experiments.cluster import sweep_on_cluster
 
-        print(f"Performed {len(sweep_on_cluster(todo, results, place, scheduler)):,}.")
-        print(_how_to_draw(results))
-        return
-    possible, reasons = profiles.with_data(todo)
-    for reason in reasons:
-        print(reason, file=sys.stderr)
-    performed = sweep.sweep(possible, results, place)
+        possible, performed = todo, sweep_on_cluster(todo, results, place, scheduler)  # the workers find the data
+    else:
+        possible, reasons = profiles.with_data(todo)
+        for reason in reasons:
+            print(reason, file=sys.stderr)
+        performed = sweep.sweep(possible, results, place)
     elsewhere = len(possible) - len(performed)
     print(f"Performed {len(performed):,}." + (f" Other processes took {elsewhere:,}." if elsewhere else ""))
-    if reasons:
+    if len(possible) < len(todo):
         raise FileNotFoundError(f"{len(todo) - len(possible):,} jobs were not run, for want of their data")
-    print(_how_to_draw(results))
+    options = [] if results == RESULTS else ["--results", str(results), "--out", str(results / "figures")]
+    print(f"To draw the figures: {shlex.join(['pcnum', 'figures', *options])}")
 
 
 def _tables(jobs: Iterable[Any]) -> list[str]:
@@ -141,15 +139,9 @@ def _sweeps_folder(given: Path | None, profile: str, changes: str) -> Path:
     return folder
 
 
-def _how_to_draw(results: Path) -> str:
-    options = [] if results == RESULTS else ["--results", str(results), "--out", str(results / "figures")]
-    return f"To draw the figures: {shlex.join(['pcnum', 'figures', *options])}"
-
-
 def figures(
     results: Results = None,
     out: Annotated[Path | None, Option(help="The folder: figures, or build/figures for other results.")] = None,
-    *,
     only: Annotated[list[str] | None, Option(help="Only the figure of this name; repeat it for several.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -184,7 +176,6 @@ def _check_figures(folder: Path, overwrite: bool, only: Sequence[str] = ()) -> N
 def claims(
     results: Results = None,
     out: Annotated[Path | None, Option(help="A Markdown file to write.")] = None,
-    *,
     overwrite: Overwrite = False,
 ) -> None:
     """Set each claim of the two papers beside the results."""

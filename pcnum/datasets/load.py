@@ -1,7 +1,6 @@
 """Turn a data set's files into checked tensors."""
 
 import gzip
-import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from pcnum.circuit.files import StrPath
+from pcnum.circuit.limits import warn
 from pcnum.datasets.catalog import CATALOG, SAMPLE, Entry, canonical_name
 from pcnum.datasets.download import File, locate, search_folders, sha256
 from pcnum.io.tables.files import parse_idx
@@ -27,18 +27,10 @@ KMNIST_ARRAYS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """The training or the test images of a data set.
+    """The training or the test images of a data set."""
 
-    Args:
-        x: Upright images, uint8 [N, 28, 28].
-        y: Their class indices, int64 [N].
-    Example:
-        >>> pcnum.load_dataset("fashion-mnist-sample").test.x.shape
-        torch.Size([1000, 28, 28])
-    """
-
-    x: torch.Tensor
-    y: torch.Tensor
+    x: torch.Tensor  # upright images, uint8 [N, 28, 28]
+    y: torch.Tensor  # their class indices, int64 [N]
 
     def __repr__(self) -> str:
         return f"Split({len(self.x):,} images)"
@@ -46,24 +38,10 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """A data set in memory, as `load_dataset` returns it.
-
-    Args:
-        name: Its usual name, such as "emnist-letters".
-        source: "full" for the published set, "sample" for the bundled sample, or "unverified".
-        label: The name and the source in words, for titles and tables.
-        classes: The name of each class index.
-        train: The training images.
-        test: The test images.
-    Example:
-        >>> pcnum.load_dataset("fashion-mnist-sample").classes[:2]
-        ('T-shirt/top', 'Trouser')
-    """
-
-    name: str
-    source: str
-    label: str
-    classes: tuple[str, ...]
+    name: str  # such as "emnist-letters"
+    source: str  # "full" for the published set, "sample" for the bundled one, or "unverified"
+    label: str  # both in words, for titles and tables
+    classes: tuple[str, ...]  # the name of each class index
     train: Split
     test: Split
 
@@ -81,7 +59,8 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
         download: Whether to download missing files.
         sample: Whether to take the bundled sample of Fashion-MNIST in place of the whole set.
     Returns:
-        The data set, with its splits `train` and `test`.
+        The data set's `name`, `source`, `label` and `classes`, and its splits `train` and `test`. Each split has
+        upright uint8 images `x`, and class indices `y`.
     Raises:
         FileNotFoundError: Files are missing and cannot be downloaded.
         ValueError: A file is damaged, or belongs to another data set.
@@ -108,10 +87,9 @@ def load_dataset(name: str, *, root: StrPath | None = None, download: bool = Tru
     unknown = [] if name == SAMPLE or published_archive else _unknown_files(entry, files, digests)
     if unknown:
         source = "unverified"
-        warnings.warn(
+        warn(
             f"Cannot confirm that these files are the published {entry.title}, "
-            f"so its source is 'unverified': {', '.join(unknown)}.",
-            stacklevel=2,
+            f"so its source is 'unverified': {', '.join(unknown)}."
         )
     return Dataset(name, source, f"{entry.title} ({SOURCE_TEXT[source]})", entry.classes, train, test)
 

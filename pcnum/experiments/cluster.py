@@ -14,26 +14,10 @@ _ONE_AT_A_TIME = threading.Lock()  # in a worker, however many threads it was gi
 
 
 def sweep_on_cluster(jobs: Iterable[Job], results: StrPath, place: Place, scheduler: str) -> list[Job]:
-    """`sweep`, by the workers of the scheduler at that address. The tables come out as a serial run's, in its order.
+    """`sweep`, by the workers of the Dask scheduler at that address. Returns the jobs that they performed.
 
-    A job whose worker dies goes to another, which resumes from its checkpoint if they share `place.work`.
-
-    Args:
-        jobs: What to do. A job whose rows are already there is left out.
-        results: The folder of the tables.
-        place: The workers' device, and their folder for checkpoints.
-        scheduler: The address of a Dask scheduler.
-    Returns:
-        The jobs that it performed.
-    Example:
-        >>> from pathlib import Path
-        >>> from distributed import LocalCluster
-        >>> from pcnum.experiments.cluster import Place, sweep_on_cluster
-        >>> from pcnum.experiments.tdi.convergence import Convergence
-        >>> jobs, place = [Convergence(most_passes=20)], Place(Path("runs"), progress=False)
-        >>> with LocalCluster(n_workers=1, processes=False, protocol="tcp", dashboard_address=None) as cluster:
-        ...     len(sweep_on_cluster(jobs, "results", place, cluster.scheduler_address))
-        1
+    The tables come out as a serial run's, in its order. `place` holds the workers' device and folder. A job whose
+    worker dies goes to another, which resumes from its checkpoint if they share `place.work`.
     """
     try:
         from distributed import Client, as_completed

@@ -41,24 +41,13 @@ class JobsFailed(ValueError):
 
 @dataclass(frozen=True)
 class Place:
-    """Where jobs run.
+    """Where jobs run."""
 
-    Args:
-        work: The folder for checkpoints and trained circuits.
-        device: The device that trains and evaluates.
-        progress: Whether to show progress bars.
-        given: A notebook's parameters, for what a job's settings can only name: the reader's schemes and arrays.
-    Example:
-        >>> from pathlib import Path
-        >>> from pcnum.experiments.sweep import Place
-        >>> Place(Path("runs")).device
-        'cpu'
-    """
-
-    work: Path
+    work: Path  # the folder for checkpoints and trained circuits
     device: str = "cpu"
     progress: bool = True
     given: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """A notebook's parameters, for what a job's settings can only name: the reader's schemes and arrays."""
 
     def scheme(self, name: str, known: Iterable[Scheme] = SCHEMES) -> Scheme:
         """The scheme of that name, among the reader's own and the `known` ones."""
@@ -91,13 +80,7 @@ class Job:
     """The job is finished once this table has a row with its settings."""
 
     def perform(self, place: Place) -> Tables:
-        """Do the work.
-
-        Args:
-            place: The device, and the folder for checkpoints.
-        Returns:
-            The rows for each table, by the table's name. One of them must be `table`.
-        """
+        """Do the work, and return the rows for each table by the table's name. One of them must be `table`."""
         raise NotImplementedError(f"{type(self).__name__} only holds settings, and adds to no table")
 
     def check_data(self) -> None:
@@ -138,24 +121,10 @@ def unfinished(jobs: Iterable[Job], results: StrPath) -> list[Job]:
 
 
 def sweep(jobs: Iterable[Job], results: StrPath, place: Place) -> list[Job]:
-    """Perform each unfinished job, and add its rows to the tables.
+    """Perform each job that has no rows in the folder `results` yet, and add them. Returns the jobs that it performed.
 
     Several processes can share a sweep if they share `place.work`: each passes over a job that another has in hand.
     A job that fails, for want of memory say, does not stop the others. `JobsFailed` names it at the end.
-
-    Args:
-        jobs: What to do. A job whose rows are already there is left out.
-        results: The folder of the tables.
-        place: The device, and the folder for checkpoints.
-    Returns:
-        The jobs that it performed.
-    Example:
-        >>> from pathlib import Path
-        >>> from pcnum.experiments.noflo.density import Density
-        >>> from pcnum.experiments.sweep import Place, sweep
-        >>> job = Density("fashion-mnist-sample", components=2, max_epochs=1, pixels="2x2", categories=4)
-        >>> [len(sweep([job], "densities", Place(Path("runs"), progress=False))) for _ in range(2)]
-        [1, 0]
     """
     performed, failures = [], []
     Path(results).mkdir(parents=True, exist_ok=True)  # so that a folder that cannot be made costs no run

@@ -14,17 +14,7 @@ _KINDS = {"leaves": "#999999", "products": "#CC79A7", "sums": "#6A3D9A"}
 
 @printed()
 def graph_shape(table: pd.DataFrame, *, title: str | None = None) -> Figure:
-    """Draw how many leaves, products and sums a graph has at each depth.
-
-    Args:
-        table: What `experiments.nodes_by_depth` returns.
-        title: A title of your own.
-    Returns:
-        The figure.
-    Example:
-        >>> table = pd.DataFrame({"depth": [0, 1], "kind": ["leaves", "sums"], "nodes": [2, 1]})
-        >>> figure = pcnum.plots.graph_shape(table)
-    """
+    """Draw how many leaves, products and sums a graph has at each depth, from `experiments.nodes_by_depth`."""
     require(table, "depth", "kind", "nodes")
     figure = picture()
     panel = figure.subplots()
@@ -38,17 +28,7 @@ def graph_shape(table: pd.DataFrame, *, title: str | None = None) -> Figure:
 
 @printed()
 def image_rows(images: Mapping[str, Any], title: str | None = None) -> Figure:
-    """Draw a labelled row of pictures for each array of grey levels.
-
-    Args:
-        images: For each label, an array [count, height, width] with values from 0 to 255.
-        title: A title of your own.
-    Returns:
-        The figure.
-    Example:
-        >>> pcnum.plots.image_rows({"black": np.zeros((3, 4, 4))}).axes[0].get_xlim() == (0, 3)
-        True
-    """
+    """Draw a row of pictures for each label's array [count, height, width] of grey levels from 0 to 255."""
     longest = max(map(len, images.values()))
     letters = max(len(line) for label in images for line in str(label).splitlines() or [""])
     side = min(0.6, (PAGE - min(3, 0.2 + 0.055 * letters)) / longest)  # inches, less the room for the labels

@@ -255,17 +255,7 @@ def legend(figure: Figure, schemes: Iterable[str], extras: Mapping[str, Mapping[
 
 
 def save(figure: Figure, path: StrPath) -> None:
-    """Write a figure atomically, in the format that the file's suffix names.
-
-    Args:
-        figure: Any matplotlib figure.
-        path: The file, such as `errors.png` or `errors.pdf`. Its folder is made if need be.
-    Returns:
-        Nothing.
-    Example:
-        >>> table = pd.DataFrame({"layer": [0, 1], "smallest": [-5.0, -9.0], "largest": [-1.0, -3.0]})
-        >>> pcnum.plots.save(pcnum.plots.magnitudes(table), "magnitudes.png")
-    """
+    """Write any matplotlib figure atomically, in the format that the file's suffix names. Its folder is made too."""
     dated = {"CreationDate": None} if Path(path).suffix == ".pdf" else None  # the same figure gives the same bytes
     with atomic(path) as temporary:
         figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=240, metadata=dated)

@@ -38,12 +38,8 @@ _CODE = _hash_of_code()  # as it is on import, since a later edit does not chang
 
 
 def check(**parameters: Any) -> dict[str, Any]:
-    """Check a notebook's parameters. A refusal names the parameter, the cause and all the choices.
+    """Check a notebook's parameters, and spell them as the result tables do. A refusal names all the choices.
 
-    Args:
-        parameters: By their names in the notebook, such as `DATASET`, `C`, `SCHEMES`, `DTYPE`, `EPOCHS` and `SEED`.
-    Returns:
-        The parameters, with names spelt as in the result tables.
     Example:
         >>> pcnum.notebook.check(C=8, DTYPE=torch.float64)
         {'C': 8, 'DTYPE': 'float64'}
@@ -69,16 +65,9 @@ class Results(experiment.Results):
         self.label = label
 
     def show(self, name: str, title: str | None = None) -> Figure | str:
-        """Draw a figure from these results. A notebook shows its caption below it.
+        """Draw the figure that has this name in `figures/`, or give a line that says that its runs are missing.
 
-        Args:
-            name: The name of a file in `figures/`, without its suffix.
-            title: A title of your own, which is drawn in the picture and replaces the caption.
-        Returns:
-            The figure, or a line that says that its runs are missing.
-        Example:
-            >>> pcnum.notebook.Results(".").show("wild")
-            'Recorded, wild: not run'
+        A notebook shows the caption below it. A `title` of your own is drawn in the picture, and replaces the caption.
         """
         figure = named(name).figure(self)
         if figure is None:
@@ -87,16 +76,7 @@ class Results(experiment.Results):
         return titled(figure, title and f"{self.label}: {title}")
 
     def table(self, name: str) -> pd.DataFrame | str:
-        """The table that goes with a figure, as `pcnum figures` writes it in LaTeX.
-
-        Args:
-            name: The figure's name.
-        Returns:
-            The table, or a line that says that its runs are missing.
-        Example:
-            >>> pcnum.notebook.Results(".").table("wild")
-            'Recorded, wild: not run'
-        """
+        """The table that goes with a figure, or a line that says that its runs are missing."""
         make = named(name).table
         if make is None:
             others = ", ".join(each.name for each in EXPERIMENTS.values() if each.table)
@@ -174,11 +154,10 @@ class Yours(Results):
         return f"Your run, on {self.hardware}"
 
     def run(self, *experiments: str | Job, **parameters: Any) -> None:
-        """Run experiments with your parameters, and add their rows. Each job replaces its earlier rows.
+        """Run figures' experiments by name, or single jobs. Each job's rows replace its earlier ones.
 
-        Args:
-            experiments: Figures' names, or single jobs.
-            parameters: Parameters that differ for this call.
+        Any `parameters` hold for this call alone.
+
         Example:
             >>> yours = pcnum.notebook.Yours(device="cpu", kept="kept", C=2, SCHEMES=[pcnum.NoFlo()])
             >>> yours.run("error-by-layer", IMAGES=100, PROBED=1)
@@ -194,16 +173,9 @@ class Yours(Results):
                 record(job, perform(job, self._place(job, given, unkept)), self.folder)
 
     def circuit(self, name: str, **parameters: Any) -> Circuit:
-        """The trained circuit of an experiment's first job, with your parameters. It is trained only once.
+        """The circuit of a figure's first job, on your device, which is trained only once. `parameters` as in `run`.
 
-        Args:
-            name: The figure's name.
-            parameters: Parameters that differ for this call.
-        Returns:
-            The circuit, on your device. Its `notes["history"]` has the columns of the table that `fit` returned.
-        Example:
-            >>> pcnum.notebook.Yours(device="cpu", kept="kept", C=2, IMAGES=100).circuit("error-by-layer").variables
-            784
+        Its `notes["history"]` has the columns of the table that `fit` returned.
         """
         given = self._given(parameters)
         for job in named(name).own_jobs(given):
@@ -251,17 +223,9 @@ class Yours(Results):
         record(job, {table: rows.drop(columns=repeated)}, self.folder)
 
     def beside(self, name: str, title: str | None = None, *, other: Results | None = None) -> SideBySide:
-        """Draw one figure twice, first from your results and then from the recorded ones, and save both as one PNG.
+        """Draw a figure from your results and from the `other` ones, by default the recorded, and save both as a PNG.
 
-        Args:
-            name: The figure's name.
-            title: A title of your own, for both.
-            other: The results to compare with. The default is the recorded ones.
-        Returns:
-            The picture, whose `figures` are yours and the other. A side that lacks its runs says "not run".
-        Example:
-            >>> pcnum.notebook.Yours(figures=".").beside("wild").figures[0].get_suptitle()
-            'Your run, wild: not run'
+        The picture's `figures` are those two. A side that lacks its runs says "not run".
         """
         sides = [self, other or Results()]
         both = SideBySide([(results.label, results.show(name, title)) for results in sides])
@@ -270,16 +234,7 @@ class Yours(Results):
         return both
 
     def save(self, name: str, figure: Figure | None = None) -> None:
-        """Write a figure of your run alone into the folder `figures`, as a PDF that is ready to print.
-
-        Args:
-            name: The figure's name, which is also the file's.
-            figure: A figure that you drew yourself, to save under that name.
-        Example:
-            >>> yours = pcnum.notebook.Yours(figures=".")
-            >>> yours.add("wild", pcnum.notebook.Results()["wild"])
-            >>> yours.save("wild")
-        """
+        """Write your run's figure, or your own `figure`, under that name into the folder `figures`, as a PDF."""
         figure = figure or named(name).figure(self)
         if figure is None:
             raise ValueError(f"your results lack the runs of {name}; call run({name!r}) first")

@@ -26,7 +26,7 @@ from pcnum.training.plan import DEFAULT, Plan
 from pcnum.training.start import normalise
 
 FORMAT, VERSION = "pcnum checkpoint", 1
-_LARGEST_IN_MEMORY = 2**26  # bytes
+_LARGEST_IN_MEMORY = 2**26  # bytes of the best weights. They are touched once an epoch, so more wait in a file
 
 
 class Optimiser(Protocol):
@@ -36,11 +36,6 @@ class Optimiser(Protocol):
 
     @property
     def tables(self) -> dict[str, list[Tensor]]: ...
-
-
-def weights_file() -> IO[bytes]:
-    """A place for the best weights. They are touched once an epoch, so large ones wait in a temporary file."""
-    return tempfile.SpooledTemporaryFile(_LARGEST_IN_MEMORY)
 
 
 class Run:
@@ -254,8 +249,10 @@ def train(
         normalise(circuit)
         start()
 
-    require_memory(memory + bytes_to_place(circuit, plan.device), "training this circuit", plan.device)
-    with torch.inference_mode(False), placed(circuit, plan.device), weights_file() as file, torch.no_grad():
+    moved = [logits for logits in circuit.parameters() if logits.device != plan.device or not logits.is_contiguous()]
+    require_memory(memory + sum(logits.nbytes for logits in moved), "training this circuit", plan.device)
+    file = tempfile.SpooledTemporaryFile(_LARGEST_IN_MEMORY)  # noqa: SIM115
+    with file, torch.inference_mode(False), placed(circuit, plan.device), torch.no_grad():
         objective = make_objective()
         run = Run(plan, objective.optimiser, objective.recipe, objective.criterion, file)
         try:
@@ -321,12 +318,6 @@ def _failure(error: NotFinite, run: Run) -> NonFiniteLoss:
     return NonFiniteLoss(
         f"the {stage} loss is not finite in epoch {len(run.history) + 1}: {cause}. The circuit keeps {kept}."
     )
-
-
-def bytes_to_place(circuit: Circuit, device: torch.device) -> int:
-    """The memory that `placed` takes on the device."""
-    logits = [table.logits for table in circuit.tables]
-    return sum(table.nbytes for table in logits if table.device != device or not table.is_contiguous())
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import math
 import os
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.files import StrPath
 from pcnum.circuit.hardware import resolve_device
-from pcnum.circuit.limits import MAX_SEED, whole_number
+from pcnum.circuit.limits import MAX_SEED, share, whole_number
 from pcnum.training.steppers import evaluate
 
 DEFAULT = "default"  # in a history or a checkpoint, for a run that names no scheme
@@ -86,9 +85,8 @@ class Plan:
 
 def split_rows(count: int, validation: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows that `fit` trains on, and those that it holds out: at least one, unless `validation` is 0."""
-    if not (isinstance(validation, Real) and 0 <= float(validation) < 1):
-        raise ValueError(f"validation must be a share of the inputs, from 0 up to but not including 1: {validation!r}")
-    held_out = max(1, round(count * float(validation))) if validation else 0
+    validation = share("validation", 0 if validation is False else validation)
+    held_out = max(1, round(count * validation)) if validation else 0
     if count <= held_out:
         raise ValueError(f"x holds {count} inputs, which leaves none to train on with validation={validation}")
     order = np.random.default_rng([seed, 0]).permutation(count)

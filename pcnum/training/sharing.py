@@ -45,16 +45,7 @@ class Smoothing:
         positive_number("taper", self.taper, most=torch.inf)
 
     def matrix(self, frequencies: Tensor) -> Tensor:
-        """How a count is shared out.
-
-        Args:
-            frequencies: Each category's positive, float64 frequency. They come out as they went in.
-        Returns:
-            The float64 shares [to, from]. Each column sums to 1.
-        Example:
-            >>> pcnum.Smoothing().matrix(torch.full([8], 1 / 8, dtype=torch.float64)).shape
-            torch.Size([8, 8])
-        """
+        """The shares [to, from] of a count. The categories' float64 `frequencies` come out as they went in."""
         categories = len(frequencies)
         require_memory(32 * categories**2, f"smoothing over {categories:,} categories")
         between = torch.arange(categories - 1, dtype=torch.float64, device=frequencies.device) + 0.5

@@ -12,18 +12,7 @@ from pcnum.circuit.leaves.gaussian import GaussianLeaves, Gaussians, Standardise
 from pcnum.circuit.leaves.histogram import HistogramLeaves, Histograms
 from pcnum.circuit.leaves.mixed import MixedLeaves, shares
 
-__all__ = [
-    "CategoricalRegions",
-    "MixedLeaves",
-    "StandardisedLeaves",
-    "Binomials",
-    "CategoricalLeaves",
-    "Categoricals",
-    "GaussianLeaves",
-    "Gaussians",
-    "Histograms",
-    "Leaves",
-]
+__all__ = ["Binomials", "Categoricals", "Gaussians", "Histograms"]
 
 KINDS: list[type[Leaves]] = [CategoricalLeaves, CategoricalRegions, GaussianLeaves, BinomialLeaves, HistogramLeaves]
 

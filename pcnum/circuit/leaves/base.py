@@ -52,6 +52,12 @@ class Leaves(WeightTable):
     tabulated: ClassVar[bool] = False
     """True if the weights are the leaves' values, which a scheme then stores. Otherwise it is given logarithms."""
 
+    categories: int = 0
+    """The length of that table."""
+
+    missing: float = math.nan
+    """The code of a marginalised variable. If it is an int, the codes are int32, and else float64."""
+
     variance_range: tuple[float, float] | None = None
     scopes: Tensor
 
@@ -139,16 +145,6 @@ class Leaves(WeightTable):
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
         """One component's logarithm with all its decimals. A kind needs this if its logarithms can pass -1e9."""
         return None
-
-    @property
-    def categories(self) -> int:
-        """The length of the table, if the leaves are `tabulated`, and else 0."""
-        return self.logits.shape[1] if self.tabulated else 0
-
-    @property
-    def missing(self) -> float:
-        """The code of a marginalised variable. Codes are int32 for `tabulated` leaves, and else float64."""
-        return self.categories if self.tabulated else math.nan
 
     @cached_property
     def sizes(self) -> np.ndarray:

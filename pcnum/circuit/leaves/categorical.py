@@ -74,6 +74,7 @@ class CategoricalLeaves(CategoricalRegions):
 
     def __init__(self, logits: Tensor, correction: Tensor | None = None) -> None:
         super().__init__(logits, correction, np.arange(len(logits))[:, None])
+        self.categories = self.missing = logits.shape[1]
 
     @classmethod
     def from_arrays(cls, given: Any, first_region: int) -> Self:

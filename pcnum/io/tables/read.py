@@ -102,14 +102,7 @@ class Data:
         return f"{self.label}: {size}, {kind}, {counted(missing, 'cell')} missing\n{self.columns}"
 
     def frame(self) -> pd.DataFrame:
-        """Show the table as it was understood.
-
-        Returns:
-            A data frame of labels, with NaN in the missing cells.
-        Example:
-            >>> pcnum.read_data(pd.DataFrame({"pet": ["dog", "DOG"]})).frame()["pet"].tolist()
-            ['dog', 'dog']
-        """
+        """The table as it was understood: a data frame of labels, with NaN in the missing cells."""
         return self.columns.decode(self.x, self.observed)
 
 
