@@ -1,11 +1,14 @@
 """Settings for the whole suite: repeatable Hypothesis runs, no display, and CUDA tests only where they can run."""
 
+import gc
+
 import matplotlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 matplotlib.use("Agg")
+gc.set_threshold(20_000)  # tests make many small objects, and few cycles
 
 settings.register_profile(
     "pcnum", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -21,6 +24,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu(reason): a CUDA test that a pretend GPU cannot afford or show")
     if config.getoption("--pretend-cuda"):
         config.pluginmanager.import_plugin("pretend_cuda")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search the libraries and all the tests, for half a second
 
 
 def pytest_collection_modifyitems(config, items):

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from kernels.gpu_interpret import patch_once
+from kernels.gpu_interpret import speed_up
 from torch import Tensor
 from torch._ops import HigherOrderOperator, _compute_keyset
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -378,7 +378,7 @@ def patch_triton(patch):
 
     from pcnum.kernels.gpu import selfcheck
 
-    patch_once(interpreter)
+    speed_up(interpreter)
     real_launch = interpreter.GridExecutor.__call__
 
     def interpret(executor, args, kwargs):

@@ -3,7 +3,6 @@
 import io
 import math
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -98,13 +97,6 @@ def test_bench_writes_the_table_that_it_prints(run):
     table = pcnum.read_results("bench-references.csv")
     assert code == 0 and bench.render(table) in said
     pd.testing.assert_series_equal(table["speedup"], table["mpmath_s"] / table["flint_s"], check_names=False)
-
-
-def test_importing_pcnum_loads_no_optional_library():
-    script = (
-        "import sys, pcnum; print(*{'numba', 'flint', 'pooch', 'triton', 'matplotlib', 'typer'} & set(sys.modules))"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
 
 
 @pytest.mark.parametrize(

@@ -16,17 +16,29 @@ from pcnum.training.steppers import choose_stepper
 
 pytestmark = pytest.mark.filterwarnings("error")
 each_path = pytest.mark.parametrize("path", ["plain", "auto"])
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+SLOW = [pytest.mark.cuda, pytest.mark.real_gpu(reason="too slow for Triton's interpreter")]
+each_device_and_length = pytest.mark.parametrize(
+    ("device", "length"),
+    [("cpu", 100), pytest.param("cuda", 8, marks=pytest.mark.cuda), pytest.param("cuda", 100, marks=SLOW)],
+)
 ALL_ROWS = {"validation": 0, "progress": False}
 CLASSICAL = pcnum.EM(first_step=1, last_step=1, pseudo_count=0)
-COINS = np.array([[0] * 100, [0] * 25 + [1] * 75])  # the second puts its winner 115 nats behind at first
 
 
-def two_coins():
-    """A chain of 100 steps with identity transitions."""
-    leaves = np.tile([[[0.99, 0.01], [0.01, 0.99]]], (100, 1, 1))
-    layers = [([[98 + step if step > 1 else 0, step]], [np.eye(2)]) for step in range(1, 99)]
-    return pcnum.Circuit.from_arrays(leaves, [*layers, ([[197, 99]], [[[0.5, 0.5]]])]).float()
+def tosses(length):
+    """The second row puts its winner 115 nats behind at first."""
+    return np.array([[0] * length, [0] * (length // 4) + [1] * (length * 3 // 4)])
+
+
+COINS = tosses(100)
+
+
+def two_coins(length=100):
+    """A chain with identity transitions. The shorter it is, the surer are its coins."""
+    rare = 0.01 ** (100 / length)
+    leaves = np.tile([[[1 - rare, rare], [rare, 1 - rare]]], (length, 1, 1))
+    layers = [([[length - 2 + step if step > 1 else 0, step]], [np.eye(2)]) for step in range(1, length - 1)]
+    return pcnum.Circuit.from_arrays(leaves, [*layers, ([[2 * length - 3, length - 1]], [[[0.5, 0.5]]])]).float()
 
 
 def naive_bayes(variables, components=3, spread=4.0):
@@ -55,15 +67,16 @@ def assert_same_weights(circuit, logits, tolerance):
         torch.testing.assert_close(table.weights(), expected.softmax(1), rtol=tolerance, atol=1e-7)
 
 
-@each_device
+@each_device_and_length
 @each_path
-def test_the_loss_counts_a_winner_that_falls_far_behind(path, device):
-    x = np.tile(COINS, (10, 1))
-    history = pcnum.fit(two_coins(), x, lr=1e-9, epochs=1, validation=0.5, progress=False, path=path, device=device)
-    truth = np.logaddexp(*(np.log(np.where(x == side, 0.99, 0.01)).sum(1) for side in (0, 1))) + math.log(0.5)
-    assert pcnum.bits_per_dimension(truth, 100) == pytest.approx(0.853, abs=1e-3)
+def test_the_loss_counts_a_winner_that_falls_far_behind(path, device, length):
+    circuit, x = two_coins(length), np.tile(tosses(length), (10, 1))
+    history = pcnum.fit(circuit, x, lr=1e-9, epochs=1, validation=0.5, progress=False, path=path, device=device)
+    rare = 0.01 ** (100 / length)
+    truth = np.logaddexp(*(np.log(np.where(x == side, 1 - rare, rare)).sum(1) for side in (0, 1))) + math.log(0.5)
+    assert length < 100 or pcnum.bits_per_dimension(truth, 100) == pytest.approx(0.853, abs=1e-3)
     halves = history[["train_bpd", "validation_bpd"]].iloc[0]
-    assert halves.mean() == pytest.approx(pcnum.bits_per_dimension(truth, 100), rel=1e-6)
+    assert halves.mean() == pytest.approx(pcnum.bits_per_dimension(truth, length), rel=1e-6)
 
 
 @each_path
@@ -73,11 +86,12 @@ def test_em_separates_the_coins(path):
     assert circuit(COINS).tolist() == pytest.approx([math.log(0.5)] * 2, abs=1e-2)
 
 
-@each_device
+@each_device_and_length
 @each_path
-@pytest.mark.parametrize("make", [two_coins, lambda: naive_bayes(100, spread=6)], ids=["chain", "naive Bayes"])
-def test_adam_takes_the_true_steps(make, path, device):
-    circuit, x = make(), np.concatenate([COINS, np.random.default_rng(0).integers(2, size=(6, 100))])
+@pytest.mark.parametrize("make", [two_coins, lambda n: naive_bayes(n, spread=600 / n)], ids=["chain", "naive Bayes"])
+def test_adam_takes_the_true_steps(make, path, device, length):
+    circuit = make(length)
+    x = np.concatenate([tosses(length), np.random.default_rng(0).integers(2, size=(6, length))])
     logits, losses = in_float64(circuit), []
     assert not torch.allclose(circuit(x, pcnum.NoFlo()), written_out(circuit, logits, x), rtol=1e-3)
     adam = torch.optim.Adam(logits, lr=0.05)
@@ -86,7 +100,7 @@ def test_adam_takes_the_true_steps(make, path, device):
         loss = -written_out(circuit, logits, x).mean()
         loss.backward()
         adam.step()
-        losses.append(loss.item() / 100 / math.log(2))
+        losses.append(loss.item() / length / math.log(2))
     history = pcnum.fit(circuit, x, epochs=3, path=path, device=device, **ALL_ROWS)
     np.testing.assert_allclose(history["train_bpd"], losses, rtol=1e-5)
     assert_same_weights(circuit, logits, 2e-3)
