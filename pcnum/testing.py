@@ -25,13 +25,13 @@ def assert_faithful(
     """Run `pcnum.audit`, and raise an AssertionError with its report if it fails or is inconclusive.
 
     Args:
-        candidate: A function `(x, dtype)` that returns log-likelihoods in nats.
+        candidate: A function `(x, dtype)` that returns log-likelihoods in nats, or a torch module.
         circuit: The circuit that the candidate should compute, or None.
         x: Inputs that the candidate has to cope with.
         dtypes: The dtypes to ask the candidate for.
         observed: A mask that is False for marginalised variables, and is the candidate's third argument.
         seed: The seed of the inputs that the audit adds.
-        parameters: float64 tensors that the candidate reads, in which its gradient is checked too.
+        parameters: A module's parameters, or float64 tensors that a function reads, to check the gradient in.
         categories: Without a circuit, how many values each variable takes.
     Returns:
         The report, which has passed.

@@ -1,7 +1,7 @@
 """Correct and faulty implementations of a circuit, and what the audit says of each. They share no code with pcnum.
 
-`python tests/referee/audit_catalogue.py` prints audit_catalogue.md, in about 100 seconds. A cell has one of the `MARKS`
-for each of the `KINDS`. The catalogue was written together with the audit, so other faults may fare worse.
+`python tests/referee/audit_catalogue.py` prints audit_catalogue.md, in about three minutes. A cell has one of the
+`MARKS` for each of the `KINDS`. It was written together with the audit, so other faults may fare worse.
 """
 
 import math

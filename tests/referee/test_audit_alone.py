@@ -140,6 +140,18 @@ def test_nothing_passes_without_evidence_on_the_mass(fault):
     assert pcnum.audit(model, None, x, categories=3, observed=x >= 0).outcome == ("failed" if fault else "passed")
 
 
+def test_in_float32_a_little_mass_in_each_variable_fails():
+    """Together they double it."""
+    model, x = Mixture(784), inputs(784)
+
+    def heavy(x, dtype, observed):
+        return model(x, observed) + 1e-3 * observed.sum(1)
+
+    options = {"categories": 3, "observed": x >= 0, "dtypes": [torch.float32]}
+    assert pcnum.audit(heavy, None, x, **options).outcome == "failed"
+    assert pcnum.audit(model, None, x, **options).passed
+
+
 def test_a_mask_is_no_evidence_unless_every_variable_can_be_summed():
     for categories in (None, [3] * 5 + [0]):
         report = pcnum.audit(Mixture(), None, inputs(), categories=categories, observed=inputs() >= 0)

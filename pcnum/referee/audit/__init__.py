@@ -75,9 +75,7 @@ def audit(
     candidate, seed = as_function(candidate), whole_number("seed", seed, 0, MAX_SEED)
     formats = sorted(set(map(as_dtype, listed(dtypes, "dtypes"))), key=unit_roundoff)
     if is_narrow(formats[0]):
-        raise ValueError(
-            "dtypes must include float32 or float64, since the bounds in 16 bits are too wide to tell a bug"
-        )
+        raise ValueError("dtypes must include float32 or float64, since 16 bits have bounds too wide to tell a bug")
     if circuit is not None and categories is not None:
         raise ValueError("categories is for an audit without a circuit; this circuit has its own")
     as_tensors = not isinstance(x, np.ndarray)
@@ -133,10 +131,11 @@ def _with_culprit(report: Report, culprit: Culprit | None) -> Report:
     error = report.worst.value - report.worst.truth
     if culprit.symptom == "underflow" and error > 0:  # underflow only loses probability
         culprit = replace(culprit, symptom="subnormal")
-    checks, cause = report.checks, f"The trace finds {_SYMPTOMS.get(culprit.symptom)} in `{culprit.source}`."
+    checks = report.checks
     if culprit.symptom in _SYMPTOMS and culprit.effect >= abs(error) / 2:
+        cause = f"The trace finds {_SYMPTOMS[culprit.symptom]} in `{culprit.source}`. {culprit.cure}".strip()
         guesses = [check for check in report.findings if check.check in ("precision", "reference")]
-        checks = [replace(check, cause=f"{cause} {culprit.cure}") if check in guesses else check for check in checks]
+        checks = [replace(check, cause=cause) if check in guesses else check for check in checks]
     return replace(report, checks=checks, culprit=culprit)
 
 
@@ -171,9 +170,6 @@ def _worst(cases: Sequence[Case]) -> tuple[Worst, int]:
 
 def _errors(case: Case) -> pd.DataFrame:
     rows, heads = np.indices(case.value.shape).reshape(2, -1)
-    numbers = {name: getattr(case, name).ravel() for name in ("value", "truth", "error", "tolerance")}
-    names = [case.input_name(row) for row in range(len(case.value))]
-    grades = [Grade(grade).name.lower() for grade in case.grade.ravel()]
-    return pd.DataFrame(
-        {"input": [names[row] for row in rows], "head": heads, "dtype": case.name, **numbers, "grade": grades}
-    )
+    columns = {"input": [case.input_name(row) for row in rows], "head": heads, "dtype": case.name}
+    columns |= {name: getattr(case, name).ravel() for name in ("value", "truth", "error", "tolerance")}
+    return pd.DataFrame(columns | {"grade": [Grade(grade).name.lower() for grade in case.grade.ravel()]})

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,29 +15,25 @@ from pcnum.referee.audit.variables import Sum, Variables
 from pcnum.referee.tracing.report import Culprit
 
 _GRID_ERROR = 1e-3  # of an integral that passes
+_U32 = unit_roundoff(torch.float32)
 
 
 class CaseAlone(Case):
-    """The tolerance is no proof. So only a large error on a user's input is wrong, and others are in doubt."""
+    """The tolerance is what a long sum usually rounds, and no proof. So only large errors on given inputs are wrong."""
 
     def __init__(self, results: Results, dtype: torch.dtype, variables: Variables, culprit: Culprit | None) -> None:
         super().__init__(results, dtype)
         self.variables, self.culprit, wide = variables, culprit, next(iter(results.values))
         self.against = "" if dtype == wide else f"in {dtype_name(wide)}"
         self.is_single = wide == torch.float32 or fits_float32(results.screen)
-        self.tolerance, gaps = self.allowed(dtype, self.truth), gap(self.value, self.truth)
+        # The errors of n terms have both signs, and so grow as √n. The terms may be larger than their sum, by about n.
+        self.terms, gaps = len(variables.sizes), gap(self.value, self.truth)
+        self.roundings = 32 + 4 * math.sqrt(self.terms)
+        self.unit = max(unit_roundoff(dtype), _U32 if self.is_single else 0)
+        self.tolerance = self.roundings * self.unit * (1 + self.terms + tolerance.size(self.truth))
         self.grade = np.where(self.given & (gaps > tolerance.SMALL), Grade.WRONG, Grade.LARGE)
         self.grade[gaps <= self.tolerance] = Grade.ROUNDING
         self.grade[~(self.value < math.inf)] = Grade.WRONG
-
-    def allowed(self, dtype: torch.dtype, log_p: Any) -> np.ndarray:
-        """With no bound to go by, this is what a long sum usually rounds.
-
-        The errors of n terms have both signs, and so grow as √n. The terms may be larger than their sum, by about n.
-        """
-        unit = max(unit_roundoff(dtype), unit_roundoff(torch.float32) if self.is_single else 0)
-        terms = len(self.variables.sizes)
-        return (32 + 4 * math.sqrt(terms)) * unit * (1 + terms + tolerance.size(log_p))
 
     def lifted_to(self, level: float, is_customary: bool) -> str:
         """A true distribution can have ties at its lowest value too. So it takes a guard, or a chosen level."""
@@ -52,11 +47,11 @@ class CaseAlone(Case):
         return f"{count:,} different inputs get that" if is_floor else ""
 
     def sum_tolerances(self, log_sum: float) -> tuple[float, float]:
-        # float64 has room for a wide margin, but no dtype gets more than float32's own allowance.
-        own, in_float32 = (float(self.allowed(dtype, log_sum)) for dtype in (self.dtype, torch.float32))
+        # float64 has room for a wide margin. float32 gets none, since what each variable adds to the mass multiplies.
+        size = 1 + float(tolerance.size(log_sum))
+        by_rounding = self.roundings * min(16 * self.unit * (self.terms + size), _U32 * size)
         # A variable's n values have logarithms of about log n, and those may have been rounded to float32.
-        by_weights = 8 * unit_roundoff(torch.float32) * (1 + np.log(self.variables.points.clip(1))).sum()
-        return min(16 * own, in_float32), by_weights
+        return by_rounding, 8 * _U32 * (1 + np.log(self.variables.points.clip(1))).sum()
 
 
 def cases_alone(results: Results, variables: Variables) -> list[CaseAlone]:
@@ -96,8 +91,9 @@ def _traced(case: CaseAlone) -> Finding:
     if (culprit := case.culprit) is None:
         return Finding("trace", True, f"On {len(case.value)} inputs, no line spoils the result.")
     evidence = f"Line {culprit.line} stands out from ordinary rounding."
+    cure = culprit.cure or "See whether the line that the trace blames is meant to do that."
     # A floor on a variance belongs to the model, and the audit's own inputs may be out of a sound scheme's range.
-    return Finding("trace", False, evidence, culprit.cure, general=True, inconclusive=culprit.symptom != "narrow")
+    return Finding("trace", False, evidence, cure, general=True, inconclusive=culprit.symptom != "narrow")
 
 
 def _mass(case: CaseAlone, states: list[Sum], marginals: Finding) -> Finding:
