@@ -47,7 +47,7 @@ install: $(VENV)/installed
 
 install-cirkit: $(VENV)/cirkit-installed
 
-install-peers: $(VENV)/peers-installed  ## The other libraries that the audit's tests examine
+install-peers: $(VENV)/peers-installed  ## The other libraries that the tests of the audit and the trace examine
 
 # pip would take one version's builds from two indexes for the same, so a change forces it.
 INSTALLED_TORCH ?= torch==2.13.0
@@ -72,5 +72,7 @@ $(VENV)/cirkit-installed: $(VENV)/installed
 # the extra `cirkit` is skipped.
 $(VENV)/peers-installed: $(VENV)/cirkit-installed
 	"$(BIN)/pip" install --quiet --editable ".[klay]"
-	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 "einops~=0.8.2" fast_pytorch_kmeans pydot
+	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 "einops~=0.8.2" fast_pytorch_kmeans pydot \
+		pyro-ppl==1.9.2 pyro-api pomegranate==1.1.2 apricot-select deeprob-kit==1.1.0 scikit-learn joblib narwhals threadpoolctl \
+		pytorch-crf==0.7.2 torch-struct==0.5 nflows==0.14 normflows==1.7.3
 	touch "$@"

@@ -1,46 +1,34 @@
 import copy
 import ctypes
 import gc
-import inspect
 import math
 import weakref
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from graphs import use_peers
 from torch import nn
 from torch.nn import functional
-from trace_catalogue import CORRECT, FAULTS, X, call, draw, fault_line, shifted, tree
+from trace_peers import CASES, draw, measure, outcome
 
 import pcnum
-from pcnum.referee.tracing import shadows, step
+from pcnum.referee.tracing import shadows, symptoms
 from pcnum.uncertainty import moment_probe
 from pcnum.uncertainty.masks import Dropout
 from pcnum.uncertainty.treatments import Moments
 
-by_name = {"ids": lambda model: model.__name__}
 
-
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    """In a large run, only the lines with a symptom are followed."""
-    if request.param == "large":
-        monkeypatch.setattr(step, "_SMALL", 0)
-
-
-@pytest.mark.parametrize("model", CORRECT, **by_name)
-def test_correct_code_has_no_culprit_and_the_same_result(model, size):
-    function, *arguments = call(model)
-    found = pcnum.trace(function, *arguments)
-    assert found.culprit is None and not found.unseen and found.error < 1e-4
-    assert torch.equal(found.result, function(*arguments))
-
-
-@pytest.mark.parametrize("model", FAULTS, **by_name)
-def test_a_planted_fault_is_blamed_on_its_line(model, size):
-    culprit = pcnum.trace(*call(model)).culprit
-    assert (culprit.file, culprit.line, culprit.symptom) == (inspect.getfile(model), fault_line(model), FAULTS[model])
-    assert culprit.source.endswith("# fault")
+def test_the_manuals_table_is_what_it_finds_in_other_packages(monkeypatch):
+    use_peers(monkeypatch)
+    if not all(map(find_spec, ["pyro", "pomegranate", "deeprob", "torchcrf", "torch_struct", "nflows", "normflows"])):
+        pytest.skip("needs the packages of make install-peers")
+    page = (Path(__file__).parents[2] / "docs" / "trace.md").read_text(encoding="utf-8")
+    stated = {tuple(cells[1:3]): cells[4] for row in page.splitlines() if len(cells := f" {row} ".split(" | ")) == 6}
+    found = {(case.package, case.input): outcome(case, *measure(case)) for case in CASES}
+    assert stated == {("Package", "Input"): "The trace"} | found
 
 
 def test_the_shadow_is_the_code_in_float64_through_views_and_writes():
@@ -127,18 +115,22 @@ def test_the_table_counts_each_symptom():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_any_mode_of_autograd(mode):
-    for model in list(FAULTS)[::3]:
-        with mode():
-            assert pcnum.trace(*call(model)).culprit.line == fault_line(model)
+    def floored(x):
+        weights = x.softmax(0)
+        weights = torch.where(weights < 1e-3, 1e-3, weights)
+        return (weights @ x.exp().to(x.dtype).diag()).log()
+
+    with mode():
+        assert "torch.where" in pcnum.trace(floored, torch.tensor([0.0, -20.0])).culprit.source
 
 
-def test_float64_code_shows_its_guards_and_its_underflow_and_says_what_it_hides():
+def test_float64_code_shows_its_guards_and_its_underflow():
     logs = torch.tensor([-900.0, -800.0], dtype=torch.float64)
     assert pcnum.trace(lambda x: x.exp().sum().log(), logs).culprit.symptom == "underflow"
     assert pcnum.trace(lambda x: x.logsumexp(0).clamp_min(-708), logs).culprit.effect == pytest.approx(92)
     assert pcnum.trace(lambda x: (x / 7).float().double().logsumexp(0), logs).culprit.symptom == "narrow"
     fine = pcnum.trace(lambda x: (x - x.max()).exp().sum().log() + x.max(), logs * 10)
-    assert fine.culprit is None and "all in float64" in fine.unseen[0]
+    assert fine.culprit is None
     assert pcnum.trace(lambda x: (x - math.inf).exp().sum().log(), logs).culprit is None
 
 
@@ -193,7 +185,7 @@ def test_what_it_cannot_see_it_says():
 
 
 def test_memory_does_not_grow_with_the_operations(monkeypatch):
-    buffers, write, alive = [], shadows.Shadows.write, []
+    buffers, write, alive = [], shadows.Ledger.write, []
 
     def watched(self, tensor, worlds):
         shadow = write(self, tensor, worlds)
@@ -206,7 +198,7 @@ def test_memory_does_not_grow_with_the_operations(monkeypatch):
             alive.append(sum(buffer() is not None for buffer in buffers))
         return x
 
-    monkeypatch.setattr(shadows.Shadows, "write", watched)
+    monkeypatch.setattr(shadows.Ledger, "write", watched)
     gc.disable()
     try:
         pcnum.trace(chain, draw(10))
@@ -216,10 +208,10 @@ def test_memory_does_not_grow_with_the_operations(monkeypatch):
 
 
 def test_a_large_run_says_which_effects_it_lacks(monkeypatch):
-    monkeypatch.setattr(step, "_SMALL", 0)
-    some, every = pcnum.trace(tree, shifted, X), pcnum.trace(tree, shifted, X, every_line=True)
+    monkeypatch.setattr(symptoms, "SMALL", 0)
+    some, every = (pcnum.trace(torch.sin, draw(3), every_line=every_line) for every_line in (False, True))
     assert some.lines["effect"].isna().any() and "every_line=True" in str(some)
-    assert every.lines["effect"].notna().all() and "every_line" not in str(every)
+    assert every.lines["effect"].notna().all() and "every_line=True" not in str(every)
 
 
 class Plain(pcnum.LogSumExp):

@@ -1,138 +1,112 @@
-"""Each line's effect on the result, and whether one stands out.
+"""Each cause's effect on the result, and whether one stands out.
 
-A large local error is often harmless: most underflow in a log-sum-exp loses only terms that do not count. So a line is
-judged by its effect, the largest change in a result of the world in which that line alone errs.
+A large local error is often harmless: most underflow in a log-sum-exp loses only terms that do not count. So a cause is
+judged by its effect, the largest change in a result of the world in which it alone acts.
 """
 
 import math
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
-from pcnum.referee.tracing.report import Line
-from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Ledger, World
-
-# The roundings of the result above which an effect stands out. Correct code rounds and cancels on many lines, so those
-# need a far larger effect than a line with a guard, a cast or a value out of range.
-_WITH_SYMPTOM, _WITHOUT = 16, 2000
+from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Cause, Ledger, World
+from pcnum.referee.tracing.step import ORDINARY
+from pcnum.referee.tracing.symptoms import gaps, largest
 
 
-class Effect(NamedTuple):
-    """The largest change of a result in `nats`, and the largest `share` of its size, to which rounding is relative."""
-
-    nats: float = 0.0
-    share: float = 0.0
-
-
-def _change(values: Tensor, truth: Tensor, scale: str | float, skip_nan: bool) -> Effect:
-    same = (values == truth) | (values.isnan() & (truth.isnan() | skip_nan))
-    if scale == "ratio":
-        gaps, sizes = (values / truth).log().abs(), 1 + truth.log().abs()
-    else:
-        gaps, sizes = (values - truth).abs(), 1 + truth.abs()
-    if not isinstance(scale, str):
-        gaps, sizes = gaps / scale, torch.ones_like(truth)
-    gaps = gaps.nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-    return Effect(gaps.max().item(), (gaps / sizes.nan_to_num(1, 1)).max().item())
-
-
-def _scale(truth: Tensor, is_log: bool) -> str:
-    """Logarithms and rows of probabilities are compared by their differences, other positive numbers by their ratio."""
-    if is_log or (truth < 0).any():
-        return "difference"
-    return "difference" if truth.ndim > 1 and ((truth.sum(-1) - 1).abs() < 1e-3).all() else "ratio"
+def _is_table(values: Tensor) -> bool:
+    """Whether these are probabilities that sum to 1 over some of their axes."""
+    choices = (axes for count in range(values.ndim, 0, -1) for axes in combinations(range(values.ndim), count))
+    return bool(values.max() < 1.001) and any(((values.sum(axes) - 1).abs() < 1e-3).all() for axes in choices)
 
 
 class Blame:
-    """`error` is that of the real results against their shadows, and `effects` has that of each world."""
+    """`error` is that of the real results. Each world has its effect in `nats`, and in `shares` of the result."""
 
     def __init__(self, ledger: Ledger, results: list[Tensor], gradients: list[Tensor]) -> None:
-        self.ledger, self.error = ledger, Effect()
-        self.effects: dict[World, Effect] = {}
-        self.spoiled: Line | None = None
-        sizes = [gradient.detach().nan_to_num(0, 0, 0).abs().max().item() for gradient in gradients if gradient.numel()]
+        self.ledger, self.error, self.largest_log, self.is_far_off = ledger, 0.0, 0.0, False
+        self.nats: dict[World, float] = defaultdict(float)
+        self.shares: dict[World, float] = defaultdict(float)  # of the worlds that stand out
+        self.shown = {cause: operation for cause, (_, operation) in ledger.causes.items()}
+        self.runs = Counter(operation.line for operation in ledger.operations)
+        self.unit = max((torch.finfo(result.dtype).eps / 2 for result in results), default=0.0)
+        if len({operation.line for operation in ledger.operations if operation.dtype == torch.float32}) >= 3:
+            self.unit = max(self.unit, 2.0**-24)  # it is float32 code, whatever it returns
+        shadows = [(gradient, ledger.shadow_of(gradient)) for gradient in gradients if gradient.numel()]
+        steepest = max((largest(shadow.read(gradient, SHADOW)) for gradient, shadow in shadows if shadow), default=0)
         for result in results:
             self._measure(result)
-        for gradient in gradients:
-            self._measure(gradient, largest=max(sizes, default=0) or 1.0)
-        self.unit = max((torch.finfo(result.dtype).eps / 2 for result in results), default=0.0)
-        in_float32 = sum(torch.float32 in summary.dtypes for summary in ledger.lines.values())
-        if in_float32 >= 3:  # it is float32 code, whatever it returns
-            self.unit = max(self.unit, 2.0**-24)
+        for gradient in gradients:  # that of a constant is only noise
+            self._measure(gradient, steepest if steepest > 1e-12 else 1)
+        self.standing = [cause for cause in self.shown if self.shares[cause]]
 
-    def _measure(self, result: Tensor, largest: float = 0) -> None:
-        """A gradient's error is taken relative to the `largest` entry of all gradients."""
-        shadow = self.ledger.shadows.of(result)
+    def _measure(self, result: Tensor, steepest: float = 0) -> None:
+        """A gradient's error is taken relative to the `steepest` entry of all gradients."""
+        shadow = self.ledger.shadow_of(result)
         if shadow is None or not result.numel():
             return
-        real, truth = result.detach().double(), shadow.read(result, SHADOW)
-        truth = real if truth is None else truth
-        scale = largest or _scale(truth, shadow.is_log)
-        self.error = Effect(*map(max, self.error, _change(real, truth, scale, False)))
-        if not (truth < math.inf).all() and not (real < math.inf).all():  # float64 does not cure it
-            self.spoiled = self.spoiled or shadow.spoiled
-        for world in shadow.buffers:
-            if world != SHADOW and (self.ledger.follows_all or world in self.ledger.suspects):
-                # Where the result is NaN without a guard, the guard is needed.
-                change = _change(shadow.read(result, world), truth, scale, world in self.ledger.guards)  # type: ignore[arg-type]
-                self.effects[world] = Effect(*map(max, self.effects.get(world, Effect()), change))
+        real, truth, last = result.double(), shadow.read(result, SHADOW).double(), shadow.made_by
+        by_ratio, scale, sizes = False, 1.0, 1 + truth.abs().nan_to_num(0, 0)  # rounding grows with the sizes
+        if steepest:  # the rounding of a logarithm is a relative error of its gradient
+            scale, sizes = steepest, truth.new_tensor(1 + self.largest_log)
+        elif last and last.is_log:
+            self.largest_log = max(self.largest_log, largest(truth))
+        elif (truth < 0).any() or (last and last.idiom in ("relu", "abs", "square")):  # it is signed, or was
+            scale = min(1, largest(truth)) or 1
+        elif not _is_table(truth.squeeze()):
+            by_ratio, sizes = True, 1 - truth.log().nan_to_num(0, 0, 0).clamp(max=0)
+        errors = gaps(real, truth, by_ratio) / scale
+        self.error = max(self.error, errors.max().item())
+        self.is_far_off |= bool((errors > math.sqrt(self.unit) * sizes).any())
+        if last and last.spoiled and not any(((x.abs() if steepest else x) < math.inf).all() for x in (real, truth)):
+            self.nats[last.spoiled] = self.shares[last.spoiled] = math.inf  # float64 does not cure it
+        for world in filter(self.ledger.follows, shadow.buffers.keys() - {SHADOW}):
+            values, allowed = shadow.read(result, world), self._allowed(world, sizes)
+            changes, is_real = gaps(values, truth, by_ratio) / scale, True
+            if not isinstance(world, Cause) or world.symptom == "guard":
+                changes = changes.masked_fill(values.isnan(), 0)  # where the result is NaN without it, it is needed
+            elif not world.is_estimated or world.symptom == "rounding":
+                # Errors can offset each other. A line has not lost what the real run has kept.
+                changes = changes.where(changes < math.inf, errors)
+                is_real = world.is_estimated or bool((errors > allowed).any())
+            self.nats[world] = max(self.nats[world], changes.max().item())
+            if is_real and (changes > allowed).any():
+                self.shares[world] = max(self.shares[world], (changes / sizes).max().item())
 
-    @property
-    def is_far_off(self) -> bool:
-        return self.error.share > _WITHOUT * self.unit
+    def _only_rounds(self, cause: Cause) -> bool:
+        """As all code does. To round to fewer bits than the result has is a fault of its own."""
+        is_as_wide = cause.symptom == "narrow" and torch.finfo(self.shown[cause].dtype).eps / 2 <= self.unit
+        return is_as_wide or cause.symptom in ("rounding", "cancellation")
 
-    def effect(self, line: Line) -> float:
-        """In nats, or NaN if the line was not followed."""
-        if line == self.spoiled:
-            return math.inf
-        is_followed = self.ledger.follows_all or line in self.ledger.suspects
-        return self.effects.get(line, Effect()).nats if is_followed else math.nan
+    def _allowed(self, world: World, sizes: Tensor) -> Tensor:
+        """Rounding stands out once it is magnified to half of the result's digits, and a fault once it is not ordinary.
 
-    def culprit(self) -> tuple[Line, str, float] | None:
-        """The line, its symptom and its effect."""
-        lines = self.ledger.lines
-        if self.spoiled:
-            symptom = next(
-                symptom for symptom in ("NaN", "given", "infinity") if symptom in lines[self.spoiled].symptoms
-            )
-            return self.spoiled, symptom, math.inf
-        symptoms = {line: self._symptom(line) for line in lines}
-        standing = {line: self.effects[line] for line, symptom in symptoms.items() if self._stands_out(line, symptom)}
-        top = max((effect.share for effect in standing.values()), default=0.0)
-        together = self.effects.get(UNGUARDED, Effect())
-        if together.share > max(_WITH_SYMPTOM * self.unit, 4 * top):  # guards in a row hide each other
-            return max(lines, key=lambda line: lines[line].lifted), "guard", together.nats
-        # A symptom that names a cause wins, unless another line has a far larger effect.
-        causes = [line for line in standing if symptoms[line] not in ("cancellation", "rounding")]
-        causes = [line for line in causes if standing[line].share >= min(top, 1) / 4]
-        cancelling = [line for line in standing if symptoms[line] == "cancellation"]
-        cancelling = [line for line in cancelling if standing[line].share >= min(top, 1) / 100]
-        if causes:  # where several lose a result outright, the earliest
-            line = max(causes, key=lambda line: (standing[line].share, -lines[line].first))
-        elif cancelling:  # the last of them has magnified the rounding of the others
-            line = max(cancelling, key=lambda line: lines[line].last)
-        elif standing:
-            line = max(standing, key=lambda line: standing[line].share)
-        else:
+        Half of a large logarithm's digits are whole nats. There, 0.01 more than the line's runs can gather is enough.
+        """
+        ordinary = ORDINARY * self.unit * sizes
+        if isinstance(world, Cause) and self._only_rounds(world):
+            return (math.sqrt(self.unit) * sizes).minimum(0.01 + ordinary * self.runs[world.line])
+        return ordinary
+
+    def _rank(self, cause: Cause) -> tuple[int, float, int]:
+        """Where effects are alike, the sum that magnifies rounding beats the rounding, and a fault beats both."""
+        grade = 1 if cause.symptom == "cancellation" else 0 if self._only_rounds(cause) else 2
+        if grade and self.shares[cause] == math.inf and cause.symptom != "guard":
+            grade = 3  # of those that lose a value, the first has caused what follows
+        return grade, self.shares[cause], -self.shown[cause].index
+
+    def culprit(self) -> tuple[Cause, float] | None:
+        """With its effect in nats."""
+        top, strengths = max((self.shares[cause] for cause in self.standing), default=0), self.ledger.causes
+        if self.shares[UNGUARDED] > 4 * top:  # guards in a row hide each other
+            guards = (cause for cause in strengths if cause.symptom == "guard")
+            return max(guards, key=lambda cause: strengths[cause][0]), self.nats[UNGUARDED]
+        if not top:
             return None
-        return line, symptoms[line], standing[line].nats
-
-    def _symptom(self, line: Line) -> str:
-        """The gravest. A small effect of a line in few bits is owed to those, even if some value underflows."""
-        summary = self.ledger.lines[line]
-        unit = max((torch.finfo(dtype).eps / 2 for dtype in summary.dtypes), default=0.0)
-        is_narrow = "narrow" in summary.symptoms and unit > self.unit
-        if is_narrow and "guard" not in summary.symptoms and self.effects.get(line, Effect()).share < 16 * unit:
-            return "narrow"
-        found = [symptom for symptom in ("guard", "overflow", "underflow") if symptom in summary.symptoms]
-        if "underflow" in found and "cancellation" in summary.symptoms and self.effects.get(line, Effect()).nats < 1:
-            return "cancellation"
-        if found or is_narrow:
-            return found[0] if found else "narrow"
-        return "cancellation" if "cancellation" in summary.symptoms else "rounding"
-
-    def _stands_out(self, line: Line, symptom: str) -> bool:
-        least = self.unit * (_WITHOUT if symptom in ("cancellation", "rounding") else _WITH_SYMPTOM)
-        share = self.effects.get(line, Effect()).share
-        return share > least and (symptom == "guard" or self.error.share > least)
+        cause = worst = max((cause for cause in self.standing if self.shares[cause] >= min(top, 1) / 4), key=self._rank)
+        for earlier, (count, step) in reversed(strengths.items()):  # as many may have come in below the range
+            if earlier.symptom == cause.symptom == "underflow" and step in self.shown[cause].operands:
+                cause = earlier if count == strengths[cause][0] else cause
+        return cause, self.nats[worst]

@@ -1,4 +1,4 @@
-"""One operation of a trace: it runs for real and in each world, and its symptoms go into the ledger."""
+"""One operation of a trace: it runs for real and in each world, and each part of its error goes to that of a cause."""
 
 import math
 from collections.abc import Callable
@@ -6,92 +6,82 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from pcnum.arithmetic import operators
 from pcnum.arithmetic.operators import is_plain, only_moves, operator_name, tensors_in, widen, written_by
 from pcnum.arithmetic.precision import dtype_name
 from pcnum.referee.tracing import symptoms
 from pcnum.referee.tracing.report import Line
-from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Ledger, LineSummary, World, is_shared
+from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Cause, Ledger, Operation, World, is_shared
 
-MOST_SUSPECTS = 32
 BLANK = "what a compiled or custom kernel wrote into an empty tensor"
-# Following a line costs one more float64 operation at each step. So once a tensor has more values than this, or the
-# ledger's evaluations are spent, only the lines with a symptom keep their worlds.
-_SMALL = 2**15
-_CANCELS = 8  # leading bits that a difference must lose to count as a cancellation
+ORDINARY = 16  # roundings that a value may gather on its way through correct code
+_MOST_SUSPECTS = 48  # causes that are followed in a large run
+
+Place = tuple[Line, str, str]  # the user's line, its module, and the line of torch's own that it has called, if any
+Change = Callable[[Tensor], Tensor]
 
 
 class Step:
-    def __init__(
-        self,
-        ledger: Ledger,
-        line: Line,
-        module: str,
-        operator: Any,
-        arguments: tuple[Any, ...],
-        options: dict[str, Any],
-    ) -> None:
+    def __init__(self, ledger: Ledger, place: Place, operator: Any, arguments: Any, options: dict[str, Any]) -> None:
         self.ledger, self.operator, self.arguments, self.options = ledger, operator, arguments, options
+        self.line, self.module, self.inside = place
         self.name, self.inputs = operator_name(operator), tensors_in((arguments, options))
+        self.floats = [tensor for tensor in self.inputs if tensor.is_floating_point()]
         self.written = written_by(operator, arguments, options)
-        self.line, self.module = line, module
-        self.vanishes = False
+        self.before = {id(tensor): tensor.clone() for tensor in self.written}
 
     def run(self) -> Any:
         ledger = self.ledger
-        self.before = {id(tensor): tensor.clone() for tensor in self.written}
+        earlier, ledger.last_read = ledger.last_read, self.floats or ledger.last_read
         result = self.operator(*self.arguments, **self.options)
         self.outputs = self.written or tensors_in(result)
+        if self.outputs and all(output.is_floating_point() for output in self.outputs):
+            ledger.last_read = earlier  # it has neither raised nor decided anything
         if not all(map(is_plain, self.inputs + self.outputs)):
             self._give_up("an operation has sparse, complex or subclassed tensors")
             return result
-        self.shadows = {id(tensor): found for tensor in self.inputs if (found := ledger.shadows.of(tensor))}
-        for tensor in self.inputs:
-            if id(tensor) in self.shadows and is_shared(tensor):
-                ledger.shadows.forget(tensor)
-                del self.shadows[id(tensor)]
-        for tensor in self.written:
-            if id(tensor) in self.shadows:
-                self.shadows[id(tensor)].is_blank = False
+        for tensor in filter(is_shared, self.inputs):
+            ledger.by_storage.pop(tensor.untyped_storage(), None)
+        self.shadows = {id(tensor): found for tensor in self.inputs if (found := ledger.shadow_of(tensor))}
+        for written in self.before.keys() & self.shadows.keys():
+            self.shadows[written].is_blank = False
         self.has_worlds = any(shadow.buffers for shadow in self.shadows.values())
-        if self.name == "_local_scalar_dense" and self.inputs[0].is_floating_point():
-            ledger.last_export = self.inputs[0]
+        if self.name == "_local_scalar_dense" and self.floats:
             ledger.unseen.setdefault("a value leaves torch as a Python number", self.line)
         elif self.operator.namespace != "aten":
             self._give_up(f"{self.operator} is a custom kernel" if self.outputs else "")
         elif operators.only_allocates(self.operator) or self.name == "_unsafe_view":
             if "empty" in self.name and result.is_floating_point():
-                ledger.shadows.write(result, {}).is_blank = True
+                ledger.write(result, {}).is_blank = True
         elif torch.Tag.nondeterministic_seeded in self.operator.tags:
             self._give_up(f"{self.name} may draw random numbers, so it runs only once" if self.has_worlds else "")
-        elif self.inputs and self.outputs and all(output.numel() for output in self.outputs):
+        elif self.outputs and all(output.numel() for output in self.outputs):
             try:
-                self._follow()
+                if self.inputs or (self.name == "arange" and result.itemsize < 4):  # 16 bits cannot count far
+                    self._follow()
             except (RuntimeError, IndexError) as error:
                 self._give_up(f"{self.name} does not run alike in float64 ({str(error).splitlines()[0]:.80})")
         return result
 
     def _give_up(self, reason: str) -> None:
         for tensor in filter(is_plain, self.written):
-            if self.ledger.shadows.of(tensor):
-                self.ledger.shadows.write(tensor, {})
+            if self.ledger.shadow_of(tensor):
+                self.ledger.write(tensor, {})
         if reason:
             self.ledger.unseen.setdefault(reason, self.line)
 
     def _real(self, tensor: Tensor) -> Tensor:
         return self.before.get(id(tensor), tensor)
 
-    def _in_world(self, world: World) -> Callable[[Tensor], Tensor]:
+    def _in_world(self, world: World) -> Change:
         def read(tensor: Tensor) -> Tensor:
             shadow = self.shadows.get(id(tensor))
-            found = shadow.read(tensor, world) if shadow else None
-            return self._real(tensor) if found is None else found
+            return widen(shadow.read(tensor, world) if shadow and shadow.buffers else self._real(tensor))
 
         return read
 
-    def _evaluate(self, read: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    def _evaluate(self, read: Change, keeps_positive: bool = False) -> list[Tensor]:
         """The outputs in float64, from the inputs that `read` gives. Nothing is written to those."""
 
         def copy(tensor: Tensor) -> Tensor:
@@ -103,149 +93,184 @@ class Step:
         outputs = written_by(self.operator, arguments, options) if self.written else tensors_in(result)
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             raise RuntimeError("its result has another shape")
-        if self.vanishes:
-            given = tree_map_only(Tensor, read, self.arguments) if self.written else arguments
-            outputs[0] = symptoms.keep_positive(self.name, given, outputs[0])
+        if keeps_positive and not outputs[0].all():
+            # What underflows even in float64 gets the least number. A true 0 is one for the operands' signs too.
+            if self.name == "_linalg_det":
+                signs = torch.linalg.slogdet(copy(self.floats[0])).sign.abs()
+            else:
+                signs = self._evaluate(lambda tensor: read(tensor).where(read(tensor).isinf(), read(tensor).sign()))[0]
+            outputs[0] = outputs[0].masked_fill((signs > 0) & (outputs[0] == 0), math.ulp(0))
         return outputs
 
     def _follow(self) -> None:
-        ledger, real = self.ledger, self.outputs[0]
-        if any(shadow.is_blank for shadow in self.shadows.values()):
+        ledger, real, given = self.ledger, self.outputs[0], self.shadows.values()
+        if any(shadow.is_blank for shadow in given):
             ledger.unseen.setdefault(BLANK, self.line)
-        floats = [tensor for tensor in self.inputs if tensor.is_floating_point()]
-        self.narrows = self.name in ("_to_copy", "copy") and real.is_floating_point() and bool(floats)
-        self.narrows = self.narrows and torch.finfo(real.dtype).eps > torch.finfo(floats[-1].dtype).eps
+        operands = [shadow.made_by for shadow in given if shadow.made_by]
+        made_by = max(operands, key=lambda step: (step.spoiled is not None, step.is_log, step.index), default=None)
+        narrows = self.name in ("_to_copy", "copy") and _roundoff(real) > _roundoff(self.inputs[-1])
         moves = only_moves(self.operator, self.arguments) or self.name == "_to_copy"
-        self.limit = self._limit(self._real, real)
-        computes = real.is_floating_point() and bool(not moves or self.narrows or self.limit)
-        logs = any(shadow.is_log for shadow in self.shadows.values()) and self.name not in symptoms.EXPONENTIALS
-        self.is_log = real.is_floating_point() and (logs or self.name in symptoms.LOGARITHMS)
-        self.spoiled = next((shadow.spoiled for shadow in self.shadows.values() if shadow.spoiled), None)
+        limit = self._limit(self._real, real)
+        computes = real.is_floating_point() and bool(not moves or narrows or limit)
+        self.is_signed = self.name in symptoms.SUMMING and any(x.numel() and x.amin() < 0 for x in self.floats)
+        self.vanishes = computes and self.name in symptoms.VANISHING and not self.is_signed and not real.all()
+        worlds = dict.fromkeys([SHADOW] * computes + [world for shadow in given for world in shadow.buffers])
+        # Each world costs one more operation at each step, so in a large run only causes with a symptom keep theirs.
+        ledger.evaluations_left -= len(worlds) * (1 if real.numel() <= symptoms.SMALL else 10**9)
+        ledger.follows_all = ledger.evaluations_left >= 0
+        if real.dtype == torch.float64 and not (ledger.follows_all or self.has_worlds or self.vanishes or limit):
+            worlds = {}  # a large float64 result is its own shadow, until something happens to it
+        self.worlds = {w: self._evaluate(self._in_world(w), self.vanishes) for w in worlds if ledger.follows(w)}
         if computes:
-            self.low, self.high = (bound.item() for bound in (real if real.itemsize > 1 else real.float()).aminmax())
-            self.vanishes = self.name in symptoms.VANISHING and self.low == 0
-        is_exact = real.dtype == torch.float64 and not self.vanishes and not self.limit
-        worlds: dict[World, list[Tensor]] = {}
-        if self.has_worlds or (computes and not is_exact):
-            worlds = {world: self._evaluate(self._in_world(world)) for world in self._worlds()}
-        if UNGUARDED in worlds and not self.limit:  # an earlier guard may have done this one's work
-            hidden = self._limit(self._in_world(UNGUARDED), worlds[UNGUARDED][0])
-            if hidden:
-                self._lift(hidden, worlds, [UNGUARDED, self.line] if self.line in ledger.guards else [UNGUARDED])
-        if computes:
-            self._examine(worlds, is_exact)
+            self.operation = made_by = self._record(operands, narrows)
+            self._examine()
+        self._unguard(limit)
         for place, output in enumerate(self.outputs):
-            own = {world: values[place] for world, values in worlds.items()}
+            own = {world: values[place] for world, values in self.worlds.items()}
             if not output.is_floating_point():  # decisions are mostly the same everywhere
                 own = {w: value for w, value in own.items() if w == SHADOW or not value.equal(own[SHADOW])}
-                if len(own) == 1 and own[SHADOW].equal(output):
-                    own = {}
-            if own or self.shadows or computes or self.written:
-                shadow = ledger.shadows.write(output, own)
-                shadow.is_log, shadow.spoiled = self.is_log, self.spoiled
+                own = {} if len(own) == 1 and own[SHADOW].equal(output) else own
+            if own or computes or self.shadows or self.written:
+                ledger.write(output, own).made_by = made_by if output.is_floating_point() else None
 
-    def _limit(self, read: Callable[[Tensor], Tensor], result: Tensor) -> symptoms.Limit | None:
-        """Of two computed tensors, neither is a level, even if its values are all the same."""
-        if not result.is_floating_point() or (self.name != "add" and self.name not in symptoms.LIMITING):
-            return None
-        if sum(id(given) in self.shadows and given.is_floating_point() and given.ndim > 0 for given in self.inputs) > 1:
-            return None
-        return symptoms.find_limit(self.name, tree_map_only(Tensor, read, self.arguments), result)
+    def _record(self, operands: list[Operation], narrows: bool) -> Operation:
+        name, real, operations = self.name, self.outputs[0], self.ledger.operations
+        other = self.arguments[1] if len(self.arguments) > 1 else None
+        number = other if isinstance(other, int | float) else None
+        idiom = "with 1" if name in symptoms.ADDING and number in (1, -1) else name
+        if (name == "pow" and number == 2) or (name == "mul" and other is self.arguments[0]):
+            idiom = "square"
+        formulas = [operand.formula for operand in operands]
+        formula = max(formulas, default=0) if name in symptoms.SELECTING else hash((name, *formulas))
+        is_log = name in symptoms.LOGARITHMS or (name not in symptoms.EXPONENTIALS and any(o.is_log for o in operands))
+        may_hide = is_log or any(operand.may_hide for operand in operands)
+        row = {"module": self.module, "operation": name, "dtype": dtype_name(real.dtype), "values": real.numel()}
+        row |= {"is_log": is_log, "narrowed": narrows, "local_error": 0.0, "cancelled_bits": 0.0}
+        facts = idiom, len(operations), real.dtype, operands, formula, is_log, may_hide
+        operations.append(Operation(self.line, self.inside, *facts, row))
+        return operations[-1]
 
-    def _lift(self, limit: symptoms.Limit, worlds: dict[World, list[Tensor]], lifted: list[World]) -> None:
-        for world in lifted:
-            given = widen(self._in_world(world)(self.arguments[limit.place]))
-            worlds[world] = [limit.lift(given, worlds.get(world, worlds[SHADOW])[0].clone())]
-
-    def _worlds(self) -> list[World]:
+    def _err(self, cause: Cause, strength: float, change: Change) -> None:
+        """Note a cause, and let it `change` this operation's result in its world."""
         ledger = self.ledger
-        worlds = dict.fromkeys([SHADOW, *(world for shadow in self.shadows.values() for world in shadow.buffers)])
-        ledger.evaluations_left -= len(worlds)
-        if ledger.evaluations_left < 0 or (ledger.evaluations_left < math.inf and self.outputs[0].numel() > _SMALL):
-            ledger.follows_all = False
-        return [world for world in worlds if ledger.follows_all or world == SHADOW or world in ledger.suspects]
+        if cause not in ledger.causes or strength > ledger.causes[cause][0]:
+            ledger.causes[cause] = strength, self.operation
+        if cause.symptom != "rounding" and (ledger.follows(cause) or len(ledger.suspects) < _MOST_SUSPECTS):
+            ledger.suspects.add(cause)
+        if ledger.follows(cause):
+            self._change(cause, change)
+        elif cause.symptom != "rounding":
+            ledger.unseen.setdefault("the effects of further symptoms; pass every_line=True", self.line)
 
-    def _examine(self, worlds: dict[World, list[Tensor]], is_exact: bool) -> None:
-        """Write the operation's row, and give its line's world what it did."""
-        ledger, real, line = self.ledger, self.outputs[0], self.line
-        ledger.calls[line, self.name] += 1
-        row: dict[str, Any] = {**line._asdict(), "module": self.module, "operation": self.name}
-        row |= {"call": ledger.calls[line, self.name], "dtype": dtype_name(real.dtype), "values": real.numel()}
-        row |= {"is_log": self.is_log, "local_error": 0.0, "error": 0.0, "underflowed": 0, "overflowed": 0}
-        row |= {"became_nan": self._new_nans(), "cancelled_bits": 0.0, "narrowed": self.narrows}
-        row["clamped"] = self.limit.changed if self.limit else 0
-        wide = exact = real.double()
-        if worlds:
-            shadow = worlds[SHADOW][0]
-            if not is_exact:
-                exact = self._evaluate(self._real)[0] if self.has_worlds else shadow
-                row["local_error"] = symptoms.error_of(wide, exact, self.is_log)
-                if not self.is_log:  # a logarithm near 0 has lost nothing
-                    row["underflowed"] = symptoms.underflows(wide, exact, real.dtype, self.low, self.high)
-                row["overflowed"] = symptoms.overflows(wide, exact, self.low, self.high)
-                row["cancelled_bits"] = self._cancelled(shadow)
-            row["error"] = row["local_error"] if exact is shadow else symptoms.error_of(wide, shadow, self.is_log)
-        ledger.rows.append(row)
-        shown = self._note(row)
-        if not worlds:
+    def _change(self, world: World, change: Change) -> None:
+        self.worlds = self.worlds or {SHADOW: [output.clone() for output in self.outputs]}
+        first, *others = self.worlds.get(world, self.worlds[SHADOW])
+        self.worlds[world] = [change(first), *(other.clone() for other in others)]
+
+    def _examine(self) -> None:
+        operation, row, shadow = self.operation, self.operation.row, self.worlds.get(SHADOW, self.outputs)[0]
+        real = exact = self.outputs[0].double()
+        is_wide, tiny = operation.dtype == torch.float64, torch.finfo(operation.dtype).tiny
+        low, high = (bound.item() for bound in real.aminmax())
+        row["error"] = symptoms.error_of(real, shadow, operation.is_log) if self.worlds else 0.0
+        if not -math.inf < low <= high < math.inf:
+            operation.spoiled = self._spoiled(math.isnan(high))
+        if self.name in symptoms.SELECTING:
             return
-        if self.limit and "guard" in shown and line in ledger.suspects:
-            ledger.guards.add(line)
-            self._lift(self.limit, worlds, [line, UNGUARDED])
-        elif ledger.follows_all or (shown and line in ledger.suspects):
-            start = worlds.get(line) or [output.clone() for output in worlds[SHADOW]]
-            if "cancellation" in shown:  # its fault is to take operands that have been rounded
-                start = self._evaluate(lambda tensor: self._in_world(line)(tensor).to(tensor.dtype))
-            # The line's world takes on the relative error that the real operation made.
-            if row["local_error"]:
-                scale = start[0] / exact  # far from 1, the real operation says nothing about this world's
-                start = [torch.where((scale - 1).abs_() < 0.5, wide * scale, start[0]), *start[1:]]
-            worlds[line] = start
+        if self.vanishes or not is_wide:
+            exact = self._evaluate(self._real, self.vanishes)[0] if self.has_worlds else shadow
+            row["local_error"] = symptoms.error_of(real, exact, operation.is_log) if self.has_worlds else row["error"]
+        given = map(self._in_world(SHADOW), self.inputs)
+        absorbs = (is_wide or not operation.may_hide) and symptoms.absorbs(self.name, list(given), shadow)
+        operation.may_hide |= absorbs
+        self._cancel(real, shadow)
+        may_underflow = not (low >= tiny or high <= -tiny or operation.is_log)  # a logarithm near 0 has lost nothing
+        if is_wide and (self.ledger.follows_all or may_underflow and self.name in symptoms.VANISHING):
+            # Nothing wider can measure float64's rounding, so what it has rounded is taken to be off in its last digit.
+            is_rounded = (symptoms.is_long(real) | absorbs) & real.isfinite()
+            real = real.nextafter(real.new_zeros(())).where(is_rounded, real)
+        ways = {}
+        if may_underflow and real is not exact:
+            ways["underflow"] = (real.abs() < tiny) & (exact.abs() < tiny) & (real != exact)
+        if not -math.inf < low <= high < math.inf:
+            ways["overflow"] = real.isinf() & exact.isfinite()
+        for symptom, where in ways.items():
+            if count := row.setdefault(f"{symptom}ed", int(where.count_nonzero())):
+                self._err(Cause(self.line, symptom, self.name, is_wide), count, _erring(real, exact, where))
+        if is_wide or row["local_error"]:
+            symptom = "narrow" if row["narrowed"] or operation.dtype.itemsize < 4 else "rounding"
+            self._err(Cause(self.line, symptom, "", is_wide), row["local_error"], _erring(real, exact, True))
 
-    def _new_nans(self) -> int:
-        """Also notes which line a NaN or +inf goes back to."""
-        if self.high < math.inf:
-            self.spoiled = None
-            return 0
-        is_bad = torch.isnan if math.isnan(self.high) else torch.isinf
-        given = [tensor for tensor in self.inputs if tensor.is_floating_point() and is_bad(self._real(tensor)).any()]
-        earlier = [self.shadows[id(tensor)].spoiled for tensor in given if id(tensor) in self.shadows]
-        self.spoiled = next(filter(None, earlier), self.line)
-        if self.spoiled is self.line:
-            symptom = "infinity"
-            if math.isnan(self.high):
-                symptom = "given" if given else "NaN"
-            summary = self.ledger.lines.setdefault(self.line, LineSummary(self.module))
-            summary.symptoms.setdefault(symptom, (self.name, self.module))
-        return 0 if given else int(self.outputs[0].isnan().count_nonzero())
+    def _cancel(self, real: Tensor, shadow: Tensor) -> None:
+        """A sum that is far smaller than its terms magnifies their rounding, whichever line has rounded them."""
+        operation, read = self.operation, self._in_world(SHADOW)
+        formulas, adds = [step.formula for step in operation.operands], self.name in symptoms.ADDING
+        if not self.floats or not (adds or self.is_signed and (len(self.floats) > 1 or self.floats[0].amax() > 0)):
+            return
+        terms = read(self.floats[0]) if adds else self._evaluate(lambda tensor: read(tensor).abs())[0]
+        low, high = (terms / shadow).nan_to_num_(0, 0, 0).aminmax()
+        bits = operation.row["cancelled_bits"] = math.log2(max(1, high.item(), -low.item()))
+        unit = _roundoff(self.outputs[0])
+        if operation.dtype != torch.float64 and bits >= -math.log2(unit) / 3:
+            # It takes the real error, but what is beyond ordinary rounding is the fault of the line that made a term.
+            reach, cause = terms.abs().mul_(ORDINARY * unit), Cause(self.line, "cancellation", self.name)
+            self._err(cause, bits, lambda values: (real - values).clamp_(-reach, reach).nan_to_num_(0, 0, 0) + values)
+        # Equal values of one formula are copies, as in x - x.max(), unless it levels off at 1 as a distribution does.
+        are_copies = len(formulas) == 2 and formulas[0] == formulas[1] and terms.amax() != 1
+        hides = adds and any(formulas) and not are_copies and not shadow.all()
+        if (any(formulas) or not adds) and (hides or bits >= 18):  # a third of float64's own digits are gone
+            unsure = (shadow.abs() < 2.0**-18 * terms.abs()) & ((shadow != 0) | hides)
+            unsure &= symptoms.is_long(terms) | operation.may_hide
+            # The terms may be off in their last digit. A result of only a few such digits has no sure sign either.
+            step = symptoms.LAST_DIGIT * terms * unsure
+            if step.nan_to_num_(0, 0, 0).any():
+                cause = Cause(self.line, "cancellation", self.name, is_estimated=True)
+                self._err(cause, bits, lambda x: x.copysign(step).where(x.abs() < ORDINARY * step.abs(), x) + step)
 
-    def _cancelled(self, shadow: Tensor) -> float:
-        if self.name in symptoms.ADDING:
-            first = self.arguments[0]
-            return symptoms.cancelled_bits(self._real(first) if isinstance(first, Tensor) else first, shadow)
-        is_signed = self.name in symptoms.SUMMING and any(given.numel() and given.amin() < 0 for given in self.inputs)
-        if is_signed and (len(self.inputs) > 1 or self.inputs[0].amax() > 0):
-            return symptoms.cancelled_bits(self._evaluate(lambda tensor: self._real(tensor).abs())[0], shadow)
-        return 0.0
+    def _limit(self, read: Change, result: Tensor) -> symptoms.Limit | None:
+        """Of two computed tensors, neither is a level, even if its values are all the same."""
+        may_limit = result.is_floating_point() and (self.name == "add" or self.name in symptoms.LIMITING)
+        if not may_limit or sum(id(given) in self.shadows and given.ndim > 0 for given in self.floats) > 1:
+            return None
+        return symptoms.find_limit(self.name, self.arguments, result, read)
 
-    def _note(self, row: dict[str, Any]) -> list[str]:
-        ledger, dtype = self.ledger, self.outputs[0].dtype
-        found = {
-            "guard": self.limit and (self.limit.raises or self.limit.lowers),
-            "overflow": row["overflowed"],
-            "underflow": row["underflowed"],
-            "narrow": row["local_error"] and (self.narrows or dtype.itemsize < 4),
-            "cancellation": row["cancelled_bits"] >= _CANCELS,
-        }
-        shown = [symptom for symptom, is_there in found.items() if is_there]
-        summary = ledger.lines.setdefault(self.line, LineSummary(self.module))
-        summary.dtypes.add(dtype)
-        summary.symptoms = dict.fromkeys(shown, (self.name, self.module)) | summary.symptoms
-        if shown:
-            summary.first, summary.last = summary.first or len(ledger.rows), len(ledger.rows)
-            summary.lifted = max(summary.lifted, self.limit.most if self.limit and found["guard"] else 0)
-            if len(ledger.suspects) <= MOST_SUSPECTS or ledger.follows_all:
-                ledger.suspects.add(self.line)
-            elif self.line not in ledger.suspects:
-                ledger.unseen.setdefault(f"over {MOST_SUSPECTS} lines have symptoms; pass every_line=True", self.line)
-        return shown
+    def _unguard(self, limit: symptoms.Limit | None) -> None:
+        """In the world of a guard, and in `UNGUARDED`, values pass it, also those that an earlier guard has hidden."""
+        cause = Cause(self.line, "guard", self.name)
+        if limit:
+            self.operation.row["clamped"] = limit[0]
+            if most := symptoms.gaps(self.outputs[0], limit[1], False).max().item():
+                self._err(cause, most, torch.clone)
+                self._change(UNGUARDED, torch.clone)
+        for world in [world for world in self.worlds if world in (UNGUARDED, cause)]:
+            if found := self._limit(self._in_world(world), self.worlds[world][0]):
+                self.worlds[world][0] = found[1]
+
+    def _spoiled(self, has_nan: bool) -> Cause | None:
+        """What a NaN or an infinity in the result goes back to."""
+        given = [tensor for tensor in map(self._real, self.floats) if not tensor.isfinite().all()]
+        earlier = [step.spoiled for step in self.operation.operands if step.spoiled and given]
+        symptom = "" if given else "infinity"
+        if has_nan:
+            symptom = "given" if any(tensor.isnan().any() for tensor in given) else "NaN"
+            self.operation.row["became_nan"] = int(self.outputs[0].isnan().count_nonzero()) * (symptom == "NaN")
+            # The logarithm of 0 is rightly -inf, so the fault is with the line that cannot take that.
+            earlier = [cause for cause in earlier if cause.symptom != "infinity" or "log" not in cause.operation]
+        if earlier or not symptom:
+            return min(earlier, key=lambda cause: cause.symptom == "infinity", default=None)
+        cause = Cause(self.line, symptom, self.name)
+        self.ledger.causes.setdefault(cause, (0, self.operation))
+        return cause
+
+
+def _erring(real: Tensor, exact: Tensor, where: Tensor | bool) -> Change:
+    def change(values: Tensor) -> Tensor:
+        scale = values / exact  # far from 1, the real operation says nothing about this world's
+        return (real * scale).where((scale.sub_(1).abs_() < 0.5) & where, values)
+
+    return change
+
+
+def _roundoff(tensor: Tensor) -> float:
+    """Whole numbers are taken to fit float32."""
+    return torch.finfo(tensor.dtype if tensor.is_floating_point() else torch.float32).eps / 2

@@ -1,9 +1,8 @@
 """What can be measured on one operation: its error, what left the range, a guard at work, and cancellation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 LOGARITHMS = frozenset(
@@ -16,97 +15,70 @@ SUMMING = frozenset("sum mean mm bmm mv dot addmm baddbmm".split())
 LIMITING = frozenset(
     "clamp clamp_min clamp_max hardtanh threshold maximum minimum fmax fmin where masked_fill nan_to_num".split()
 )
-VANISHING = frozenset("exp exp2 _softmax mul prod".split())
-_LEAST = 2.0**-1044  # stands in for a positive number that float64 cannot hold either
+SELECTING = LIMITING | frozenset("max min amax amin sort topk abs neg relu".split())  # which round nothing
+VANISHING = EXPONENTIALS | frozenset("softplus erfc mul div pow prod cumprod mean mm bmm mv dot _linalg_det".split())
+LAST_DIGIT, SMALL = 2.0**-52, 2**15  # of a float64, and the most values in a tensor of a small run
+Limit = tuple[int, Tensor]  # how many values a clamp or an epsilon changed, and the result without its guards
+
+
+def gaps(values: Tensor, truth: Tensor, by_ratio: bool) -> Tensor:
+    """Equal infinities are no error, nor is NaN on both sides. Any other NaN is an infinite one."""
+    errors = ((values / truth).log() if by_ratio else values - truth).abs().nan_to_num(math.inf, math.inf)
+    return errors.masked_fill((values == truth) | (values.isnan() & truth.isnan()), 0)
+
+
+def largest(values: Tensor) -> float:
+    return values.nan_to_num(0, 0, 0).abs().max().item()
 
 
 def error_of(values: Tensor, truth: Tensor, is_log: bool) -> float:
     """The largest error: absolute for logarithms, |log(ratio)| if none is negative, or else relative to the largest."""
-    if not is_log and not truth.amin() < 0:
-        ratios = values / truth
-        low, high = (bound.item() for bound in ratios.aminmax())
-        if math.isnan(low):
-            low, high = (bound.item() for bound in _settled(ratios, values, truth, 1).aminmax())
-        return max(math.log(high), -math.log(low)) if low > 0 else math.inf
-    gaps = values - truth
-    low, high = (bound.item() for bound in gaps.aminmax())
-    if math.isnan(low):
-        low, high = (bound.item() for bound in _settled(gaps, values, truth, 0).aminmax())
-    gap = max(high, -low)
-    return gap if is_log or not 0 < gap < math.inf else gap / (truth.nan_to_num(0, 0, 0).abs().max().item() or gap)
+    by_ratio = not is_log and not truth.amin() < 0
+    low, high = (bound.item() for bound in (values / truth if by_ratio else values - truth).aminmax())
+    gap = max(high, -low) if not by_ratio else math.log(max(high, 1 / low)) if low > 0 else math.nan
+    if math.isnan(gap):  # only then is each value's gap needed, which takes longer
+        gap = gaps(values, truth, by_ratio).max().item()
+    return gap if is_log or by_ratio or not gap else gap / (largest(truth) or gap)
 
 
-def _settled(errors: Tensor, values: Tensor, truth: Tensor, none: float) -> Tensor:
-    """Equal infinities are no error, nor is NaN on both sides. Any other NaN is an infinite one."""
-    same = (values == truth) | (values.isnan() & truth.isnan())
-    return errors.nan_to_num(math.inf, math.inf, -math.inf).masked_fill(same, none)
+def is_long(values: Tensor) -> Tensor:
+    """Rounding leaves a float64 with more digits than float32 holds. Counts, masks and halves have fewer."""
+    return values != values.float()
 
 
-def keep_positive(name: str, arguments: tuple[Any, ...], result: Tensor) -> Tensor:
-    """For an operator in `VANISHING`: a result that underflows even in float64 is still told from a true 0."""
-    if name == "mul":
-        positive = (arguments[0] > 0) & (arguments[1] > 0)
-    elif name == "prod":
-        positive = (arguments[0] > 0).all(*arguments[1:])
-    else:
-        positive = arguments[0] > -math.inf
-    return result.masked_fill(positive & (result == 0), _LEAST)
+def absorbs(name: str, given: list[Tensor], result: Tensor) -> bool:
+    """Whether a float64 result may be a round number only because something fell below its last digit."""
+    if name in ADDING or name in ("sum", "mean"):
+        if result.numel() > SMALL:  # of so many, some are taken to, unless they look like counts
+            return bool(is_long(result.flatten()[:1000]).any())
+        return any(((terms != 0) & (terms.abs() < LAST_DIGIT * largest(result))).any() for terms in given)
+    levels_off = name in EXPONENTIALS or name in ("tanh", "erf", "erfc", "cos", "cosh")
+    return levels_off and (result.numel() > SMALL or bool(given[0][result.abs() == 1].nan_to_num(0, 0, 0).any()))
 
 
-def underflows(real: Tensor, exact: Tensor, dtype: torch.dtype, low: float, high: float) -> int:
-    """How many values underflowed. `low` and `high` are the extremes of `real`, which often spare the count."""
-    tiny = torch.finfo(dtype).tiny
-    if low >= tiny or high <= -tiny:
-        return 0
-    return int(((real.abs() < tiny) & (exact.abs() < tiny) & (real != exact)).count_nonzero())
-
-
-def overflows(real: Tensor, exact: Tensor, low: float, high: float) -> int:
-    if -math.inf < low and high < math.inf:
-        return 0
-    return int((real.isinf() & exact.isfinite()).count_nonzero())
-
-
-class Limit(NamedTuple):
-    """A clamp or an epsilon `changed` so many values of the argument at `place`, by `most` at most.
-
-    It is a guard if it `raises` or `lowers` them to a level that protects the arithmetic and is no part of a model.
-    """
-
-    place: int
-    changed: int
-    most: float
-    raises: bool
-    lowers: bool
-
-    def lift(self, given: Tensor, limited: Tensor) -> Tensor:
-        lifted = torch.minimum(given, limited) if self.raises else limited
-        return torch.where(given > limited, given, lifted) if self.lowers else lifted
-
-
-def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor) -> Limit | None:
-    """From the real values alone, so that `clamp`, `maximum`, `where` and `+ 1e-8` need no rule each."""
+def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor, read: Any) -> Limit | None:
+    """From the values that `read` gives alone, so that `clamp`, `maximum`, `where` and `+ 1e-8` need no rule each."""
     places = {"where": (1, 2)}.get(name, (0, 1) if name in ("add", "maximum", "minimum", "fmax", "fmin") else (0,))
     for place, other in zip(places, places[::-1], strict=True):
-        given, level = arguments[place], _constant(arguments[other]) if other != place else 0.0
-        if level is None or not isinstance(given, Tensor) or given.shape != result.shape:
+        tensor, level = arguments[place], _constant(arguments[other]) if other != place else 0.0
+        if level is None or not isinstance(tensor, Tensor) or tensor.shape != result.shape:
             continue
+        given = read(tensor)
         if name == "add":
             # An epsilon is tiny, and counts where it changes a small value by more than a thousandth.
             if not 0 < level <= 1e-3 or not given.amin() >= 0:
                 continue
             count = int((given < min(1000 * level, 0.01)).count_nonzero())
-            return Limit(place, count, level, True, False) if count else None
+            return (count, given.clone()) if count else None
         raised, lowered = given < result, given > result
         floor, ceiling = result.amin().item(), result.amax().item()
         if not (raised | lowered).any() or (result[raised] != floor).any() or (result[lowered] != ceiling).any():
             continue
         # A guard keeps a probability off 0 or 1, or a logarithm within the range of exp. Other levels, such as a
         # ReLU's 0, are a part of the model, and those beyond ±1e29 stand in for infinity.
-        raises = bool(raised.any()) and (0 < floor <= 0.01 or -1e29 < floor <= -10)
-        lowers = bool(lowered.any()) and name != "masked_fill" and (0.99 <= ceiling < 1 or 30 <= ceiling < 1e29)
-        most = (result - given).abs().nan_to_num(0, math.inf).max().item()
-        return Limit(place, int((raised | lowered).count_nonzero()), most, raises, lowers)
+        is_floor = 0 < floor <= 0.01 or -1e29 < floor <= -10
+        is_ceiling = name != "masked_fill" and (0.99 <= ceiling < 1 or 30 <= ceiling < 1e29)
+        return int((raised | lowered).count_nonzero()), given.where(raised & is_floor | lowered & is_ceiling, result)
     return None
 
 
@@ -115,9 +87,3 @@ def _constant(given: Any) -> float | None:
         return float(given)
     first = given[(0,) * given.ndim].item()
     return first if given[(-1,) * given.ndim].item() == first and bool((given == first).all()) else None
-
-
-def cancelled_bits(terms: Tensor | float, result: Tensor) -> float:
-    """How many leading bits of the terms are gone in the result, at most. A result that is truly 0 loses nothing."""
-    low, high = (bound.item() for bound in (terms / result).nan_to_num_(0, 0, 0).aminmax())
-    return math.log2(max(1, high, -low))
