@@ -21,12 +21,16 @@ sum's inputs, and γ(n) = nu / (1 - nu) the error of n roundings. The assumption
 With R regions, L layers and no underflow, the root's bound is about 2uL |log p| + R γ(C) for `LogSumExp` and `NoFlo`:
 one layer's logarithms add up to about log p, and each is rounded in two additions. For `ExtendedRange` and an
 uncompensated `PowerOfTwo` it is about R (γ(C) + 4u), whatever log p is.
+
+For every input at once, a scheme's `worst` charges the same steps at the `Extremes` of each region. The errors of a
+product's children add up, and a sum takes the worst of its inputs', since any of them may be all that it holds.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -38,14 +42,16 @@ from pcnum.arithmetic.formats import Float
 from pcnum.arithmetic.precision import Dtype, Limits, Precision, as_format, limits_of
 from pcnum.arithmetic.queries import POWER_OF_TWO, log_likelihood
 from pcnum.arithmetic.schemes import EdgeLogSumExp, Linear, LogSumExp, NoFlo, PowerOfTwo, Scheme, check_scheme
-from pcnum.circuit.circuit import Circuit
-from pcnum.circuit.evidence import Evidence
+from pcnum.arithmetic.walk import walk
+from pcnum.circuit.circuit import Circuit, check_circuit
 from pcnum.circuit.leaves.base import U64
 from pcnum.circuit.limits import MEDIUM, block_rows
+from pcnum.referee.ranges import Extremes, extremes_of
 
 _TRUSTED_SUM = 1e-150  # below it, terms that underflow in float64 could be a share of the sum
 FUNCTION = 4  # exp and log are within two units in the last place, which is four roundings
 _NEVER = -1e100  # a logarithm below that of any value
+_SPARE = 1.001  # on each u of the bound for every input, for its own float64 and the kernels' softmax
 
 
 class Interval(NamedTuple):
@@ -159,6 +165,7 @@ class Bound(Scheme):
     underflow: bool = True  # False bounds rounding alone, as if the exponent had no lower limit
     upward: bool = False  # True bounds only how far the result can be above the truth
     unbounded: bool = False  # True if the format lacks a sign or a size that the scheme needs for any input
+    formats: frozenset[Float] = frozenset()  # the emulated ones
 
     def eta(self, limits: Limits) -> float:
         """log η, the absolute error of one rounding below the normal range."""
@@ -196,13 +203,13 @@ class Bound(Scheme):
         in_sum = torch.full_like(count, math.log(6 * terms) + self.eta(self.limits.accumulator))
         return (count.log() + self.eta(self.limits)).logaddexp(in_sum)
 
-    def unless_too_heavy(self, sums: Interval, weights: Tensor) -> Interval:
+    def unless_too_heavy(self, sums: Interval, heaviness: Tensor, terms: int) -> Interval:
         """A sum of mantissas below 2 can overflow if its weights are not normalised, or its format is small.
 
-        So can the high part of a compensated one.
+        So can the high part of a compensated one. Through the scale, that spoils the whole region.
         """
         margin = 2**30 if self.compensates else 2
-        return self.unless_above(sums, margin * (weights.sum(-1)[:, None] * (1 + 2 * self.u)), weights.shape[-1])
+        return self.unless_above(sums, margin * heaviness.amax(-1, keepdim=True).exp() * (1 + 2 * self.u), terms)
 
     def unless_above(self, sums: Interval, size: Tensor | float, terms: int) -> Interval:
         """The sums, unless a total of this size can overflow once it is rounded."""
@@ -222,6 +229,32 @@ class Bound(Scheme):
         bound = bound.nan_to_num(math.inf, math.inf).masked_fill(value.true.isnan(), math.inf)
         return torch.full_like(bound, math.inf) if self.unbounded else bound.masked_fill(value.true == -math.inf, 0)
 
+    def everywhere(self, circuit: Circuit, extremes: Sequence[Extremes]) -> Tensor:
+        """The bound for all inputs. A value on this walk is a region's error in nats, or NaN after an overflow."""
+        relative, absolute = self.density_error
+        leaves = self.worst(extremes[0], absolute + (relative + 8 * U64) * (extremes[0].reach + 1))
+        largest = partial(reduce, torch.maximum)
+        errors: Any = SimpleNamespace(product=sum, outer=sum, concatenate=largest, layer_sums=self.worst)
+        *_, root = walk(circuit, errors, leaves, extremes[1:])
+        root = root + 16 * U64 * (extremes[-1].reach + root + 1)  # for reading it
+        return root.masked_fill(root.isnan() | self.unbounded, math.inf).max()
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        """The error of a layer's sums on any input, if that of its exact products is at most `error`."""
+        raise NotImplementedError
+
+    def after(self, error: Tensor, roundings: Tensor | float, terms: int, lost: Tensor | float = 0) -> Tensor:
+        """After so many roundings, a sum of so many terms, and underflows that take this share of it."""
+        # An emulated operation is rounded to float64 first.
+        share = _SPARE * (roundings * (self.u + U64) + terms * self.limits.accumulator.unit_roundoff) + lost
+        return error - torch.log1p(-(torch.zeros_like(error) + share).clamp_max(1))
+
+    def after_logs(self, error: Tensor, roundings: Tensor | int, size: Tensor) -> Tensor:
+        """After so many roundings of logarithms of this true size, which the error may triple. They may overflow."""
+        u = _SPARE * (self.u + U64)
+        error = (error + roundings * (u * size + self.largest_eta)) / (1 - 3 * roundings * u)
+        return error.where((error > 0) & (size + 2 * error < self.limits.largest / 2), math.inf)
+
 
 class _LogDomain(Bound):
     def rounded(self, value: Interval, roundings: int = 1, origin: Tensor | float = 0) -> Interval:
@@ -229,9 +262,11 @@ class _LogDomain(Bound):
         floor = roundings * math.exp(self.eta(self.limits))
         value = value.logarithmic(roundings * self.u, origin).widened(floor, floor)
         limit = self.limits.largest / 2
-        return value.widened(0, torch.where(value.true - value.down < -limit, math.inf, 0)).overflowing(
-            value.true > limit
-        )
+        below = (value.true - value.down < -limit) & (value.true > -math.inf)
+        # To overflow downwards is to be lost, unless the format gives NaN or its last number in place of -inf.
+        is_lost = all(format.overflow == "infinity" and format.rounding != "zero" for format in self.formats)
+        spoilt = (value.true > limit) | (below & (not is_lost))
+        return value.widened(0, torch.where(below, math.inf, 0)).overflowing(spoilt)
 
     def product(self, children: Sequence[Interval]) -> Interval:
         return reduce(lambda a, b: self.rounded(a.times(b)), children)
@@ -255,7 +290,14 @@ class _LogSumExp(_LogDomain):
         lost = self.underflows(terms, FUNCTION) + _log_heaviness(weights)
         sums = sums.absolute(lost + shift, lost - weights.amin(-1).log()[:, None])  # one input is exactly 1
         # The logarithm costs 4u |y - shift|, and adding the shift back u |y|, which is most of the real error.
-        return self.unless_too_heavy(self.rounded(self.rounded(sums, FUNCTION, shift)), weights)
+        return self.unless_too_heavy(self.rounded(self.rounded(sums, FUNCTION, shift)), _log_heaviness(weights), terms)
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        error = self.after_logs(self.after_logs(error, layer.factors - 1, layer.reach), 1, layer.spread)
+        lost = self.underflows(layer.terms, FUNCTION) + layer.heaviness + layer.top_depth + 2 * error
+        error = self.after(error, FUNCTION + 2, layer.terms, lost.exp())
+        error = self.after_logs(self.after_logs(error, FUNCTION, layer.top_depth + layer.heaviness), 1, layer.reach)
+        return self.unless_too_heavy(Interval.at(error), layer.heaviness, layer.terms).true
 
 
 class _EdgeLogSumExp(_LogDomain):
@@ -272,7 +314,18 @@ class _EdgeLogSumExp(_LogDomain):
         sums = value.mixed(weights).logarithmic(edge).widened(rest, rest)
         sums = sums.relative(self.accumulation(terms)).relative(_gamma(FUNCTION + 2, self.u))
         sums = sums.relative(2 * FUNCTION * terms * self.largest_eta)  # the sum is at least 1, so underflow is relative
+        if self.formats:  # which may be too small for an edge's term, though its sum fits
+            edges = weights.log().nan_to_num(neginf=0).abs().amax((1, 2), keepdim=True)
+            inputs = (value.true.nan_to_num(neginf=0).abs() + value.up.maximum(value.down)).amax(-1, keepdim=True)
+            sums = sums.overflowing(edges + inputs > self.limits.largest / 2)
         return self.unless_above(self.rounded(sums), terms, terms)
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        terms, positive = layer.terms, 2 * layer.high + 4 * layer.heaviness
+        error = self.after_logs(error, layer.factors + 4, layer.reach + math.log(terms) + positive)
+        error = self.after(error, FUNCTION * (1 + math.log(terms)) + 2, terms, 2 * FUNCTION * terms * self.largest_eta)
+        error = self.after_logs(error, 0, layer.reach + layer.heaviest - layer.lightest)  # an edge may overflow
+        return self.unless_above(Interval.at(error), terms, terms).true
 
 
 class _Product(NamedTuple):
@@ -338,7 +391,14 @@ class _Linear(Bound):
         sums = self.dot(weights, Interval(*value[:4])).relative(_gamma(3, self.u))
         lost = self.underflows(weights.shape[-1], 2 * value.factors) + _log_heaviness(weights)
         sums = self.rescaled(sums.absolute(lost + value.most_scale), value.least_scale, value.most_scale)
-        return self.unless_too_heavy(sums, weights)
+        return self.unless_too_heavy(sums, _log_heaviness(weights), weights.shape[-1])
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        roundings = layer.roundings if len(self.formats) < 2 else 2  # a copy into another format is rounded too
+        lost = self.underflows(layer.terms, layer.factors) - layer.low.minimum(layer.lightest) + error
+        error = self.after(error, layer.factors - 1 + roundings, layer.terms, lost.exp())
+        largest = (layer.high + error).maximum(layer.heaviest).exp()
+        return self.unless_above(Interval.at(error), _SPARE * largest, layer.terms).true
 
 
 class _Scaled(_Linear):
@@ -357,6 +417,13 @@ class _Scaled(_Linear):
         value = self.added_scales(value, value.bottom, value.top)
         return value.absolute(self.eta(self.limits) + math.log(2) + value.top)
 
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        in_sum = self.underflows(layer.terms, 2 * (layer.factors + FUNCTION)) + layer.heaviness + layer.depth
+        lost = in_sum.logaddexp(self.eta(self.limits) + math.log(4) + layer.gap) + 2 * error
+        terms = 2 * layer.terms + 2 if self.compensates else layer.terms
+        error = self.after(error, layer.factors + 1, terms, lost.exp())
+        return self.unless_too_heavy(Interval.at(error), layer.heaviness, layer.terms).true
+
 
 class _NoFlo(_Scaled):
     """Dividing by the largest mantissa m costs one more u, and the logarithmic scale β is rounded too.
@@ -374,12 +441,19 @@ class _NoFlo(_Scaled):
     def added_scales(self, value: Interval, least: Tensor, most: Tensor) -> Interval:
         size = torch.maximum(least.abs(), most.abs()) + value.drift
         drift = value.drift + self.u * size + math.exp(self.eta(self.limits))
-        return value._replace(drift=drift.masked_fill(~(size < self.limits.largest / 2), math.inf))
+        unknown, gives_nan = ~(size < self.limits.largest / 2), any(format.overflow == "nan" for format in self.formats)
+        spoilt = (most > self.limits.largest / 2) | (unknown & gives_nan)  # a scale of +inf or NaN spoils even a 0
+        return value._replace(drift=drift.masked_fill(unknown, math.inf)).overflowing(spoilt)
 
     def rescaled(self, value: Interval, least: Tensor | float, most: Tensor | float) -> Interval:
         log_largest = torch.maximum((value.top - least).abs(), (value.bottom - most).abs())
         value = value._replace(drift=value.drift + FUNCTION * self.u * log_largest)
         return super().rescaled(self.added_scales(value, value.bottom, value.top).relative(self.u), least, most)
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        error = self.after_logs(self.after_logs(error, layer.factors - 1, layer.reach), 1, layer.spread)
+        error = super().worst(layer, self.after(error, FUNCTION + 2, 0))  # for aligning, and for dividing
+        return self.after_logs(self.after_logs(error, FUNCTION, layer.depth + layer.heaviness), 1, layer.scale)
 
 
 class _PowerOfTwo(_Scaled):
@@ -418,13 +492,18 @@ class _ExtendedRange(Bound):
     def concatenate(self, partitions: Sequence[Interval]) -> Interval:
         return Interval.joined(partitions)
 
+    def lost(self, terms: int) -> float:
+        """A sum that is not computed again is at least `least_sure_sum`, in units of its largest weight."""
+        return 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.limits)
+
     def weighted_sum(self, weights: Tensor, value: Interval) -> Interval:
         terms = weights.shape[-1]
-        # A sum that is not computed again is at least `least_sure_sum`, once its row of weights is divided by the
-        # power of two of the largest.
-        lost = 4 * float(self.underflows(terms, terms).exp()) / least_sure_sum(self.limits)
         sums = value.mixed(weights).relative(self.accumulation(terms)).relative(_gamma(4, self.u))
-        return self.unless_above(self.exponents(sums.relative(lost)), 4 * terms, terms)
+        return self.unless_above(self.exponents(sums.relative(self.lost(terms))), 4 * terms, terms)
+
+    def worst(self, layer: Extremes, error: Tensor) -> Tensor:
+        error = self.after(error, layer.factors + 2, layer.terms, self.lost(layer.terms))
+        return self.unless_above(Interval.at(error), 4 * layer.terms, layer.terms).true
 
 
 _BOUNDS: dict[type[Scheme], Any] = {
@@ -447,11 +526,21 @@ def bound_for(
     leaves, limits = circuit.leaves, limits_of(dtype)
     error = (0, 0) if leaves.tabulated else leaves.accuracy(leaves.weights(), carrier(dtype))
     needs_sign = isinstance(scheme, LogSumExp | EdgeLogSumExp | NoFlo)
-    # The product of two mantissas below 2 must fit.
-    needed = 4 - 8 * limits.unit_roundoff if isinstance(scheme, PowerOfTwo | ExtendedRange) else 1
+    # The product of two mantissas below 2 must fit. If both are of one format, it stays a place or two below 4.
+    room = formats[0].spacing * (4 if formats[0].rounding == "nearest" else 2) if len(set(formats)) == 1 else 0
+    needed = 4 - room if isinstance(scheme, PowerOfTwo | ExtendedRange) else 1
     unbounded = limits.largest < needed or limits.smallest_normal > 0.5
     unbounded |= any(format.fraction < 2 or (needs_sign and not format.signed) for format in formats)
-    return _BOUNDS[type(scheme)](scheme, limits, error, underflow, upward, unbounded)
+    return _BOUNDS[type(scheme)](scheme, limits, error, underflow, upward, unbounded, frozenset(formats))
+
+
+def require_bound(scheme: Scheme, dtype: Dtype, circuit: Circuit) -> Bound:
+    bound = bound_for(scheme, dtype, circuit)
+    if bound is None and type(scheme) in _BOUNDS:
+        raise ValueError(f"bounds are derived for floating-point formats, not for {dtype}; `probe` measures its error")
+    if bound is None:
+        raise ValueError(f"bounds are derived for pcnum's own schemes themselves, not for {scheme.name}")
+    return bound
 
 
 def error_bound(
@@ -470,27 +559,30 @@ def error_bound(
 
     Args:
         circuit: The circuit.
-        x: Its inputs, as `log_likelihood` takes them.
+        x: Its inputs, as `log_likelihood` takes them. None stands for every input under every mask, and needs leaves
+            that take finitely many values: categorical, binomial or histogram ones.
         scheme: One of pcnum's own schemes. A subclass has no bound.
         dtype: The format that the scheme computes in: torch's, a `Float`, or a `Precision` of those.
         observed: A mask; False marginalises a variable.
         device: Where to compute the bound.
 
     Returns:
-        A float64 tensor shaped like the log-likelihoods. It is inf where underflow to 0 cannot be ruled out.
+        A float64 tensor shaped like the log-likelihoods, or of one number if `x` is None. It is inf where an overflow,
+        or underflow to 0, cannot be ruled out.
 
     Example:
         >>> circuit = pcnum.Circuit.from_arrays([[[1.0, 1e-50]]], [([[0]], [[[1.0]]])])
         >>> (pcnum.error_bound(circuit, [[0], [1]], pcnum.NoFlo()) < 1e-5).tolist()
         [True, False]
+        >>> pcnum.error_bound(circuit, None, pcnum.NoFlo()).item()
+        inf
     """
-    evidence = Evidence(circuit, x, observed)
     dtype = as_format(dtype)
-    check_precision(dtype, circuit, check_scheme(scheme))
-    bound = bound_for(scheme, dtype, circuit)
-    if bound is None and type(scheme) in _BOUNDS:
-        raise ValueError(f"bounds are derived for floating-point formats, not for {dtype}; `probe` measures its error")
-    if bound is None:
-        raise ValueError(f"bounds are derived for pcnum's own schemes themselves, not for {scheme.name}")
+    check_precision(dtype, check_circuit(circuit), check_scheme(scheme))
+    bound, circuit = require_bound(scheme, dtype, circuit), circuit.on(device)
+    if x is None and observed is not None:
+        raise ValueError("without x, the bound holds for every mask, so leave out `observed`")
+    if x is None:
+        return bound.everywhere(circuit, extremes_of(circuit))
     with torch.no_grad():
-        return log_likelihood(circuit, evidence.x, bound, torch.float64, evidence.observed, device=device)
+        return log_likelihood(circuit, x, bound, torch.float64, observed)

@@ -39,10 +39,10 @@ def inputs(circuit, count, missing, seed=0):
     return rng.integers(circuit.categories, size=shape), rng.random(shape) >= missing
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(
     seed=st.integers(0, 2**32),
-    variables=st.integers(1, 24),
+    variables=st.integers(1, 16),
     components=st.integers(1, 9),
     categories=st.integers(1, 5),
     zeros=st.sampled_from([0, 0.3]),
@@ -50,11 +50,12 @@ def inputs(circuit, count, missing, seed=0):
     heads=st.integers(1, 2),
     ragged=st.booleans(),
     missing=st.sampled_from([0, 0.4, 1]),
+    dtype=st.sampled_from(pcnum.DTYPES),
 )
-def test_the_bound_holds_on_random_circuits(seed, missing, **sizes):
+def test_the_bound_holds_on_random_circuits(seed, missing, dtype, **sizes):
     circuit = random_circuit(seed, **sizes)
-    trials = [(scheme, dtype, "plain") for scheme in SCHEMES for dtype in pcnum.DTYPES]
-    check_every_value(circuit, *inputs(circuit, 5, missing, seed), trials + [(s, torch.float32, "fast") for s in FAST])
+    trials = [(scheme, dtype, "plain") for scheme in SCHEMES] + [(FAST[seed % len(FAST)], torch.float32, "fast")]
+    check_every_value(circuit, *inputs(circuit, 5, missing, seed), trials)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 import pcnum
 from pcnum.cli import app
 from pcnum.referee import choice as module
+from pcnum.referee.bounds import bound_for
+from pcnum.referee.ranges import extremes_of
 
 OPTIONS = {"schemes": [pcnum.Linear(), pcnum.EdgeLogSumExp()], "repeats": 1}
 
@@ -37,11 +39,12 @@ def test_the_errors_are_those_against_enumeration(case, monkeypatch, cheap):
         assert row.max_error == pytest.approx(error, abs=1e-14) and row.meets == (error <= 1e-5)
     best = choice.table.loc[choice.table.query("meets")["ms"].idxmin()]
     assert (choice.scheme.name, choice.dtype) == (best["scheme"], getattr(torch, best["dtype"]))
+    assert "for those inputs alone" in choice.verdict
 
 
 def test_the_fastest_wins_only_if_it_is_accurate(case, monkeypatch):
     def race(device, calls, turns):
-        return {key: [call.keywords["dtype"].itemsize] for key, call in calls.items()}, {}
+        return {key: [key.dtype.itemsize] for key in calls}, {}
 
     monkeypatch.setattr(module, "race", race)
     monkeypatch.setattr(module, "_CONTENDER", 1e9)
@@ -121,6 +124,35 @@ def test_the_bound_asks_for_more_bits_than_the_data():
     )
 
 
+@pytest.mark.parametrize("scheme", [pcnum.Linear(), pcnum.LogSumExp(), pcnum.PowerOfTwo()], ids=lambda one: one.name)
+def test_no_narrower_float_is_proved_for_every_input(scheme):
+    circuit = random_circuit(1, variables=3, components=2, categories=2, spread=4)
+    choice, extremes = pcnum.fewest_bits(circuit, None, 0.01, schemes=[scheme]), extremes_of(circuit)
+    assert choice.proved and pcnum.error_bound(circuit, None, scheme, dtype=choice.dtype) <= 0.01
+    for exponent, top, signed in itertools.product(range(3, 8), range(1, 9), (False, True)):
+        narrower = pcnum.Float(
+            exponent, choice.bits - 1 - exponent - signed, signed, 2**exponent - top, specials="none"
+        )
+        assert bound_for(scheme, pcnum.Precision(narrower), circuit).everywhere(circuit, extremes) > 0.01
+
+
+def test_a_choice_on_rows_says_that_it_may_lose_others_and_a_proof_does_not():
+    circuit = pcnum.Circuit.from_arrays([[[0.3, 0.7, 1e-30]]], [([[0]], [[[1.0]]])])
+    options = {"schemes": [pcnum.Linear()], "families": [pcnum.Float]}
+    on_rows, proved = (pcnum.fewest_bits(circuit, x, 0.01, **options) for x in ([[0], [1]], None))
+    assert "for those rows alone" in on_rows.verdict and not on_rows.proved
+    assert circuit([[2]], on_rows.scheme, on_rows.dtype) == -np.inf
+    assert "proved for every input" in proved.verdict
+    assert errors(circuit, [[0], [1], [2]], proved.scheme, proved.dtype).max() <= 0.01
+
+
+def test_a_proof_counts_the_bits_of_every_exponent_that_can_occur():
+    graph = pcnum.Graph()
+    circuit = graph.circuit(graph.product([graph.categorical(n, [1.0, 2.0**-100]) for n in range(3)]))
+    choice = pcnum.fewest_bits(circuit, None, 0.1, schemes=[pcnum.ExtendedRange()])
+    assert choice.bits - choice.dtype.bits == (300).bit_length()
+
+
 def test_classes_and_completions_stay():
     classifier = random_rat(0, variables=4, depth=1, repetitions=2, leaves=2, heads=3)
     x, options = pcnum.sample(classifier, 40), POWER | {"families": [pcnum.Posit]}
@@ -154,6 +186,29 @@ def test_bad_options(options, message):
         pcnum.fewest_bits(CIRCUIT, X, 0.1, **options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"measure": "median"}, "leave out `measure`"),
+        ({"observed": [True] * 5}, "every mask"),
+        ({"families": [pcnum.Posit]}, "a bound needs Float"),
+        ({"schemes": [type("Mine", (pcnum.Linear,), {})()]}, "not for Mine"),
+    ],
+)
+def test_what_cannot_be_proved_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        pcnum.fewest_bits(CIRCUIT, None, 0.1, **options)
+
+
+def test_the_command_proves_without_data(tmp_path):
+    CIRCUIT.save(tmp_path / "c")
+    options = ["--tolerance", 0.05, "--scheme", "Linear", "--out", tmp_path / "t.csv"]
+    done = CliRunner().invoke(app, list(map(str, ["bits", tmp_path / "c", *options])))
+    assert done.exit_code == 0 and "proved for every input" in done.output
+    (row,) = pcnum.read_results(tmp_path / "t.csv").query("chosen").itertuples()
+    assert row.error == pytest.approx(pcnum.error_bound(CIRCUIT, None, pcnum.Linear(), dtype=row.dtype))
+
+
 def test_the_commands_search_and_take_what_they_find(tmp_path):
     CIRCUIT.save(tmp_path / "c")
     np.save(tmp_path / "x.npy", X.numpy())
@@ -163,7 +218,8 @@ def test_the_commands_search_and_take_what_they_find(tmp_path):
         assert done.exit_code == 0, done.exception
         return done.output
 
-    run("bits", "--tolerance", 0.05, "--family", "Posit", "--out", tmp_path / "t.csv", "--figure", tmp_path / "f.png")
+    only = ["--scheme", "PowerOfTwo", "--family", "Posit"]
+    run("bits", "--tolerance", 0.05, *only, "--out", tmp_path / "t.csv", "--figure", tmp_path / "f.png")
     (row,) = pcnum.read_results(tmp_path / "t.csv").query("chosen").itertuples()
     run("score", "--scheme", row.scheme, "--dtype", row.dtype, "--out", tmp_path / "p.csv")
     assert 0 < np.abs(pcnum.read_results(tmp_path / "p.csv")["log_p"] - CIRCUIT(X).detach().numpy()).max() <= 0.05
