@@ -250,6 +250,7 @@ def test_it_names_the_subtraction_in_the_variance_that_tdi_prints():
 def test_the_report_reads_as_text_as_a_page_and_as_a_figure():
     found = pcnum.trace(lambda x: x.exp().masked_fill(x<-1e9, 0).sum().log(), torch.tensor([-200.0]))  # fmt: skip
     assert "test_trace.py, line" in str(found) and "x<-1e9" in str(found) and "torch.logsumexp" in str(found)
+    assert "| NaN " in str(pcnum.trace(torch.sqrt, -torch.ones(1)))
     assert "x&lt;-1e9" in found._repr_html_() and "x<-1e9" not in found._repr_html_()
     assert any("exp: inf nats" in text.get_text() for text in found.plot().legends[0].get_texts())
 

@@ -146,9 +146,9 @@ class Trace:
         return along(self)
 
     def __repr__(self) -> str:
-        top = self.lines.dropna(subset="effect").head(5)
-        top = top.assign(line=[str(Line(*place)) for place in top[list(Line._fields)].to_numpy()])
-        ranking = top[["effect", "line", "symptoms", "source"]].to_markdown(index=False, floatfmt=".2g")
+        top = self.lines.dropna(subset="effect").head(5).assign(nats=lambda rows: rows["effect"].map("{:.2g}".format))
+        top["line"] = [str(Line(*place)) for place in top[list(Line._fields)].to_numpy()]
+        ranking = top[["nats", "line", "symptoms", "source"]].to_markdown(index=False, disable_numparse=True)
         notes = [f"Not seen: {reason}." for reason in self.unseen]
         if self.lines["effect"].isna().any():
             notes.append("In so large a run, only lines with a symptom get an effect, unless every_line=True.")
