@@ -36,7 +36,7 @@ class Inputs:
 
     @property
     def complete(self) -> np.ndarray:
-        return self.observed.reshape(len(self), -1).all(1)
+        return np.all(self.observed.reshape(len(self), -1), axis=1)
 
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, x=self.x[rows], observed=self.observed[rows], kind=self.kind[rows])

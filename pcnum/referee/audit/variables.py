@@ -66,7 +66,7 @@ class Variables:
         if self.points.all() and np.log2(self.points).sum() <= math.log2(MAX_STATES):
             parts = [self._values(variable, places) for variable, places in enumerate(states(self.points).T)]
             own[STATE] = np.stack([values for values, _ in parts], 1)
-            sums[STATE].append(Sum(slice(0, None), math.prod(weights for _, weights in parts)))
+            sums[STATE].append(Sum(slice(0, None), np.prod([weights for _, weights in parts], axis=0)))
         else:
             mixed = rng.permuted(rows[rng.integers(len(rows), size=DRAWS)], axis=0)
             own[HARD] = noise(mixed, sizes, self.is_real * self.deviation, rng)
