@@ -25,7 +25,7 @@ from pcnum.circuit.hardware import resolve_device
 from pcnum.circuit.limits import whole_number
 from pcnum.datasets.circuits import CIRCUITS
 from pcnum.referee.timing import quartiles, timed
-from pcnum.reference.truth import true_log_likelihood
+from pcnum.reference.truth import DOUBLE_DOUBLE, true_log_likelihood
 from pcnum.training.classifier import CrossEntropy, Noise
 from pcnum.training.plan import Plan
 
@@ -269,30 +269,48 @@ def references(
     components: int = 64,
     image_shape: tuple[int, int] = (28, 28),
     images: Sequence[int] = (1, 8),
+    streamed: Sequence[int] = (64, 256),
     digits: int = 50,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Time the mpmath reference and the certified one to `digits` digits, once each. Both use one core.
+    """Time the three references and the whole probe, once each. mpmath and flint use one core, and get `digits` digits.
 
     They spend most of a short call converting the weights. An enclosure without mpmath's value raises `Disagreement`.
+    The probe takes `NoFlo` and `LogSumExp` in float32 and float64, with gradients.
 
     Returns:
-        A row for each number of `images`. `width` is that of the widest enclosure, in nats.
+        A row for each number of `images`, and one without mpmath for each of `streamed`, whose difference is the cost
+        of further images. `width` is that of flint's widest enclosure, in nats.
     """
-    work, counts = Workload(image_shape, components), [whole_number("images", count) for count in images]
+    work, counts = Workload(image_shape, components), [whole_number("images", count) for count in (*images, *streamed)]
+    probe = partial(pcnum.probe, schemes=[pcnum.NoFlo(), pcnum.LogSumExp()], dtypes=[torch.float32, torch.float64])
     circuit, rows = work.circuit(), []
-    pcnum.certified_log_likelihood(Workload((1, 2), 1).circuit(), [[0, 0]], digits)  # so that no time has an import
+    probe(Workload((1, 2), 1).circuit(), [[0, 0]])  # so that no time has an import
     for count in stages(counts, "{} images", progress):
-        x = work.images(count)
+        x, mpmath_s = work.images(count), math.nan
         flint_s, enclosures = timed(CPU, pcnum.certified_log_likelihood, circuit, x, digits)
-        mpmath_s, values = timed(CPU, pcnum.reference_log_likelihood, circuit, x, digits)
-        for number, (value, enclosure) in enumerate(zip(values, enclosures, strict=True)):
-            if value not in enclosure:
-                raise Disagreement(f"mpmath gives {value} for image {number}, which is outside flint's {enclosure}")
+        if count in images:
+            mpmath_s, values = timed(CPU, pcnum.reference_log_likelihood, circuit, x, digits)
+            for number, (value, enclosure) in enumerate(zip(values, enclosures, strict=True)):
+                if value not in enclosure:
+                    raise Disagreement(f"mpmath gives {value} for image {number}, which is outside flint's {enclosure}")
         setting = {"components": components, "variables": circuit.variables, "images": count, "digits": digits}
         times = {"mpmath_s": mpmath_s, "flint_s": flint_s, "speedup": mpmath_s / flint_s}
+        times |= {
+            "double_double_s": timed(CPU, _double_double, circuit, x)[0],
+            "probe_s": timed(CPU, probe, circuit, x)[0],
+        }
         rows.append(setting | times | {"width": float(max(enclosure.width for enclosure in enclosures))})
     return stamp(pd.DataFrame(rows), CPU, sample_label(image_shape))
+
+
+def _double_double(circuit: pcnum.Circuit, x: np.ndarray) -> None:
+    """Every layer's values, with their logarithms and derivatives, which the other two references are not asked for."""
+    from pcnum.reference.stream import Reference
+
+    reference = Reference(circuit, DOUBLE_DOUBLE, 140)
+    for start in range(0, len(x), 32):
+        reference.block(x[start : start + 32].reshape(-1, circuit.variables).astype(np.float64))
 
 
 def depth_scaling(steps: Sequence[int] = (2_000, 20_000), *, states: int = 2, progress: bool = True) -> pd.DataFrame:

@@ -17,7 +17,8 @@ Stage = TypeVar("Stage")
 LIBRARIES = ("pcnum", "torch", "numpy", "numba", "triton", "libcirkit", "mpmath", "python-flint", "klaycircuits")
 SHOWN = """operation cache grown variables images contestant scheme value quartiles growth expected vs_cirkit
     vs_best_cirkit vs_plain over_power_of_two over_noflo worst_over_noflo over_call over_floor compile_s first_call_s
-    baseline_mb import_s evaluation_s step_s mpmath_s flint_s speedup memory_mb max_error""".split()
+    baseline_mb import_s evaluation_s step_s mpmath_s flint_s speedup double_double_s probe_s memory_mb
+    max_error""".split()
 HEADINGS = {"over_power_of_two": "/ PowerOfTwo", "over_noflo": "/ NoFlo", "over_floor": "/ floor"}
 TITLES = {
     "step": "Adam step of batch {batch:.0f}",

@@ -12,19 +12,37 @@ from matplotlib.ticker import MaxNLocator
 from pcnum.arithmetic.precision import as_format, dtype_name
 from pcnum.plots.style import COLUMN, PAGE, PAPER, described, facets, legend, literal, picture, printed, require, style
 
-_BOUND: dict[str, Any] = {"linestyle": "--", "linewidth": 0.6, "marker": ""}
+_WORST: dict[str, Any] = {"label": "largest finite"}
+_MEDIAN: dict[str, Any] = {"label": "median", "linestyle": ":", "linewidth": 0.9, "marker": ""}
+_BOUND: dict[str, Any] = {"label": "finite bound", "linestyle": "--", "linewidth": 0.6, "marker": ""}
 _LOST: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 3.5, "markeredgewidth": 0.8}
+_CURVES = {
+    "max_error": {"max_finite_error": _WORST, "median_error": _MEDIAN, "bound": _BOUND},
+    "max_local_error": {"max_finite_local_error": _WORST, "median_local_error": _MEDIAN},
+}
+_LABELS = {
+    "max_error": "error (nats)",
+    "max_local_error": "local error (nats)",
+    "gradient_error": "relative error of the gradient",
+}
+_CAPTIONS = {
+    "max_error": "The error in each layer, beside its a priori bound",
+    "max_local_error": "The error that each layer adds",
+}
 
 
 @printed()
-def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | None = None) -> Figure:
-    """Draw the largest error in each layer beside its bound, with a panel for each dtype.
+def error_by_layer(
+    table: pd.DataFrame, *, local: bool = False, column: str | None = None, title: str | None = None
+) -> Figure:
+    """Draw the largest and the median error in each layer beside the bound, with a panel for each dtype.
 
-    A cross marks a layer in which a value was lost or is NaN. The layers of a graph are drawn by their depth.
+    A cross marks a layer in which a value was lost or is NaN. A graph's layers are drawn by depth, each at its worst.
 
     Args:
         table: What `pcnum.probe` returns, for one circuit.
         local: Draw the error that each layer adds, in place of the accumulated error.
+        column: Another column to draw, such as "gradient_error".
         title: A title of your own.
     Returns:
         The figure.
@@ -34,16 +52,18 @@ def error_by_layer(table: pd.DataFrame, *, local: bool = False, title: str | Non
         >>> pcnum.plots.error_by_layer(table).axes[0].get_title()
         'float16'
     """
-    column = "max_local_error" if local else "max_error"
-    require(table, "scheme", "dtype", "layer", column, column.replace("max", "max_finite"), "bound")
+    if local and column:
+        raise ValueError("local=True stands for the column max_local_error, so give only one of the two")
+    column = column or ("max_local_error" if local else "max_error")
+    curves = _CURVES.get(column, {column: {}})
+    require(table, "scheme", "dtype", "layer", column, *curves)
+    _require_one_run(table, "layer", numbers=column)
     x, rows = "layer", table
     if "depth" in table and table["depth"].lt(table["layer"]).any():
-        _require_one_run(table, "layer")
-        errors = [column, column.replace("max", "max_finite"), "bound"]
+        errors = list({column, *curves})
         x, rows = "depth", table.groupby(["scheme", "dtype", "depth"], sort=False, as_index=False)[errors].max()
-    figure = _errors(rows, x, column, f"{x} (0 = leaves)")
-    caption = "The error that each layer adds" if local else "The error in each layer, beside its a priori bound"
-    return described(figure, caption, table, title)
+    figure = _errors(rows, x, column, curves, f"{x} (0 = leaves)")
+    return described(figure, _CAPTIONS.get(column, f"The {column} in each layer"), table, title)
 
 
 @printed()
@@ -57,11 +77,13 @@ def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> F
     Returns:
         The figure.
     Example:
-        >>> table = pcnum.notebook.Results()["precision"].query("dtype == 'float32'")
+        >>> table = pcnum.notebook.Results()["precision"].query("dtype == 'float32' and dataset == 'mnist'")
         >>> figure = pcnum.plots.error_growth(table, "layer")
     """
     require(table, "scheme", "dtype", by, "max_error", "max_finite_error", "bound")
-    figure, sizes = _errors(table, by, "max_error", by), table[by].unique()
+    _require_one_run(table, by)
+    figure = _errors(table, by, "max_error", {"max_finite_error": _WORST, "bound": _BOUND}, by)
+    sizes = table[by].unique()
     for panel in figure.axes:
         if sizes.max() > 10 * sizes.min() > 0:
             panel.set_xscale("log", base=2)
@@ -69,35 +91,36 @@ def error_growth(table: pd.DataFrame, by: str, *, title: str | None = None) -> F
     return described(figure, f"The error of log p against {by}", table, title)
 
 
-def _errors(table: pd.DataFrame, x: str, column: str, label: str) -> Figure:
-    _require_one_run(table, x)
+def _errors(table: pd.DataFrame, x: str, column: str, curves: dict[str, Any], label: str) -> Figure:
+    """The `curves`, which are columns with their looks, and a cross wherever `column` is infinite."""
     figure, panels = facets(table, "dtype", width=COLUMN if table["dtype"].nunique() == 1 else PAGE, height=2.6)
-    accumulated, schemes = column == "max_error", table["scheme"].unique().tolist()
+    schemes = table["scheme"].unique().tolist()
     for panel, part in panels:
         panel.set(xlabel=literal(label), yscale="log")
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         # Where nothing is rounded, a bound can be so far below every error that it would flatten the panel.
-        least = _drawable(part[column.replace("max", "max_finite")]).min()
+        least = _drawable(part[next(iter(curves))]).min()
         for scheme, rows in part.sort_values(x).groupby("scheme", sort=False):
             look, lost = style(scheme), rows[x][rows[column] == math.inf]
-            panel.plot(rows[x], _drawable(rows[column.replace("max", "max_finite")]), **look)
-            if accumulated:
-                panel.plot(rows[x], _drawable(rows["bound"]).mask(rows["bound"] < least), **look | _BOUND)
+            for name, line in curves.items():
+                sizes = _drawable(rows[name].abs())
+                panel.plot(rows[x], sizes.mask(sizes < least) if name == "bound" else sizes, **look | line)
             height = np.full(len(lost), 0.98 - 0.035 * schemes.index(scheme))
             panel.plot(lost, height, transform=panel.get_xaxis_transform(), **look | _LOST)
         if (part[column] == math.inf).any():  # room for the crosses
             low, high = np.log10(panel.get_ylim())
             panel.set_ylim(top=10 ** min(300, high + (high - low) * 0.045 * (len(schemes) + 1)))
         panel.grid(alpha=0.25)
-    figure.axes[0].set_ylabel("largest finite error (nats)" if accumulated else "largest finite local error (nats)")
-    extras = {"finite bound": _BOUND} if accumulated else {}
-    legend(figure, schemes, extras | ({"values lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
+    figure.axes[0].set_ylabel(_LABELS.get(column, literal(f"size of {column}")))
+    extras = {line["label"]: line for line in curves.values() if line}
+    legend(figure, schemes, extras | ({"lost or NaN": _LOST} if (table[column] == math.inf).any() else {}))
     return figure
 
 
-def _require_one_run(table: pd.DataFrame, *axes: str) -> None:
-    if not all(pd.api.types.is_numeric_dtype(table[axis]) for axis in axes):
-        raise ValueError(f"an axis needs numbers, which {' or '.join(axes)} does not hold")
+def _require_one_run(table: pd.DataFrame, *axes: str, numbers: str | None = None) -> None:
+    for axis in (*axes, numbers or axes[0]):
+        if not pd.api.types.is_numeric_dtype(table[axis]):
+            raise ValueError(f"an axis needs numbers, which {axis} does not hold")
     if table.duplicated(["scheme", "dtype", *axes]).any():
         raise ValueError(f"the table has several rows for one scheme, dtype and {' and '.join(axes)}; select one run")
 

@@ -1,7 +1,7 @@
 """One scheme in one dtype beside the truth, block by block, on the circuit's device. It keeps only summaries."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -211,7 +211,7 @@ class Comparison:
         extend(others)
         return largest.cpu().numpy(), len(chosen) + len(others)
 
-    def gradient_errors(self, blocks: Iterator[slice], counts: Sequence[np.ndarray]) -> list[float]:
+    def gradient_errors(self, blocks: Iterable[slice], counts: Sequence[np.ndarray]) -> list[float]:
         """For each layer, Σ |error| / Σ |truth| over the derivatives of Σ log p in the logarithms of its weights."""
         ones = self.weights[0].new_ones(len(self.evidence), self.circuit.heads)
         try:

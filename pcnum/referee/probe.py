@@ -27,6 +27,7 @@ from pcnum.reference.truth import DOUBLE_DOUBLE, REFERENCES
 FEWEST_DIGITS = 25  # fewer would not leave the reference's own error far below float64's
 FAILURES = {"nan": "NaN", "spurious": "spurious mass", "underflowed": "underflow"}  # the gravest first
 PERCENTILES = (5, 50, 95)
+_REGION_COLUMNS = ("layer", "region", "max_error", "max_local_error", "bound", "contribution", *COUNTS)
 _BLOCK = 3 * MEDIUM  # values. Each block pays for reading all the weights, and a larger one falls out of the cache
 _CHECKED = 3  # inputs, against arbitrary precision
 _BYTES_PER_WEIGHT, _BYTES_PER_ROW = 72, 256  # at the peak, with one scheme's own share; and in the table of inputs
@@ -36,10 +37,11 @@ _BYTES_PER_WEIGHT, _BYTES_PER_ROW = 72, 256  # at the peak, with one scheme's ow
 class Examination:
     """What `examine` found, as tidy tables.
 
-    An error is the computed log-probability minus the true one, in nats. It is infinite for a value that is lost or
-    NaN. Values are read as float64 logarithms, so an error below about 1e-16 times the size of log p is the reading's
-    own. That matters only for `Linear` and `PowerOfTwo` in float64. Every table names its `scheme`, `dtype` and `path`,
-    and the run's `inputs`, `reference`, `source`, `device` and `hardware`. The columns of `layers` are these:
+    An error is the logarithm of what a scheme stores minus the true one, in nats. It is infinite for a value that is
+    lost or NaN. A query's result is rounded once more, to a float64 logarithm. Every table names its `scheme`, `dtype`
+    and `path`, and the run's `inputs`, `reference`, `source`, `device` and `hardware`. The default reference adds how
+    many inputs it could not vouch for (`inputs_handed_over`), and that on so many of the worst (`inputs_checked`), no
+    value was farther than `check_error` from arbitrary precision (`checked_against`). `layers` has these columns:
 
     - `layer`, `depth`: 0 is the leaves. The depth is the most regions on a way down, and differs only in a graph.
     - `max_error`: the largest absolute error, with all that earlier layers passed on.
@@ -48,7 +50,12 @@ class Examination:
     - `max_local_error`, `median_local_error`, `max_finite_local_error`: the same, when the layer is fed correctly
       rounded true inputs. Their rounding counts.
     - `bits_lost`, `local_bits_lost`: log₂(1 + error / u), for the largest errors. It can exceed the dtype's precision.
-    - `bound`: the largest `error_bound`, or NaN where there is none, as for a user's scheme.
+    - `worst_input`: the first row of `x` that has the layer's `max_error`.
+    - `input_error_5`, `input_error_50`, `input_error_95`: percentiles, over the inputs, of each one's largest error.
+    - `resolution`, `local_resolution`: a smaller error may be the probe's own. It is about 1e-25 for pcnum's schemes.
+      For a scheme without `factors`, or locally without `encode`, it is the last place of a float64 logarithm.
+    - `bound`: the largest `error_bound` among `inputs_bounded` inputs (see `every_bound` in `examine`), or NaN where
+      there is none, as for a user's scheme.
     - `values_probed`: regions × inputs × components.
     - `underflowed`, `nan`: the values that are read as 0 although the truth is not 0, and those that are NaN.
     - `spurious`: the values that are +inf, or positive where the truth is 0, as an epsilon makes them.
@@ -59,7 +66,7 @@ class Examination:
     - `worst_region`: the one with the most failed values, then the largest error, numbered as in `from_arrays`.
     - `gradient_error`: the sum of absolute errors over the sum of absolute truths, for the derivatives of Σ log p in
       the logarithms of the layer's weights. It resolves about 1e-16. A lost input gets no gradient, so losing all gives
-      1. It is infinite if the gradient overflows or is NaN, and NaN if the scheme has none or log p is below -1e16.
+      1. It is infinite if the gradient overflows or is NaN, and NaN if the scheme has none or log p is below -1e15.
 
     A region's `contribution` is the first-order effect of its local errors on log p, as a mean size over the inputs. A
     variable gets an even share of each region that holds it. Sizes add up where signs would cancel, so their total is
@@ -107,7 +114,7 @@ def probe(
 
     Args:
         circuit, x, schemes, dtypes: As in `examine`.
-        observed, device, path, reference, digits, gradients, source, progress: Likewise.
+        observed, device, path, reference, digits, gradients, every_bound, source, progress: Likewise.
     Returns:
         A row for each scheme, dtype and layer: the table `layers` of an `Examination`, which defines its columns.
     Example:
@@ -151,17 +158,19 @@ def examine(
 ) -> Examination:
     """Compare every value of every layer with the reference, which runs once on the CPU.
 
-    It holds about 80 bytes for each value of each input, and refuses what does not fit in memory. A scheme whose
-    exponent cannot hold an input is left out, with a warning.
+    It streams the inputs, and keeps a few numbers for each input and layer. The schemes and their comparison with the
+    truth run on the device. A scheme whose exponent cannot hold an input is left out, with a warning.
 
     Args:
         circuit, x: As in `log_likelihood`.
         schemes, dtypes: Every scheme is examined in every dtype, which may be an emulated format.
         observed, device: As in `log_likelihood`.
         path: "plain", "fast", or "auto" for the one that `log_likelihood` takes. The column `path` says which.
-        reference: "flint", or the much slower "mpmath".
-        digits: The reference's decimal digits, at least 25.
+        reference: "double-double", the slower "flint", or the much slower "mpmath".
+        digits: The decimal digits of flint or mpmath, at least 25.
         gradients: Whether to measure the error of the gradient too.
+        every_bound: Whether to bound every input, which takes several times as long. Otherwise these are bounded: the
+            first three million values' worth, and in each layer the worst input and the one with the largest logarithm.
         source: A label for the data, which is copied into the tables.
         progress: Whether to show progress bars.
     Returns:
@@ -220,10 +229,10 @@ class _Run:
             context |= {"inputs_handed_over": reference.handed_over, "inputs_checked": len(worst)}
             context |= {"checked_against": reference.exact, "check_error": reference.check(read(worst))}
         self.resolution = reference.resolution(self.sizes.max(1))
-        self.gradients, self.counts = gradients, reference.counts() if gradients else None
+        self.gradients, self.counts = gradients, reference.counts() if gradients else []
         if gradients and ((self.log_p <= LEAST_LOG) & (self.log_p > -math.inf)).any():
             warn(f"the probe has no true gradient where log p is below {LEAST_LOG:.0e}, so gradient_error is NaN")
-            self.counts = None
+            self.counts = []
         return context
 
     def _add(self, rows: slice, arrays: list[tuple[np.ndarray, ...]]) -> None:
@@ -253,31 +262,34 @@ class _Run:
         comparison, count = self.comparisons.pop(key), len(self.evidence)
         # A bound costs more than all the rest of the probe. It grows with the logarithms, so it peaks where they do.
         extremes = np.union1d(comparison.inputs[0].argmax(1), self.sizes.argmax(1))
-        bounds, bounded = comparison.bounds(
-            np.union1d(range(count if every_bound else min(count, self.block)), extremes)
-        )
-        regions = pd.DataFrame({name: column.cpu().numpy() for name, column in comparison.regions.items()})
-        regions = regions.astype(dict.fromkeys(COUNTS, int)).assign(bound=bounds, region=range(len(regions)))
+        chosen = np.union1d(range(count if every_bound else min(count, self.block)), extremes)
+        regions = {name: column.cpu().numpy() for name, column in comparison.regions.items()}
+        regions |= {name: regions[name].astype(int) for name in COUNTS}
+        regions["contribution"] = regions["contribution"] / count
+        regions["bound"], bounded = comparison.bounds(chosen)
         regions["layer"] = np.repeat(range(len(self.sizes)), np.diff(self.circuit.starts))
-        regions["contribution"] /= count
-        layers = _layer_table(comparison, regions, self.resolution, self.sizes.max(1)).assign(inputs_bounded=bounded)
-        if self.counts is not None:
-            size = comparison.evaluator.block
-            blocks = list(
-                self.evidence.slices(size if comparison.evaluator.path == "fast" else min(size, 2 * self.block))
-            )
-            bar = tqdm(blocks, f"gradient of {key[0]} in {dtype_name(key[1])}", disable=not self.progress, leave=False)
-            layers["gradient_error"] = comparison.gradient_errors(bar, self.counts)
-        elif self.gradients:
-            layers["gradient_error"] = math.nan
-        variables = variable_table(self.circuit, regions["contribution"].to_numpy())
-        variables["root_failed"] = layers["failure"].iloc[-1] != "none"
+        regions["region"] = np.arange(self.circuit.starts[-1])
+        layers = _layer_columns(comparison, regions, self.resolution, self.sizes.max(1)) | {"inputs_bounded": bounded}
+        if self.gradients:
+            layers["gradient_error"] = self._gradient_errors(key[0], comparison) if self.counts else math.nan
+        variables = dict(variable_table(self.circuit, regions["contribution"]))
         inputs, heads = np.indices(self.log_p.shape).reshape(2, -1)
-        roots = {"input": inputs, "head": heads, "log_p": self.log_p.ravel(), "error": comparison.root_errors.ravel()}
-        regions = regions[["layer", "region", "max_error", "max_local_error", "bound", "contribution", *COUNTS]]
+        tables: list[dict[str, Any]] = [
+            layers,
+            {name: regions[name] for name in _REGION_COLUMNS},
+            {**variables, "root_failed": layers["failure"][-1] != "none"},
+            {"input": inputs, "head": heads, "log_p": self.log_p.ravel(), "error": comparison.root_errors.ravel()},
+        ]
         keys = {"scheme": key[0], "dtype": dtype_name(key[1]), "path": comparison.evaluator.path}
-        found = (layers, regions, variables, pd.DataFrame(roots))
-        return [table.assign(**keys, **context)[[*keys, *table, *context]] for table in found]
+        return [pd.DataFrame(keys | columns | context) for columns in tables]
+
+    def _gradient_errors(self, name: str, comparison: Comparison) -> list[float]:
+        size = comparison.evaluator.block
+        if comparison.evaluator.path != "fast":  # autograd holds a block's values many times over
+            size = min(size, 2 * self.block)
+        words = f"gradient of {name} in {dtype_name(comparison.dtype)}"
+        blocks = tqdm(list(self.evidence.slices(size)), words, disable=not self.progress, leave=False)
+        return comparison.gradient_errors(blocks, self.counts)
 
 
 def listed(given: Any, name: str) -> list[Any]:
@@ -298,24 +310,27 @@ def _names(schemes: Sequence[Scheme]) -> list[tuple[str, Scheme]]:
     return named
 
 
-def _layer_table(
-    comparison: Comparison, regions: pd.DataFrame, resolution: np.ndarray, sizes: np.ndarray
-) -> pd.DataFrame:
-    circuit, dtype, by_layer = comparison.circuit, comparison.dtype, regions.groupby("layer")
-    largest, sums = by_layer[[*LARGEST, "bound"]].max().replace(-math.inf, math.nan), by_layer[list(SUMS)].sum()
-    formats = [Precision(dtype.of_layer(n).values) if isinstance(dtype, Precision) else dtype for n in largest.index]
+def _layer_columns(
+    comparison: Comparison, regions: dict[str, np.ndarray], resolution: np.ndarray, sizes: np.ndarray
+) -> dict[str, Any]:
+    circuit, dtype, starts = comparison.circuit, comparison.dtype, comparison.circuit.starts[:-1]
+    sums = {name: np.add.reduceat(regions[name], starts) for name in SUMS}
+    largest = {name: np.maximum.reduceat(regions[name], starts) for name in (*LARGEST, "bound")}
+    largest = {name: np.where(errors >= 0, errors, math.nan) for name, errors in largest.items()}  # if none survived
+    formats = [
+        Precision(dtype.of_layer(n).values) if isinstance(dtype, Precision) else dtype for n in range(len(starts))
+    ]
     u, (by_input, medians, local_medians) = np.array(list(map(unit_roundoff, formats))), comparison.inputs
-    ranked = regions.assign(failures=regions[list(FAILURES)].sum(axis=1))
-    ranked = ranked.sort_values(["failures", "max_finite_error"], ascending=False, kind="stable")
+    ranked = np.lexsort((-regions["max_finite_error"], -sum(regions[name] for name in FAILURES), regions["layer"]))
     failure = np.select([sums[name] > 0 for name in FAILURES], list(FAILURES.values()), "none")
     failed, weights = np.flatnonzero(failure != "none"), np.array(list(comparison.small_weights()))
     coarse = resolution + 2**-52 * np.maximum(sizes, 1)  # of a logarithm in float64
-    columns = {
-        "layer": largest.index,
+    return {
+        "layer": np.arange(len(starts)),
         "max_error": largest["max_error"],
         "median_error": list(map(_median, medians)),
         "max_finite_error": largest["max_finite_error"],
-        "bias": sums["error_sum"] / sums["survivors"],
+        "bias": sums["error_sum"] / np.where(sums["survivors"], sums["survivors"], math.nan),
         "bits_lost": np.log2(1 + largest["max_error"] / u),
         "max_local_error": largest["max_local_error"],
         "median_local_error": list(map(_median, local_medians)),
@@ -326,7 +341,7 @@ def _layer_table(
         **{name: sums[name] for name in COUNTS},
         "weights_underflowed": weights[:, 0],
         "weights_subnormal": weights[:, 1],
-        "worst_region": ranked.groupby("layer")["region"].first(),
+        "worst_region": ranked[starts],
         "worst_input": by_input.argmax(1),
         **{f"input_error_{n}": np.percentile(by_input, n, 1, method="inverted_cdf") for n in PERCENTILES},
         "failure": failure,
@@ -335,7 +350,6 @@ def _layer_table(
         "resolution": resolution if comparison.is_exact else coarse,
         "local_resolution": resolution if comparison.is_exact and comparison.encodes else coarse,
     }
-    return pd.DataFrame(columns).reset_index(drop=True)
 
 
 def _median(medians: np.ndarray) -> float:

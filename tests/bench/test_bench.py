@@ -262,8 +262,10 @@ def test_startup_shares_one_new_cache_between_two_processes(monkeypatch):
 
 def test_references(monkeypatch):
     options = {"components": 2, "image_shape": (3, 3), "images": [1, 3], "digits": 30, "progress": False}
-    table = bench.references(**options)
-    assert list(table["images"]) == [1, 3] and (table["width"] < 1e-25).all()
+    table = bench.references(**options, streamed=[5])
+    assert list(table["images"]) == [1, 3, 5] and (table["width"] < 1e-25).all()
+    assert table["mpmath_s"].isna().tolist() == [False, False, True]
+    assert (table[["flint_s", "double_double_s", "probe_s"]] > 0).all(axis=None)
     assert_stamped(table)
 
     def shifted(*arguments, real=pcnum.certified_log_likelihood):

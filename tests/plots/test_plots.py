@@ -26,14 +26,20 @@ def found():
 def test_error_and_bound_are_drawn_and_lost_values_marked(found):
     single, half = plots.error_by_layer(found.layers).axes
     rows = found.layers.query("scheme == 'NoFlo' and dtype == 'float32'")
-    error, bound, lost = single.lines[3:6]
-    np.testing.assert_array_equal([error.get_ydata(), bound.get_ydata()], [rows["max_error"], rows["bound"]])
-    assert error.get_color() == bound.get_color() == half.lines[3].get_color() != single.lines[0].get_color()
+    error, median, bound, lost = single.lines[4:8]
+    drawn = [line.get_ydata() for line in (error, median, bound)]
+    np.testing.assert_array_equal(drawn, rows[["max_error", "median_error", "bound"]].T)
+    assert error.get_color() == bound.get_color() == half.lines[4].get_color() != single.lines[0].get_color()
     assert not len(lost.get_xdata())
     failed = found.layers.query("scheme == 'Linear' and dtype == 'float16' and underflowed > 0")["layer"].tolist()
-    assert failed and list(half.lines[2].get_xdata()) == failed
-    local = plots.error_by_layer(found.layers, local=True).axes[0].lines[2]
+    assert failed and list(half.lines[3].get_xdata()) == failed
+    local = plots.error_by_layer(found.layers, local=True).axes[0].lines[3]
     np.testing.assert_array_equal(local.get_ydata(), rows["max_local_error"])
+    gradient = plots.error_by_layer(found.layers, column="gradient_error").axes[0].lines[2]
+    np.testing.assert_array_equal(gradient.get_ydata(), rows["gradient_error"])
+    for options, message in [({"column": "failure"}, "needs numbers"), ({"column": "bias", "local": True}, "only one")]:
+        with pytest.raises(ValueError, match=message):
+            plots.error_by_layer(found.layers, **options)
 
 
 def test_the_map_is_the_image_upright(found):
