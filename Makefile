@@ -70,8 +70,8 @@ $(VENV)/cirkit-installed: $(VENV)/installed
 
 # In a folder of their own, since this cirkit must not replace the other. SPFlow needs einops even where
 # the extra `cirkit` is skipped.
-$(VENV)/peers-installed: $(VENV)/cirkit-installed
-	"$(BIN)/pip" install --quiet --editable ".[klay]"
+$(VENV)/peers-installed: $(VENV)/installed
+	"$(BIN)/pip" install --quiet --editable ".[notebooks,dev,cirkit,klay]"
 	"$(BIN)/pip" install --quiet --no-deps --upgrade --target "$(VENV)/peers" libcirkit==0.3.1 spflow==1.1.0 "einops~=0.8.2" fast_pytorch_kmeans pydot \
 		pyro-ppl==1.9.2 pyro-api pomegranate==1.1.2 apricot-select deeprob-kit==1.1.0 scikit-learn joblib narwhals threadpoolctl \
 		pytorch-crf==0.7.2 torch-struct==0.5 nflows==0.14 normflows==1.7.3

@@ -1,5 +1,6 @@
 """Settings for the whole suite: repeatable Hypothesis runs, no display, and CUDA tests only where they can run."""
 
+import atexit
 import gc
 
 import matplotlib
@@ -28,6 +29,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would search the libraries and all the tests, for half a second
+    atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked
 
 
 def pytest_collection_modifyitems(config, items):

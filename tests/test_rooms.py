@@ -62,4 +62,4 @@ def test_importing_pcnum_loads_no_heavy_library():
     command = [sys.executable, "-c", "import sys, pcnum; print(*sys.modules)"]
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "pcnum.kernels" in loaded
-    assert not loaded & {"numba", "triton", "matplotlib", "seaborn", "flint", "pooch", "nbclient", "typer"}
+    assert not loaded & {"numba", "triton", "matplotlib", "seaborn", "flint", "pooch", "requests", "nbclient", "typer"}

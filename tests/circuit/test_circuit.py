@@ -1,9 +1,6 @@
 """Making a circuit, and getting its weights back."""
 
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,17 +181,6 @@ def test_the_random_test_circuits_reach_every_kind_of_wiring():
     assert any((layer.child_regions[:, 0] == -1).any() for *_, layer in layers)
     assert any(0 <= child < starts[n] for starts, n, layer in layers for child in layer.child_regions.flat)
     assert {layer.logits.shape[2] for *_, layer in layers} == {1, 2, 3}
-
-
-def test_importing_pcnum_leaves_the_optional_libraries_alone():
-    # torch imports Triton by itself in some builds, so only what pcnum adds to that counts.
-    script = (
-        "import sys, torch; before = set(sys.modules); import pcnum; "
-        "print(sorted({'flint', 'pooch', 'numba', 'triton'} & (set(sys.modules) - before)))"
-    )
-    root = Path(__file__).parents[2]
-    result = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=True)
-    assert result.stdout.strip() == "[]"
 
 
 def test_the_normal_start_is_standard_normal():

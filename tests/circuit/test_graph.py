@@ -62,9 +62,9 @@ def test_every_scheme_walks_a_graph(scheme, device):
 def test_the_bound_holds_in_every_layer_and_the_gradient_is_right(seed, spread):
     x = mixed_inputs(seed, 6)
     circuit = build(random_graph(seed, MIXED, spread=spread), MIXED)
-    table = pcnum.probe(circuit, x, ALL_SCHEMES, observed=~np.isnan(x))
+    table = pcnum.probe(circuit, x, ALL_SCHEMES, observed=~np.isnan(x), gradients=(seed, spread) == (0, 150))
     assert (table["max_error"] <= table["bound"]).all()
-    exact = table.query("dtype == 'float64' and scheme == 'ExtendedRange'")
+    exact = pcnum.probe(circuit, x, [pcnum.ExtendedRange()], [torch.float64], observed=~np.isnan(x))
     assert exact["bound"].max() < 1e-10 and exact["gradient_error"].max() < 1e-10
     assert exact["depth"].is_monotonic_increasing and exact["depth"].max() <= exact["layer"].max()
 

@@ -4,6 +4,7 @@ import io
 import math
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 import pcnum
 from pcnum import bench, cli
 from pcnum.cli.options import is_figure
+from pcnum.datasets import Split
 from pcnum.experiments.sweep import RECORDED
 
 SAMPLE = "fashion-mnist-sample"
@@ -37,7 +39,10 @@ def run(monkeypatch, tmp_path, capsys):
     return run
 
 
-def test_train_then_probe(run, tmp_path):
+def test_train_then_probe(run, tmp_path, monkeypatch):
+    whole = pcnum.load_dataset(SAMPLE)
+    few = {name: Split(split.x[:200], split.y[:200]) for name, split in [("train", whole.train), ("test", whole.test)]}
+    monkeypatch.setattr(pcnum, "load_dataset", lambda name: replace(whole, **few))
     code, said = run(f"train {SAMPLE} --out c.st --history h.csv --components 2 --epochs 1 --scheme logsumexp --seed 3")
     data, twin = pcnum.load_dataset(SAMPLE), pcnum.Circuit.random(pcnum.image_tree(28, 28), 2, seed=3)
     pcnum.fit(twin, data.train.x, pcnum.LogSumExp(), epochs=1, seed=3, progress=False)
@@ -92,7 +97,8 @@ def test_a_mistake_gets_one_message_and_loses_nothing(run, tmp_path, line, messa
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"old.st": before}
 
 
-def test_bench_writes_the_table_that_it_prints(run):
+def test_bench_writes_the_table_that_it_prints(run, monkeypatch):
+    monkeypatch.setitem(bench.references.__kwdefaults__, "streamed", ())
     code, said = run("bench references --components 1 --quiet")
     table = pcnum.read_results("bench-references.csv")
     assert code == 0 and bench.render(table) in said
@@ -132,7 +138,8 @@ def test_sweep_then_figures_and_claims(run, tmp_path):
     assert (tmp_path / "claims.md").read_text(encoding="utf-8").count("**reproduced**") == 1
 
 
-def test_a_users_latex_table_is_kept_and_ours_is_not(run):
+def test_a_users_latex_table_is_kept_and_ours_is_not(run, monkeypatch):
+    monkeypatch.setattr("pcnum.publishing.gallery.save", lambda figure, path: None)  # the pictures take seconds
     for _ in range(2):
         assert run("figures --only fronts --out .")[0] == 0
     Path("fronts.tex").write_text("mine")

@@ -7,7 +7,6 @@ import io
 import os
 import socket
 import struct
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -162,12 +161,11 @@ def test_sample_is_unchanged():
     assert hashlib.sha256(content).hexdigest() == "dd2913fffd5c9c80068eb6265f9f0b9d798fd00023e666ad40d1f8539fa52288"
 
 
-def test_local_files_load_without_pooch():
-    code = (
-        "import sys; sys.modules['pooch'] = sys.modules['requests'] = None\n"
-        "from pcnum.datasets import load_dataset; load_dataset('fashion-mnist-sample')"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=REPOSITORY)
+def test_local_files_load_without_pooch(monkeypatch):
+    """That importing pcnum does not load it either is a test of the rooms."""
+    for name in ("pooch", "requests"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert len(load_dataset("fashion-mnist-sample").test.x) == 1000
 
 
 # Finding and downloading
