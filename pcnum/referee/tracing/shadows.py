@@ -84,7 +84,7 @@ class Ledger:
         """Keep what an operation has put into `tensor`, which may be a part of its storage. It takes over `worlds`."""
         storage = tensor.untyped_storage()
         shadow = self.by_storage[storage] = self.shadow_of(tensor) or Shadow((tensor.dtype, storage.nbytes()))
-        count = storage.nbytes() // tensor.element_size()
+        shadow.is_blank, count = False, storage.nbytes() // tensor.element_size()
         is_whole = tensor.numel() == count
         for world in dict.fromkeys([*worlds, *shadow.buffers]):
             values = worlds.get(world, worlds.get(SHADOW))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +45,6 @@ class Step:
         for tensor in filter(is_shared, self.inputs):
             ledger.by_storage.pop(tensor.untyped_storage(), None)
         self.shadows = {id(tensor): found for tensor in self.inputs if (found := ledger.shadow_of(tensor))}
-        for written in self.before.keys() & self.shadows.keys():
-            self.shadows[written].is_blank = False
         self.has_worlds = any(shadow.buffers for shadow in self.shadows.values())
         if self.name == "_local_scalar_dense" and self.floats:
             ledger.unseen.setdefault("a value leaves torch as a Python number", self.line)
@@ -104,7 +103,7 @@ class Step:
 
     def _follow(self) -> None:
         ledger, real, given = self.ledger, self.outputs[0], self.shadows.values()
-        if any(shadow.is_blank for shadow in given):
+        if any(shadow.is_blank for key, shadow in self.shadows.items() if key not in self.before):
             ledger.unseen.setdefault(BLANK, self.line)
         operands = [shadow.made_by for shadow in given if shadow.made_by]
         made_by = max(operands, key=lambda step: (step.spoiled is not None, step.is_log, step.index), default=None)
@@ -135,10 +134,9 @@ class Step:
 
     def _record(self, operands: list[Operation], narrows: bool) -> Operation:
         name, real, operations = self.name, self.outputs[0], self.ledger.operations
-        other = self.arguments[1] if len(self.arguments) > 1 else None
-        number = other if isinstance(other, int | float) else None
+        number = next((given for given in self.arguments[1:2] if isinstance(given, int | float)), None)
         idiom = "with 1" if name in symptoms.ADDING and number in (1, -1) else name
-        if (name == "pow" and number == 2) or (name == "mul" and other is self.arguments[0]):
+        if (name == "pow" and number == 2) or (name == "mul" and self.arguments[0] is self.arguments[1]):
             idiom = "square"
         formulas = [operand.formula for operand in operands]
         formula = max(formulas, default=0) if name in symptoms.SELECTING else hash((name, *formulas))
@@ -171,7 +169,7 @@ class Step:
         operation, row, shadow = self.operation, self.operation.row, self.worlds.get(SHADOW, self.outputs)[0]
         real = exact = self.outputs[0].double()
         is_wide, tiny = operation.dtype == torch.float64, torch.finfo(operation.dtype).tiny
-        low, high = (bound.item() for bound in real.aminmax())
+        low, high = (bound.item() for bound in (self.outputs[0] if operation.dtype.itemsize > 1 else real).aminmax())
         row["error"] = symptoms.error_of(real, shadow, operation.is_log) if self.worlds else 0.0
         if not -math.inf < low <= high < math.inf:
             operation.spoiled = self._spoiled(math.isnan(high))
@@ -181,7 +179,7 @@ class Step:
             exact = self._evaluate(self._real, self.vanishes)[0] if self.has_worlds else shadow
             row["local_error"] = symptoms.error_of(real, exact, operation.is_log) if self.has_worlds else row["error"]
         given = map(self._in_world(SHADOW), self.inputs)
-        absorbs = (is_wide or not operation.may_hide) and symptoms.absorbs(self.name, list(given), shadow)
+        absorbs = (is_wide or not operation.may_hide) and symptoms.absorbs(self.name, given, shadow)
         operation.may_hide |= absorbs
         self._cancel(real, shadow)
         may_underflow = not (low >= tiny or high <= -tiny or operation.is_log)  # a logarithm near 0 has lost nothing
@@ -196,29 +194,30 @@ class Step:
             ways["overflow"] = real.isinf() & exact.isfinite()
         for symptom, where in ways.items():
             if count := row.setdefault(f"{symptom}ed", int(where.count_nonzero())):
-                self._err(Cause(self.line, symptom, self.name, is_wide), count, _erring(real, exact, where))
+                self._err(Cause(self.line, symptom, self.name, is_wide), count, partial(_erring, real, exact, where))
         if is_wide or row["local_error"]:
             symptom = "narrow" if row["narrowed"] or operation.dtype.itemsize < 4 else "rounding"
-            self._err(Cause(self.line, symptom, "", is_wide), row["local_error"], _erring(real, exact, True))
+            self._err(Cause(self.line, symptom, "", is_wide), row["local_error"], partial(_erring, real, exact, True))
 
     def _cancel(self, real: Tensor, shadow: Tensor) -> None:
         """A sum that is far smaller than its terms magnifies their rounding, whichever line has rounded them."""
         operation, read = self.operation, self._in_world(SHADOW)
         formulas, adds = [step.formula for step in operation.operands], self.name in symptoms.ADDING
-        if not self.floats or not (adds or self.is_signed and (len(self.floats) > 1 or self.floats[0].amax() > 0)):
+        unit, is_wide = _roundoff(self.outputs[0]), operation.dtype == torch.float64
+        is_mixed = self.is_signed and (len(self.floats) > 1 or self.floats[0].amax() > 0)
+        if not is_mixed and not (adds and self.floats and (any(formulas) or not is_wide)):  # given numbers are exact
             return
         terms = read(self.floats[0]) if adds else self._evaluate(lambda tensor: read(tensor).abs())[0]
-        low, high = (terms / shadow).nan_to_num_(0, 0, 0).aminmax()
-        bits = operation.row["cancelled_bits"] = math.log2(max(1, high.item(), -low.item()))
-        unit = _roundoff(self.outputs[0])
-        if operation.dtype != torch.float64 and bits >= -math.log2(unit) / 3:
+        bits = operation.row["cancelled_bits"] = math.log2((terms / shadow).nan_to_num_(0, 0, 0).abs_().max().clamp(1))
+        if not is_wide and bits >= -math.log2(unit) / 3:
             # It takes the real error, but what is beyond ordinary rounding is the fault of the line that made a term.
             reach, cause = terms.abs().mul_(ORDINARY * unit), Cause(self.line, "cancellation", self.name)
             self._err(cause, bits, lambda values: (real - values).clamp_(-reach, reach).nan_to_num_(0, 0, 0) + values)
         # Equal values of one formula are copies, as in x - x.max(), unless it levels off at 1 as a distribution does.
         are_copies = len(formulas) == 2 and formulas[0] == formulas[1] and terms.amax() != 1
         hides = adds and any(formulas) and not are_copies and not shadow.all()
-        if (any(formulas) or not adds) and (hides or bits >= 18):  # a third of float64's own digits are gone
+        is_deep = bits >= 18 if is_wide else bits >= 36 and not are_copies
+        if hides or (is_deep and (any(formulas) or not adds)):  # float64 has lost digits that matter, too
             unsure = (shadow.abs() < 2.0**-18 * terms.abs()) & ((shadow != 0) | hides)
             unsure &= symptoms.is_long(terms) | operation.may_hide
             # The terms may be off in their last digit. A result of only a few such digits has no sure sign either.
@@ -263,12 +262,12 @@ class Step:
         return cause
 
 
-def _erring(real: Tensor, exact: Tensor, where: Tensor | bool) -> Change:
-    def change(values: Tensor) -> Tensor:
-        scale = values / exact  # far from 1, the real operation says nothing about this world's
-        return (real * scale).where((scale.sub_(1).abs_() < 0.5) & where, values)
-
-    return change
+def _erring(real: Tensor, exact: Tensor, where: Tensor | bool, values: Tensor) -> Tensor:
+    """A world's `values` with the relative error of the real operation, which says nothing where they are far apart."""
+    if values is exact and where is True:
+        return real
+    scale = values / exact
+    return (real * scale).where((scale.sub_(1).abs_() < 0.5) & where, values)
 
 
 def _roundoff(tensor: Tensor) -> float:

@@ -1,6 +1,7 @@
 """What can be measured on one operation: its error, what left the range, a guard at work, and cancellation."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -46,14 +47,14 @@ def is_long(values: Tensor) -> Tensor:
     return values != values.float()
 
 
-def absorbs(name: str, given: list[Tensor], result: Tensor) -> bool:
+def absorbs(name: str, given: Iterator[Tensor], result: Tensor) -> bool:
     """Whether a float64 result may be a round number only because something fell below its last digit."""
     if name in ADDING or name in ("sum", "mean"):
         if result.numel() > SMALL:  # of so many, some are taken to, unless they look like counts
             return bool(is_long(result.flatten()[:1000]).any())
         return any(((terms != 0) & (terms.abs() < LAST_DIGIT * largest(result))).any() for terms in given)
     levels_off = name in EXPONENTIALS or name in ("tanh", "erf", "erfc", "cos", "cosh")
-    return levels_off and (result.numel() > SMALL or bool(given[0][result.abs() == 1].nan_to_num(0, 0, 0).any()))
+    return levels_off and (result.numel() > SMALL or bool(next(given)[result.abs() == 1].nan_to_num(0, 0, 0).any()))
 
 
 def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor, read: Any) -> Limit | None:
