@@ -97,7 +97,7 @@ class ExtendedRange(Scheme):
     def read(self, value: Extended) -> Tensor:
         return log(value.mantissa.double()) + _number(value.exponent) * math.log(2)
 
-    def factors(self, value: Extended) -> Factors:
+    def read_exactly(self, value: Extended) -> Factors:
         return value.mantissa, _number(value.exponent), None
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Extended:

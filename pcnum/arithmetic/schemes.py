@@ -107,7 +107,7 @@ class Scheme(ABC):
     def read(self, value: Value) -> Tensor:
         """The logarithm in float64. Widen the stored parts first, and only then combine them."""
 
-    def factors(self, value: Value) -> Factors | None:
+    def read_exactly(self, value: Value) -> Factors | None:
         """The stored numbers as (mantissa, exponent, log_scale), with None for those that the scheme lacks.
 
         The value is mantissa * 2**exponent * exp(log_scale), which the probe then reads exactly. Without this method it
@@ -196,7 +196,7 @@ class Linear(Scheme):
     def read(self, value: Tensor) -> Tensor:
         return log(value.double())
 
-    def factors(self, value: Tensor) -> Factors:
+    def read_exactly(self, value: Tensor) -> Factors:
         return value, None, None
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
@@ -214,7 +214,7 @@ class _LogDomain(Scheme):
     def read(self, value: Tensor) -> Tensor:
         return value.double()
 
-    def factors(self, value: Tensor) -> Factors:
+    def read_exactly(self, value: Tensor) -> Factors:
         return None, None, value
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> Tensor:
@@ -310,7 +310,7 @@ class NoFlo(Scheme):
     def read(self, value: LogScaled) -> Tensor:
         return log(value.mantissa.double()) + value.log_scale.double()
 
-    def factors(self, value: LogScaled) -> Factors:
+    def read_exactly(self, value: LogScaled) -> Factors:
         return value.mantissa, None, value.log_scale
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> LogScaled:
@@ -394,7 +394,7 @@ class PowerOfTwo(Scheme):
     def read(self, value: BinaryScaled) -> Tensor:
         return log(value.mantissa.double()) + value.exponent.double() * math.log(2)
 
-    def factors(self, value: BinaryScaled) -> Factors:
+    def read_exactly(self, value: BinaryScaled) -> Factors:
         return value.mantissa, value.exponent, None
 
     def encode(self, exact: Exact, dtype: torch.dtype) -> BinaryScaled:

@@ -80,22 +80,19 @@ class Comparison:
     ) -> None:
         self.circuit, self.evidence, self.weights, self.scheme, self.dtype = circuit, evidence, weights, scheme, dtype
         self.evaluator = choose_evaluator(circuit, scheme, dtype, path)
-        self.encodes, self.is_exact = _has_own(scheme, "encode"), _has_own(scheme, "factors")
+        self.encodes, self.is_exact = _has_own(scheme, "encode"), _has_own(scheme, "read_exactly")
         zeros = weights[0].new_zeros(circuit.starts[-1])
-        self.regions = {name: torch.full_like(zeros, -math.inf) for name in LARGEST} | {
-            name: zeros.clone() for name in SUMS
-        }
+        self.regions = {name: torch.full_like(zeros, -math.inf) for name in LARGEST}
+        self.regions |= {name: zeros.clone() for name in SUMS}
         self.worst_inputs = zeros.long()  # of each region
         self.inputs = np.empty((3, len(weights), len(evidence)))
         self.root_errors = np.empty((len(evidence), circuit.heads))
 
     def add(self, first: int, truths: list[TrueLayer]) -> None:
         """Measure the inputs from `first` on, whose truth this is."""
-        size = (
-            self.evaluator.block
-            if self.encodes
-            else min(self.evaluator.block, block_size(self.circuit, EdgeLogSumExp()))
-        )
+        size = self.evaluator.block
+        if not self.encodes:
+            size = min(size, block_size(self.circuit, EdgeLogSumExp()))
         if self.evaluator.path != "fast" and truths[0].high.is_cpu:  # a kernel keeps to the cache by itself
             size = min(size, max(_FEWEST_ROWS, block_rows(truths[0].high[:, 0].numel(), room=3 * CACHED)))
         for start, piece in zip(count(first, size), zip(*(true.split(size) for true in truths), strict=True)):
@@ -122,7 +119,7 @@ class Comparison:
     def _measure(self, value: Value, true: TrueLayer) -> tuple[dict[str, Tensor], Tensor]:
         """A layer's statistics [regions, inputs], and each input's median error."""
         regions, inputs, width = true.high.shape
-        # The CPU is twice as fast on pieces that stay in its cache.
+        # The CPU is faster on pieces that stay in its cache.
         step, sizes = block_rows(inputs * width, room=CACHED) if true.high.is_cpu else regions, true.scratch
         found = dict(zip(_MEASURED, sizes.new_zeros(len(_MEASURED), regions, inputs), strict=True))
         for some in (slice(first, first + step) for first in range(0, regions, step)):
@@ -244,11 +241,11 @@ def _has_own(scheme: Scheme, method: str) -> bool:
 
 
 def _checked_factors(scheme: Scheme, value: Value, shape: torch.Size) -> Any:
-    factors = scheme.factors(value)
+    factors = scheme.read_exactly(value)
     given = [part for part in factors if part is not None] if isinstance(factors, tuple) and len(factors) == 3 else []
     if not given or not all(isinstance(part, Tensor) and part.shape in (shape, (*shape[:2], 1)) for part in given):
         raise ValueError(
-            f"{scheme.name}.factors must give (mantissa, exponent, log_scale), each None or a tensor "
+            f"{scheme.name}.read_exactly must give (mantissa, exponent, log_scale), each None or a tensor "
             f"[regions, batch, components or 1], here {list(shape)}"
         )
     return factors
@@ -257,7 +254,7 @@ def _checked_factors(scheme: Scheme, value: Value, shape: torch.Size) -> Any:
 def _summary(error: Tensor, zeros: Tensor | None, flow: Tensor, sizes: Tensor) -> Iterator[tuple[str, Any]]:
     """Statistics [regions, inputs] of the errors, but for counts that are 0. The errors' `sizes` are filled in."""
     largest = torch.abs(error, out=sizes).amax(2)
-    if zeros is None and largest.amax() < math.inf:  # the usual case, at a fifth of the cost
+    if zeros is None and largest.amax() < math.inf:  # the usual case needs no masks, which are slow
         yield from {"max_error": largest, "max_finite_error": largest}.items()
         yield from {"error_sum": error.sum(2), "survivors": error.shape[2]}.items()
     else:

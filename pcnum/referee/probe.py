@@ -53,7 +53,7 @@ class Examination:
     - `worst_input`: the first row of `x` that has the layer's `max_error`.
     - `input_error_5`, `input_error_50`, `input_error_95`: percentiles, over the inputs, of each one's largest error.
     - `resolution`, `local_resolution`: a smaller error may be the probe's own. It is about 1e-25 for pcnum's schemes.
-      For a scheme without `factors`, or locally without `encode`, it is the last place of a float64 logarithm.
+      For one without `read_exactly`, or locally without `encode`, it is the last place of a float64 logarithm.
     - `bound`: the largest `error_bound` among `inputs_bounded` inputs (see `every_bound` in `examine`), or NaN where
       there is none, as for a user's scheme.
     - `values_probed`: regions × inputs × components.

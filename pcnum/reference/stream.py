@@ -57,9 +57,7 @@ class Reference:
             own = children.shape[2] * dd.PRODUCT_ERROR + dd.sum_error(weights.shape[2])
             errors[first : first + len(children)] = errors[children].sum(2).max(1) + own
         self.is_fast = name == DOUBLE_DOUBLE and errors.max() <= _LARGEST_ERROR
-        self.errors = np.maximum.reduceat(
-            errors if self.is_fast else np.full_like(errors, rounding), circuit.starts[:-1]
-        )
+        self.errors = np.maximum.reduceat(np.where(self.is_fast, errors, rounding), circuit.starts[:-1])
         self.leaf_counts = np.zeros((2, *circuit.leaves.logits.shape)) if counting else np.zeros(0)
         shapes = (layer.by_output.shape for layer in self.layers)
         self.edge_counts = [np.zeros((regions, 2, outputs * counting, n)) for regions, outputs, n in shapes]
@@ -152,15 +150,14 @@ class Reference:
             _in_threads(work, len(own), rows * layer.by_output.size)
 
     def _count_leaves(self, x: np.ndarray, flows: np.ndarray) -> None:
-        highs, lows = (
-            [row.numpy() for row in self.circuit.leaves.rows(torch.from_numpy(half))] for half in self.leaf_counts
-        )
+        highs, lows = (self.circuit.leaves.rows(half) for half in torch.from_numpy(self.leaf_counts))
         flow = self._by_layer(flows, len(x))[0]
         for region, leaf in enumerate(self.leaves):
+            high, low = highs[region].numpy(), lows[region].numpy()
             if isinstance(leaf, Categorical):
-                dd.count(highs[region], lows[region], x[:, leaf.variable].copy(), flows, self.places[region] * len(x))
+                dd.count(high, low, x[:, leaf.variable].copy(), flows, self.places[region] * len(x))
             else:  # a Gaussian's terms cancel, so they get what further digits the platform has
-                leaf.add_counts(x, flow[:, region].sum(0, np.longdouble), highs[region].T)
+                leaf.add_counts(x, flow[:, region].sum(0, np.longdouble), high.T)
 
     def _by_layer(self, array: np.ndarray, rows: int) -> list[np.ndarray]:
         """Views [..., regions, inputs, components]."""

@@ -72,7 +72,7 @@ class Bits(pcnum.Scheme):
     def read(self, value):
         return value.double() * math.log(2)
 
-    def factors(self, value):
+    def read_exactly(self, value):
         return None, value, None
 
 
@@ -133,12 +133,12 @@ def test_in_float64_the_probe_does_not_measure_its_own_reading():
     assert 1e-14 < coarse["max_error"] < coarse["resolution"] == coarse["local_resolution"] < 1e-12
 
 
-def test_factors_of_the_wrong_form_are_named(small):
+def test_an_exact_reading_of_the_wrong_form_is_named(small):
     class Wrong(Bits):
-        def factors(self, value):
+        def read_exactly(self, value):
             return value[0], None, None
 
-    with pytest.raises(ValueError, match=r"Wrong.factors must give \(mantissa, exponent, log_scale\)"):
+    with pytest.raises(ValueError, match=r"Wrong.read_exactly must give \(mantissa, exponent, log_scale\)"):
         pcnum.probe(*small, [Wrong()], [F32])
 
 
