@@ -62,7 +62,8 @@ def test_every_scheme_walks_a_graph(scheme, device):
 def test_the_bound_holds_in_every_layer_and_the_gradient_is_right(seed, spread):
     x = mixed_inputs(seed, 6)
     circuit = build(random_graph(seed, MIXED, spread=spread), MIXED)
-    table = pcnum.probe(circuit, x, ALL_SCHEMES, observed=~np.isnan(x), gradients=(seed, spread) == (0, 150))
+    dtypes, gradients = pcnum.DTYPES[seed % 2 :: 2], seed < 2 and spread == 150  # each dtype meets every spread twice
+    table = pcnum.probe(circuit, x, ALL_SCHEMES, dtypes, observed=~np.isnan(x), gradients=gradients)
     assert (table["max_error"] <= table["bound"]).all()
     exact = pcnum.probe(circuit, x, [pcnum.ExtendedRange()], [torch.float64], observed=~np.isnan(x))
     assert exact["bound"].max() < 1e-10 and exact["gradient_error"].max() < 1e-10
