@@ -119,7 +119,7 @@ def scores_by(
         columns = ["median_entropy_in", *(["accuracy"] if "accuracy" in table else []), "deviation_in"]
     columns = [columns] if isinstance(columns, str) else columns
     for name in (by, *columns, across or by):
-        one_of("a column to draw", name, list(table))
+        one_of("a column to draw", name, list(map(str, table.columns)))
     rows = _named(table, but=by)
     kinds = list(rows.groupby(across, sort=False)) if across else [("", rows)]
     shape = (len(columns), len(kinds)) if across else (1, len(columns))

@@ -202,8 +202,8 @@ def check_outliers(name: str, value: Any) -> Inputs | str:
     if value is not None and not isinstance(value, str):
         return _numbers(name, value, YOUR_OUTLIERS, 1)
     with suppress(ValueError):
-        value = dataset_name(value)
-    return one_of(f"{name}, unless it is an array,", value, (HELD_OUT, *DATASETS, *PHOTOS, *PARTS))
+        value = dataset_name(str(value))
+    return one_of(f"{name}, unless it is an array,", str(value), (HELD_OUT, *DATASETS, *PHOTOS, *PARTS))
 
 
 def _numbers(name: str, value: Any, source: str, fewest: int) -> Inputs:

@@ -151,7 +151,7 @@ def table_1(results: Results) -> pd.DataFrame:
     """The paper's areas, and below them the shown training's scores, each as its range over the seeds."""
     rows = shown(detections(results))
     lines = [
-        {"Run": "The paper's, on SVHN", "Score": f"Area, {TITLES[name]}", **areas.map("{:.1f}".format)}
+        {"Run": "The paper's, on SVHN", "Score": f"Area, {TITLES[str(name)]}", **areas.map("{:.1f}".format)}
         for name, areas in TABLE_1.iterrows()
     ]
     dataset = rows["dataset"].iloc[0]

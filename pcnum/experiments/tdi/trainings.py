@@ -116,8 +116,8 @@ class Decisive:
     def larger(self, column: str, enough: pd.Series | float = 0.0) -> str:
         """The verdict on TDI's `column` being larger than the twin's, by `enough`, in every case."""
         gain = self.mean(TDI, column) - self.mean(NO_DROPOUT, column)
-        cases = pd.DataFrame({"effect": gain, "spread": self.seeds_range(column), "enough": enough})
-        return overall(effect_verdict(case.effect, case.spread, enough=case.enough) for case in cases.itertuples())
+        cases = pd.DataFrame({"effect": gain, "spread": self.seeds_range(column), "enough": enough}).to_numpy()
+        return overall(effect_verdict(effect, spread, enough=least) for effect, spread, least in cases)
 
     def says(self, text: str, verdict: str) -> tuple[str, str]:
         """What we found, with the run that it comes from, and the verdict."""
