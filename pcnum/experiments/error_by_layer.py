@@ -93,7 +93,8 @@ class PaperProbe(Job):
 
     def perform(self, place: Place) -> dict[str, pd.DataFrame]:
         trained = self.run.train(place)
-        x, schemes, dtypes = trained.test, [kind() for kind in FAST_SCHEMES], pcnum.DTYPES[:2]
+        x, dtypes = trained.test, pcnum.DTYPES[:2]
+        schemes: list[pcnum.Scheme] = [kind() for kind in FAST_SCHEMES]
         if self.probed:
             x, schemes, dtypes = x[: self.probed], [*pcnum.SCHEMES, pcnum.PowerOfTwo(compensated=False)], pcnum.DTYPES
         layers = pcnum.probe(trained.circuit, x, schemes, dtypes, source=trained.source, progress=place.progress)

@@ -7,7 +7,7 @@ from pcnum.plots.bits import front
 from pcnum.plots.dropout import distance_by_time, flagged, flagged_difference, scores_by
 from pcnum.plots.images import graph_shape, image_rows
 from pcnum.plots.precision import error_by_layer, error_growth, error_map, magnitudes
-from pcnum.plots.style import save
+from pcnum.plots.style import palette, save
 
 __all__ = [
     "distance_by_time",
@@ -20,6 +20,7 @@ __all__ = [
     "graph_shape",
     "image_rows",
     "magnitudes",
+    "palette",
     "save",
     "scores_by",
 ]

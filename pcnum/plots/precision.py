@@ -56,6 +56,7 @@ def error_by_layer(
         raise ValueError("local=True stands for the column max_local_error, so give only one of the two")
     column = column or ("max_local_error" if local else "max_error")
     curves = _CURVES.get(column, {column: {}})
+    curves = {name: line for name, line in curves.items() if name in table or line is not _MEDIAN}
     require(table, "scheme", "dtype", "layer", column, *curves)
     _require_one_run(table, "layer", numbers=column)
     x, rows = "layer", table

@@ -269,7 +269,8 @@ class _Run:
         regions["bound"], bounded = comparison.bounds(chosen)
         regions["layer"] = np.repeat(range(len(self.sizes)), np.diff(self.circuit.starts))
         regions["region"] = np.arange(self.circuit.starts[-1])
-        layers = _layer_columns(comparison, regions, self.resolution, self.sizes.max(1)) | {"inputs_bounded": bounded}
+        layers = _layer_columns(comparison, regions, self.resolution, self.sizes.max(1))
+        layers["inputs_bounded"] = bounded
         if self.gradients:
             layers["gradient_error"] = self._gradient_errors(key[0], comparison) if self.counts else math.nan
         variables = dict(variable_table(self.circuit, regions["contribution"]))
@@ -321,7 +322,8 @@ def _layer_columns(
         Precision(dtype.of_layer(n).values) if isinstance(dtype, Precision) else dtype for n in range(len(starts))
     ]
     u, (by_input, medians, local_medians) = np.array(list(map(unit_roundoff, formats))), comparison.inputs
-    ranked = np.lexsort((-regions["max_finite_error"], -sum(regions[name] for name in FAILURES), regions["layer"]))
+    failures = np.sum([regions[name] for name in FAILURES], 0)
+    ranked = np.lexsort((-regions["max_finite_error"], -failures, regions["layer"]))
     failure = np.select([sums[name] > 0 for name in FAILURES], list(FAILURES.values()), "none")
     failed, weights = np.flatnonzero(failure != "none"), np.array(list(comparison.small_weights()))
     coarse = resolution + 2**-52 * np.maximum(sizes, 1)  # of a logarithm in float64

@@ -134,8 +134,8 @@ def _multiply(values: np.ndarray, children: np.ndarray, picks: np.ndarray, skip:
                     carry = np.float64(high >= 2)
                     high, low = high * (1 - carry / 2), low * (1 - carry / 2)
                     exponent += values[2, at] + carry
-            n = np.uintp(partition * len(picks) + pick)
-            products[0, n], products[1, n], products[2, n] = high, low, exponent
+            at = np.uintp(partition * len(picks) + pick)
+            products[0, at], products[1, at], products[2, at] = high, low, exponent
             largest = max(largest, exponent)
     for n in range(products.shape[1]):
         unit = _power_of_two(products[2, n] - largest)
@@ -285,7 +285,8 @@ def logs(values: np.ndarray, results: np.ndarray, first: int, end: int) -> None:
         given, rests, exponents, scales = values[0][some], values[1][some], values[2][some], values[3][some]
         highs, lows = results[0][some], results[1][some]
         for n in range(len(given)):
-            rounded = np.float64(_normalised(given[n], 0.0, 0.0)[0] + 2.0**52 / _STEPS)  # its last bits count steps
+            rounded: Any = np.float64(_normalised(given[n], 0.0, 0.0)[0] + 2.0**52 / _STEPS)
+            # Its last bits count the table's steps.
             step = np.uintp(min((rounded.view(np.int64) - _STEPS) & (2 * _STEPS - 1), _STEPS))
             highs[n], lows[n] = _LOGS[0, step], _LOGS[1, step]
         for n in range(len(given)):

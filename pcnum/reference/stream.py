@@ -42,7 +42,8 @@ class Reference:
     def __init__(self, circuit: Circuit, name: str, bits: int, *, counting: bool = False) -> None:
         self.circuit, self.bits, self.counting, self.arrays = circuit, bits, counting, circuit.to_arrays()
         self.exact = "flint" if name == "flint" or (name == DOUBLE_DOUBLE and find_spec("flint")) else "mpmath"
-        self.leaves, self.layers, self.handed_over = twins(self.arrays[0]), [], 0
+        self.leaves: list[Any] = twins(self.arrays[0])
+        self.layers, self.handed_over = [], 0
         self.shapes = [(len(table.logits), table.logits.shape[2]) for table in circuit.tables]
         widths = np.repeat([width for _, width in self.shapes], np.diff(circuit.starts))
         self.places = np.concatenate([[0], widths.cumsum()])  # of each region, among one input's values
