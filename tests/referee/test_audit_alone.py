@@ -175,6 +175,58 @@ def test_a_density_is_integrated(variables, scale, factor, outcome):
     assert pcnum.audit(candidate, None, x, observed=x > 0 if variables > 2 else None).outcome == outcome
 
 
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda x: distributions.Gamma(2, 1).log_prob(x),  # which raises below 0
+        lambda x: (2 * x).log(),  # NaN below 0
+        lambda x: -x,  # an exponential's formula, which grows below 0
+        lambda x: 0 * x,  # a uniform one, which goes on above 1
+        lambda x: (0 * x).where((x > 0) & (x < 1), -math.inf),
+    ],
+)
+def test_a_density_that_ends_does_not_fail(density):
+    x = torch.linspace(0.02, 0.98, 16)[:, None]
+    assert pcnum.audit(lambda x, dtype: density(x.to(dtype)), None, x).outcome != "failed"
+    assert pcnum.audit(lambda x, dtype: density(x.to(dtype)) + 2, None, x).outcome != "passed"
+
+
+def test_a_round_probability_is_no_floor():
+    def table(x, dtype):
+        return torch.tensor([0.1, 0.1, 0.8], dtype=dtype).log()[x].sum(1)
+
+    assert pcnum.audit(table, None, torch.tensor([[2, 2]]), categories=3).passed
+
+
+def test_a_backward_pass_may_raise_any_error():
+    class Unfinished(Mixture):
+        def forward(self, x):
+            result = super().forward(x)
+            if result.requires_grad:
+                result.register_hook(lambda gradient: {}["saved"])
+            return result
+
+    model = Unfinished(2)
+    report = pcnum.audit(model, None, torch.tensor([[0, 1]]), categories=3, parameters=model.parameters())
+    assert report.outcome == "failed" and "KeyError" in finding(report, "gradient").evidence
+
+
+def test_a_last_category_that_no_variable_can_take_is_tried():
+    def clamped(x, dtype):
+        return distributions.Categorical(probs=torch.tensor([1, 0], dtype=dtype)).log_prob(x)
+
+    circuit = pcnum.Circuit.from_arrays([[[1.0, 0.0]]], [([[0]], [[[1.0]]])])
+    report = pcnum.audit(clamped, circuit, torch.tensor([[0]]))
+    assert report.outcome == "failed" and report.culprit.symptom == "guard"
+
+
+def test_the_gradient_is_checked_under_inference_mode():
+    model = Mixture(2)
+    with torch.inference_mode():
+        report = pcnum.audit(model, None, torch.tensor([[0, 1]]), categories=3, parameters=model.parameters())
+    assert finding(report, "gradient").passed
+
+
 @pytest.mark.parametrize(("variables", "known"), [(6, "categories"), (200, "categories"), (200, ""), (200, "circuit")])
 def test_a_blank_input_is_run_alone(variables, known):
     """Alone, it gets one class from `one_hot`, which broadcasts over a whole table: log p is 0."""

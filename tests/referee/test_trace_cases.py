@@ -174,6 +174,16 @@ def mask_of_underflow(x):
     return torch.where(p > 0, p.log(), -1e4)
 
 
+def logistic(x):
+    odds = (-x).exp()  # fault
+    return (1 / (1 + odds)).log()
+
+
+def small_root(b):
+    root = (b * b - 4).sqrt()
+    return (root - b) / 2  # fault
+
+
 def log_ndtr(x):
     return mpmath.log(mpmath.ncdf(x))
 
@@ -205,9 +215,8 @@ CURES = [
     (log_of_sigmoid, -800, BOTH, "underflow", "logsigmoid", functional.logsigmoid, -800),
     (log_of_sum, [-800], BOTH, "underflow", "logsumexp", lambda x: (x + math.log(0.3)).logsumexp(0), -801.20397),
     (log_of_product, 2**-6, BOTH, "underflow", "add them", lambda x: x.expand(200).log().sum(), -831.7766),
-    (by_hand, [100, 100], [F32], "overflow", "torch.softmax", lambda x: x.softmax(0), [0.5, 0.5]),
-    (by_hand, [800, 800], [F64], "infinity", "torch.softmax", lambda x: x.softmax(0), [0.5, 0.5]),
-    (soft, 100, [F32], "overflow", "softplus", functional.softplus, 100),
+    (by_hand, [800, 800], BOTH, "overflow", "torch.softmax", lambda x: x.softmax(0), [0.5, 0.5]),
+    (soft, 800, BOTH, "overflow", "softplus", functional.softplus, 800),
     (no_mass, [-math.inf], BOTH, "NaN", "shift by 0", shifted_by_zero, -math.inf),
     (entropy, [0, 0.5, 0.5], BOTH, "NaN", "xlogy", lambda p: -torch.xlogy(p, p).sum(), math.log(2)),
 ]
@@ -247,6 +256,8 @@ def test_the_line_is_blamed_and_its_cure_mends_it(case):
         (wave, [1e15, 0.56], F64, "rounding"),
         (log_of_sum, [-735], F64, "underflow"),
         (squared_length, [1e-200], F64, "underflow"),
+        (logistic, -800, F64, "overflow"),
+        (small_root, 1e9, F64, "cancellation"),
     ],
 )
 def test_what_float64_shares_is_blamed_and_not_sent_to_float64(function, values, dtype, symptom):
@@ -261,6 +272,7 @@ def test_what_float64_shares_is_blamed_and_not_sent_to_float64(function, values,
         (narrow_buffer, [0.3, 0.7], F32, "narrow"),
         (mask_of_underflow, [-200], F32, "underflow"),
         (log_of_sum, [-800], F64, "underflow"),
+        (logistic, [-800], F64, "overflow"),
         (log_difference, [-3300, -3307], F32, "cancellation"),
         (normal_tail, [-10], F64, "cancellation"),
         (wave, [1800, 0.56], F16, "narrow"),
@@ -392,6 +404,33 @@ def test_it_does_not_advise_what_the_line_does():
     assert blamed(lambda x: (x - x.max()).exp().sum() / 0, [0, -200]).cure == ""
 
 
+@pytest.mark.parametrize(
+    ("function", "values", "dtype", "untrue"),
+    [
+        (lambda x: (x.exp() - 1).log(), 100, F32, "softplus"),
+        (lambda x: x / x.exp().sum(), [-105, -105], F32, "softmax"),
+        (lambda x: x[0].erf() - x[1].erf(), [0.500001, 0.5], F32, "log_ndtr"),
+        (lambda x: x[0] * x[1].log(), [math.inf, 1], F32, "xlogy"),
+        (lambda x: (x * 0.56).cos() + (1 + x).log() / 100, 1803, F16, "log1p"),
+    ],
+)
+def test_it_does_not_advise_a_function_that_computes_something_else(function, values, dtype, untrue):
+    assert untrue not in blamed(function, values, dtype).cure
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda y: functional.avg_pool1d(y.relu(), 2),
+        lambda y: y.clamp(min=0) / 3,
+        lambda y: 0.5 * y**2,
+        lambda y: functional.mse_loss(y, torch.zeros_like(y), reduction="none"),
+    ],
+)
+def test_a_value_that_was_signed_may_be_near_0(ending):
+    assert blamed(lambda x: ending(x * 0.1 - 0.3), [[3.00001, -1, 20, 30]]) is None
+
+
 def test_an_error_carries_the_report():
     def model(x):
         scale = x.sqrt()  # fault
@@ -403,7 +442,16 @@ def test_an_error_carries_the_report():
     def from_sums(x):
         return distributions.Normal(0, variance(x).sqrt())
 
+    def explained(x):
+        if by_hand(x).isnan().any():
+            raise ValueError(f"NaN from inputs between {x.min().item()} and {x.max().item()}")
+
+    def factorised(x):
+        kernel = (-(x[:, None] - x).square()).exp()  # fault
+        return torch.linalg.cholesky(kernel)
+
     cases = [(model, [1.0, -1], "NaN"), (sampled, [100.0, 0], "overflow"), (from_sums, [1e4, 1e4 + 1], "cancellation")]
+    cases += [(explained, [100.0, 0], "overflow"), (factorised, [0, 1e-4, 5], "rounding")]
     for function, values, symptom in cases:
         with pytest.raises((ValueError, RuntimeError)) as plain:
             function(torch.tensor(values))
@@ -415,6 +463,10 @@ def test_an_error_carries_the_report():
     with pytest.raises(ZeroDivisionError) as unrelated:
         blamed(lambda x: x.exp() * (1 / 0), -200)
     assert unrelated.value.trace.culprit is None
+
+
+def test_a_lazy_module_makes_its_parameters_during_the_trace():
+    assert blamed(torch.nn.LazyLinear(3), draw(2, 4), backward=True) is None
 
 
 def test_a_compiled_function_is_traced_eagerly_and_stays_compiled():

@@ -18,7 +18,7 @@ from torch import Tensor
 from pcnum.arithmetic.precision import as_dtype, dtype_name, is_narrow, unit_roundoff
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.limits import MAX_SEED, whole_number
-from pcnum.referee.audit.alone import CaseAlone, cases_alone, checks_alone
+from pcnum.referee.audit.alone import SUPPORT, CaseAlone, cases_alone, checks_alone
 from pcnum.referee.audit.candidate import as_function, leaving_no_mark
 from pcnum.referee.audit.checks import checks_with_circuit
 from pcnum.referee.audit.grades import BoundedCase, Case, Grade, Results
@@ -79,21 +79,25 @@ def audit(
     if circuit is not None and categories is not None:
         raise ValueError("categories is for an audit without a circuit; this circuit has its own")
     as_tensors = not isinstance(x, np.ndarray)
-    with leaving_no_mark(), torch.no_grad(), np.errstate(all="ignore"):  # NaN is a result like any other here
+    crash = Finding("exception", False, "", "It does not take every valid input.")
+    # A caller's inference mode would hide the gradient. NaN is a result like any other here.
+    with leaving_no_mark(), torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore"):
         tensors = None if parameters is None else check_parameters(parameters, candidate)
         if circuit is None:
             variables = Variables(x, observed, categories)
             inputs, sums = variables.inputs(seed, as_tensors)
             results = Results(candidate, inputs, formats, None)
             report = _report_alone(cases_alone(results, variables), sums)
+            if variables.is_real.any():  # nothing says which real values are valid
+                crash = replace(crash, cause=SUPPORT, inconclusive=True)
         else:
             results = Results(candidate, inputs_for(circuit, x, observed, seed, as_tensors), formats, circuit)
             report = _report_with(circuit, results)
-        crash = Finding("exception", False, results.crash, "It does not take every valid input.")
+        crashes = [replace(crash, evidence=results.crash)] if results.crash else []
         gradient = check_gradient(results, tensors, seed)
         if report.culprit is None and gradient.outcome == "failed":
             report = replace(report, culprit=results.culprit(results.rows, torch.float64, backward=True))
-        return replace(report, checks=[*report.checks, *([crash] if results.crash else []), gradient])
+        return replace(report, checks=[*report.checks, *crashes, gradient])
 
 
 def _report_alone(cases: list[CaseAlone], sums: dict[str, list[Sum]]) -> Report:
@@ -142,7 +146,7 @@ def _with_culprit(report: Report, culprit: Culprit | None) -> Report:
 def _tried(results: Results) -> str:
     kinds = pd.Series(results.inputs.kind).value_counts(sort=False)
     counts = [f"{kinds.pop(GIVEN):,} of your inputs"]
-    counts += [f"{'all ' * (kind == STATE)}{count:,} {kind}s" for kind, count in kinds.items()]
+    counts += [f"{'all ' if kind == STATE else ''}{count:,} {kind}s" for kind, count in kinds.items()]
     return f"{', '.join(counts)}, in {' and '.join(map(dtype_name, results.values))}."
 
 

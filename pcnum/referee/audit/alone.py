@@ -15,6 +15,8 @@ from pcnum.referee.audit.variables import Sum, Variables
 from pcnum.referee.tracing.report import Culprit
 
 _GRID_ERROR = 1e-3  # of an integral that passes
+_EDGE_ERROR = 0.04  # of an integral over a density with edges, as a uniform one has, where both grids err alike
+SUPPORT = "If its density ends before there, return -inf beyond the end. If not, add such an input to x."
 _U32 = unit_roundoff(torch.float32)
 
 
@@ -65,9 +67,21 @@ def cases_alone(results: Results, variables: Variables) -> list[CaseAlone]:
 def checks_alone(cases: list[CaseAlone], sums: dict[str, list[Sum]]) -> list[Finding]:
     """Only the widest dtype shows a floor, since underflow can make one in the others."""
     widest = cases[0]
-    found = [checks.batch(cases), checks.nan(cases), checks.floor([widest]), _precision(cases), _traced(widest)]
     marginals = _marginals(widest, sums[MASKED])
-    return [*found, _mass(widest, sums[STATE], marginals), marginals]
+    mass = _mass(widest, sums[STATE], marginals)
+    floor = checks.floor([widest])
+    least = math.exp(min(widest.truth.min(), 0))
+    if mass.passed and widest.variables.sizes.all() and least > 100 * widest.sum_tolerances(0)[0]:
+        floor = Finding("floor", True, "A floor as high as the least likely state would have shown in the mass.")
+    return [checks.batch(cases), _nan(cases), floor, _precision(cases), _traced(widest), mass, marginals]
+
+
+def _nan(cases: list[CaseAlone]) -> Finding:
+    found, results = checks.nan(cases), cases[0].results
+    is_lost = np.any([~(values < math.inf) for values in results.values.values()], axis=(0, 2))
+    if is_lost.any() and cases[0].variables.may_be_outside(results.inputs.x[is_lost]).all():
+        return replace(found, cause=SUPPORT, inconclusive=True)
+    return found
 
 
 def _precision(cases: list[CaseAlone]) -> Finding:
@@ -134,16 +148,23 @@ def _marginals(case: CaseAlone, sums: list[Sum]) -> Finding:
 
 def _judge(check: str, case: CaseAlone, kind: str, terms: Sum, named: str) -> Finding:
     results, rows = case.results, case.results.inputs.rows_of(kind)[terms.terms]
-    wanted, whole = (results.screen[rows[0] - 1], "their marginal") if terms.terms.start else (results.log_masses, "")
-    grids = checks.log_sum(results.screen[rows, None] + np.log(terms.weights.T[..., None]))
-    total = np.logaddexp(*grids) - math.log(2)
+    wanted, whole = results.log_masses, ""
+    if terms.terms.start:
+        wanted, whole = results.screen[rows[0] - 1], "their marginal"
+    weighted = results.screen[rows, None] + np.log(terms.weights.T[..., None])  # [terms, 2 grids, heads]
+    total = np.logaddexp(*checks.log_sum(weighted)) - math.log(2)
     found = checks.judge_sum(check, case, total, wanted, named, whole)
     if found.passed or (terms.weights == 1).all():
         return found
     if (gap(total, wanted) <= _GRID_ERROR).all():
         return Finding(check, True, found.evidence)
     # A grid can miss mass, in a tail or a narrow peak. It finds too much only at a peak, and then the two disagree.
-    if (total - wanted > _GRID_ERROR + 10 * gap(*grids)).any():
+    outside = case.variables.may_be_outside(results.inputs.x[rows])
+    grids = checks.log_sum(weighted[~outside])
+    allowed = _EDGE_ERROR if outside.any() or np.isinf(results.screen[rows]).any() else _GRID_ERROR
+    if (np.logaddexp(*grids) - math.log(2) - wanted > allowed + 10 * gap(*grids)).any():
         return found
-    cure = "The grid may miss a narrow peak or a far tail. Pass inputs that spread as the model does, or a circuit."
+    cure = "The grid may miss a peak, an edge or a far tail. Pass inputs that spread as the model does, or a circuit."
+    if outside.any() and not (total - wanted < _EDGE_ERROR).all():
+        cure = f"The grid reaches below 0 or above 1, and your inputs do not. {SUPPORT}"
     return Finding(check, False, found.evidence, cure, inconclusive=True)

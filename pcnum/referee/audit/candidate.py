@@ -92,7 +92,8 @@ def as_function(candidate: Any) -> Callable[..., Any]:
         return candidate
     method = getattr(module, "_orig_mod", module).forward if candidate is module else candidate
     arguments = [] if isinstance(method, torch.ScriptMethod) else list(inspect.signature(method).parameters.values())
-    for second in arguments[1:2]:
+    if len(arguments) > 1:
+        second = arguments[1]
         is_required = second.default is second.empty and second.kind < second.VAR_POSITIONAL
         if second.name == "dtype" or (is_required and second.name not in _MASKS):
             return candidate  # it is a function (x, dtype) already
@@ -144,9 +145,13 @@ class Calls:
         except Exception as error:
             called = "candidate(x, dtype, observed)" if observed else "candidate(x, dtype)"
             if isinstance(self.candidate, ModuleCopies):
-                is_nan = observed and not self.candidate.mask
-                called = "with no `observed`, the module got NaN for what is missing, and" if is_nan else "the module"
-            raise CandidateError(f"{called} raised {error!r} on {len(rows):,} inputs in {dtype_name(dtype)}") from error
+                called = "the module"
+                if observed and not self.candidate.mask:
+                    called = "with no `observed`, the module got NaN for what is missing, and"
+            message = f"{called} raised {error!r} on {len(rows):,} inputs in {dtype_name(dtype)}"
+            if dtype == torch.float64 and isinstance(error, RuntimeError) and "double" in str(error).lower():
+                message += "; if it runs only in float32, pass dtypes=[torch.float32]"
+            raise CandidateError(message) from error
 
     def culprit(self, rows: np.ndarray, dtype: torch.dtype, backward: bool = False) -> Culprit | None:
         """What a trace of the candidate finds on these rows."""
@@ -155,5 +160,5 @@ class Calls:
         try:
             with torch.set_grad_enabled(backward):
                 return trace(self.raw_call, rows, dtype, backward=backward).culprit
-        except (ValueError, RuntimeError):  # it fails on this batch, or has no gradient, which a check has said
+        except Exception:  # it fails on this batch, or has no gradient, which a check has said
             return None

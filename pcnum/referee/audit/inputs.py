@@ -63,6 +63,7 @@ def inputs_for(circuit: Circuit, x: Any, observed: Any, seed: int, as_tensors: b
         tables = leaves.weights().cpu().numpy()  # [variables, categories, components]
         # A variable's last categories may be padding, which another library does not have.
         sizes = circuit.categories - (tables.sum(2)[:, ::-1] > 0).argmax(1)
+        sizes[sizes == sizes.max()] = circuit.categories  # the widest have none
     own = {EXTREME: np.where(sizes > 0, [0 * sizes, sizes - 1], [draws.min(0), draws.max(0)]), DRAW: draws}
     work = sum(layer.logits.numel() for layer in circuit.layers)
     if sizes.all() and np.log2(sizes).sum() <= math.log2(min(MAX_STATES, _MOST_WORK / work)):
@@ -106,7 +107,9 @@ def _like(x: np.ndarray, kind: np.dtype, sizes: np.ndarray) -> np.ndarray:
 
 
 def states(sizes: np.ndarray) -> np.ndarray:
-    return np.arange(sizes.prod())[:, None] // (sizes.prod() // sizes.cumprod()) % sizes
+    """Every state, as the digits of its number. `np.indices` takes too few variables."""
+    place_values = sizes.prod() // sizes.cumprod()
+    return np.arange(sizes.prod())[:, None] // place_values % sizes
 
 
 def noise(

@@ -82,6 +82,12 @@ class Variables:
         own[MASKED] = np.stack(made)
         return joined(self.evidence, own, np.stack(masks), np.where(self.is_real, 0, sizes.clip(1)), as_tensors), sums
 
+    def may_be_outside(self, x: np.ndarray) -> np.ndarray:
+        """The inputs where a density such as a gamma's or a beta's may have ended: `rows` never pass 0, or 0 and 1."""
+        x, is_positive = x.reshape(len(x), -1), self.is_real & (self.rows.min(0) >= 0)
+        is_share = is_positive & (self.rows.max(0) <= 1)
+        return (is_positive & (x < 0) | is_share & (x > 1)).any(1)
+
     def _values(self, variable: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A variable's values at these places of a sum over it, and their weights."""
         if not self.is_real[variable]:

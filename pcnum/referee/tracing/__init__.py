@@ -70,13 +70,14 @@ def trace(
             gradients = _gradients(roots) if roots else []
     except Exception as error:
         with suppress(RuntimeError):  # after a device has failed, its own error says more
-            found = vars(error)["trace"] = _judge(ledger, None, _floats_in(ledger.last_read), [])
+            found = _judge(ledger, None, _floats_in(ledger.last_read), [])
+            vars(error)["trace"] = found
             error.add_note(f"\nThe trace, of the values that were last tested before this error:\n{found}")
         raise
     if backward and not roots:
         raise ValueError("backward=True needs a result that requires a gradient, and the function returned none")
     if not results and result is not None and ledger.unseen:  # it has returned them as numbers or arrays
-        results = _floats_in(ledger.last_read)
+        results = _floats_in(ledger.last_read[-1:])
     return _judge(ledger, result, results, gradients)
 
 
@@ -86,9 +87,18 @@ def _judge(ledger: Ledger, result: Any, results: list[Tensor], gradients: list[T
     if found := blame.culprit():
         cause, effect = found
         line, shown = cause.line, blame.shown[cause]
-        facts = line.source, shown.row["module"], shown.row["operation"], cause.symptom, effect, line.backward
-        inside = shown.inside or in_library(line.file, line.line)
-        culprit = Culprit(line.file, line.line, *facts, cure=cure(cause, blame), inside=inside)
+        culprit = Culprit(
+            file=line.file,
+            line=line.line,
+            source=line.source,
+            module=shown.row["module"],
+            operation=shown.row["operation"],
+            symptom=cause.symptom,
+            effect=effect,
+            backward=line.backward,
+            cure=cure(cause, blame),
+            inside=shown.inside or in_library(line.file, line.line),
+        )
     effects = dict.fromkeys(blame.runs, 0.0 if ledger.follows_all else math.nan)
     symptoms: dict[Line, set[str]] = {line: set() for line in effects}
     for cause in ledger.causes:

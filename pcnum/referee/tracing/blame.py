@@ -53,15 +53,18 @@ class Blame:
             scale, sizes = steepest, truth.new_tensor(1 + self.largest_log)
         elif last and last.is_log:
             self.largest_log = max(self.largest_log, largest(truth))
-        elif (truth < 0).any() or (last and last.idiom in ("relu", "abs", "square")):  # it is signed, or was
+        elif (truth < 0).any() or (last and last.was_signed):
             scale = min(1, largest(truth)) or 1
         elif not _is_table(truth.squeeze()):
             by_ratio, sizes = True, 1 - truth.log().nan_to_num(0, 0, 0).clamp(max=0)
         errors = gaps(real, truth, by_ratio) / scale
         self.error = max(self.error, errors.max().item())
         self.is_far_off |= bool((errors > math.sqrt(self.unit) * sizes).any())
-        if last and last.spoiled and not any(((x.abs() if steepest else x) < math.inf).all() for x in (real, truth)):
-            self.nats[last.spoiled] = self.shares[last.spoiled] = math.inf  # float64 does not cure it
+        if last and last.spoiled:
+            # A result of -inf may be the logarithm of 0, but a gradient must be finite.
+            is_lost = [not (values.isfinite() if steepest else values < math.inf).all() for values in (real, truth)]
+            if all(is_lost):  # float64 does not cure it
+                self.nats[last.spoiled] = self.shares[last.spoiled] = math.inf
         for world in filter(self.ledger.follows, shadow.buffers.keys() - {SHADOW}):
             values, allowed = shadow.read(result, world), self._allowed(world, sizes)
             changes, is_real = gaps(values, truth, by_ratio) / scale, True
@@ -92,9 +95,12 @@ class Blame:
 
     def _rank(self, cause: Cause) -> tuple[int, float, int]:
         """Where effects are alike, the sum that magnifies rounding beats the rounding, and a fault beats both."""
-        grade = 1 if cause.symptom == "cancellation" else 0 if self._only_rounds(cause) else 2
-        if grade and self.shares[cause] == math.inf and cause.symptom != "guard":
+        if self._only_rounds(cause) and cause.symptom != "cancellation":
+            grade = 0
+        elif self.shares[cause] == math.inf and cause.symptom != "guard":
             grade = 3  # of those that lose a value, the first has caused what follows
+        else:
+            grade = 1 if cause.symptom == "cancellation" else 2
         return grade, self.shares[cause], -self.shown[cause].index
 
     def culprit(self) -> tuple[Cause, float] | None:
@@ -105,8 +111,10 @@ class Blame:
             return max(guards, key=lambda cause: strengths[cause][0]), self.nats[UNGUARDED]
         if not top:
             return None
-        cause = worst = max((cause for cause in self.standing if self.shares[cause] >= min(top, 1) / 4), key=self._rank)
+        alike = [cause for cause in self.standing if self.shares[cause] >= min(top, 1) / 4]
+        cause = worst = max(alike, key=self._rank)
         for earlier, (count, step) in reversed(strengths.items()):  # as many may have come in below the range
-            if earlier.symptom == cause.symptom == "underflow" and step in self.shown[cause].operands:
-                cause = earlier if count == strengths[cause][0] else cause
+            is_operand = step in self.shown[cause].operands
+            if is_operand and earlier.symptom == cause.symptom == "underflow" and count == strengths[cause][0]:
+                cause = earlier
         return cause, self.nats[worst]

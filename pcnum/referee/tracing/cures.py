@@ -4,6 +4,7 @@ from pcnum.referee.tracing.blame import Blame
 from pcnum.referee.tracing.shadows import Cause, Operation
 
 _NORMAL_TAIL = "Take the small tail directly: torch.special.log_ndtr gives the logarithm of the normal distribution."
+_FLOOR = "A floor on a parameter may belong to the model. One on a computed probability adds mass."
 _COMPLEMENTS = {
     "exp": "Use torch.expm1, which gives exp(x) - 1.",
     "sigmoid": "Write 1 - sigmoid(x) as torch.sigmoid(-x), and its logarithm as logsigmoid(-x).",
@@ -15,7 +16,9 @@ _LOGARITHMS = {
     "erfc": _NORMAL_TAIL,
 } | dict.fromkeys(["exp", "mul", "prod", "cumprod"], "Keep logarithms from here on, and add them for a product.")
 _SUMS = {"add", "sum", "mean", "mm", "bmm", "mv", "dot"}
-_LINEAR = {"with 1", "add", "sub", "rsub", "mul", "div", "neg", "sum", "mean"}
+_WITH_1 = {"1 + x", "1 - x", "x - 1"}
+_DIFFERENCES = {"sub", "rsub", "1 - x", "x - 1"}
+_LINEAR = _WITH_1 | _DIFFERENCES | {"add", "mul", "div", "neg", "sum", "mean"}
 
 
 def cure(cause: Cause, blame: Blame) -> str:
@@ -31,39 +34,62 @@ def cure(cause: Cause, blame: Blame) -> str:
 
 def _rewrite(cause: Cause, operation: Operation, operations: list[Operation]) -> str:
     """A formula that does not have the fault."""
-    symptom, idiom, operands = cause.symptom, operation.idiom, [step.idiom for step in operation.operands]
-    own, behind = {step for step in operations if step.line == cause.line}, _behind(operation)
-    is_shifted = behind & {"max", "amax"}
+    symptom, idiom = cause.symptom, operation.idiom
+    own = {step for step in operations if step.line == cause.line}
     if symptom == "guard":  # to remove it may do more harm than it does, and only its author knows what it is for
-        fact = "torch.distributions clamps `probs`, and not `logits`. " * ("distributions/utils" in operation.inside)
-        return f"{fact}A floor on a parameter may belong to the model. One on a computed probability adds mass."
+        if "distributions/utils" in operation.inside:
+            return f"torch.distributions clamps `probs`, and not `logits`. {_FLOOR}"
+        return _FLOOR
     if symptom == "given" or (cause.line.backward and symptom in ("NaN", "infinity")):
         return "Replace the values at fault before this line, with torch.where. A mask after it spoils the gradient."
     if symptom == "NaN":
-        if idiom == "sub" and is_shifted:
+        if idiom == "sub" and _is_shifted(operation):
             return "Where the maximum is infinite, shift by 0 instead."
-        return "Use torch.xlogy, which takes 0 × log 0 for 0." if idiom == "mul" and "log" in operands else ""
-    if symptom == "cancellation":
-        if len(operands) == 2 and "square" in behind and behind <= {"square", "mm", "bmm"}:
-            return "Subtract before you square: centre the values first, as torch.var does."
-        complement = _COMPLEMENTS.get(operands[0], "") if idiom == "with 1" and operands else ""
-        return _NORMAL_TAIL if behind == {"erf"} else complement
-    if symptom in ("rounding", "narrow"):
+        if idiom == "mul" and any(step.idiom == "log" and step.spoiled for step in operation.operands):
+            return "Use torch.xlogy, which takes 0 × log 0 for 0."
+    elif symptom == "cancellation":
+        return _without_cancellation(operation)
+    elif symptom == "rounding":
         logged = {operand for step in operations if step.idiom == "log" for operand in step.operands}
-        return "Use torch.log1p, which gives log(1 + x)." * any(step.idiom == "with 1" for step in own & logged)
-    after = {operation: idiom}  # it has left the range, and these steps depend on it
+        if any(step.idiom in ("1 + x", "1 - x") for step in own & logged):
+            return "Use torch.log1p, which gives log(1 + x)."
+    elif symptom != "narrow":
+        return _within_range(operation, operations, {step.idiom for step in own})
+    return ""
+
+
+def _without_cancellation(operation: Operation) -> str:
+    operands, behind = operation.operands, _behind(operation)
+    if len(operands) == 2 and "square" in behind and behind <= {"square", "mm", "bmm"}:
+        return "Centre the values before you square them, as torch.var does, or write a² - b² as (a - b)(a + b)."
+    if operation.idiom not in _WITH_1 or not operands:  # a difference of two erf may be a narrow bin, and no tail
+        return ""
+    return _NORMAL_TAIL if behind == {"erf"} else _COMPLEMENTS.get(operands[0].idiom, "")
+
+
+def _within_range(operation: Operation, operations: list[Operation], on_its_line: set[str]) -> str:
+    """For values that have left the range. It depends on what is done with them next."""
+    reached, later = {operation}, []
     for step in operations[operation.index :]:
-        if not step.line.backward and not after.keys().isdisjoint(step.operands):
-            after[step] = step.idiom
-    idioms = list(after.values())[1:]
+        if not step.line.backward and not reached.isdisjoint(step.operands):
+            reached.add(step)
+            later.append(step)
+    idioms, is_exp = [step.idiom for step in later], operation.idiom == "exp"
     if "log" not in idioms:
-        return "Use torch.softmax." if idiom == "exp" and idioms[:2] == ["sum", "div"] and not is_shifted else ""
+        is_normalised = idioms[:2] == ["sum", "div"] and later[1].operands == [operation, later[0]]
+        return "Use torch.softmax." if is_exp and is_normalised and not _is_shifted(operation) else ""
     before_log = idioms[: idioms.index("log")]
-    if idiom == "exp" and before_log == ["with 1"]:
+    if _DIFFERENCES & set(before_log):  # which logarithms cannot take
+        return ""
+    if is_exp and before_log == ["1 + x"]:
         return "Use softplus, which gives log(1 + exp(x))."
-    if idiom == "exp" and _SUMS & set(before_log) and all(step.idiom != "logsumexp" for step in own):
+    if is_exp and _SUMS & set(before_log) and "logsumexp" not in on_its_line:
         return "Keep logarithms, and give each output of a sum its own shift, as torch.logsumexp does."
-    return _LOGARITHMS.get(idiom, "")
+    return _LOGARITHMS.get(operation.idiom, "")
+
+
+def _is_shifted(operation: Operation) -> bool:
+    return bool(_behind(operation) & {"max", "amax"})
 
 
 def _behind(operation: Operation) -> set[str]:

@@ -35,13 +35,14 @@ class Operation:
 
     line: Line
     inside: str
-    idiom: str  # its operator's name, or "square", or "with 1" for a sum with the constant 1
+    idiom: str  # its operator's name, or what that does with its constant, such as "square" or "1 - x"
     index: int
     dtype: torch.dtype
     operands: list["Operation"]
     formula: int  # the same for values that were computed alike, and 0 for those that were given
     is_log: bool
     may_hide: bool  # a round value may stand for one that float64 cannot tell from it, as 1.0 does for erf(7)
+    was_signed: bool  # as a ReLU's result was, so that a value near 0 has no leading digits to keep
     row: dict
     spoiled: Cause | None = None  # what made the first NaN or infinity, if the result holds one
 

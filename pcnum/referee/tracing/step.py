@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from pcnum.referee.tracing.shadows import SHADOW, UNGUARDED, Cause, Ledger, Oper
 
 BLANK = "what a compiled or custom kernel wrote into an empty tensor"
 ORDINARY = 16  # roundings that a value may gather on its way through correct code
+_HUGE = 2.0**1000  # with room for sums
 _MOST_SUSPECTS = 48  # causes that are followed in a large run
 
 Place = tuple[Line, str, str]  # the user's line, its module, and the line of torch's own that it has called, if any
@@ -37,7 +39,9 @@ class Step:
         earlier, ledger.last_read = ledger.last_read, self.floats or ledger.last_read
         result = self.operator(*self.arguments, **self.options)
         self.outputs = self.written or tensors_in(result)
-        if self.outputs and all(output.is_floating_point() for output in self.outputs):
+        if self.name == "linalg_cholesky_ex":  # torch raises next, unless these pivots are positive
+            ledger.last_read = [self.outputs[0].diagonal(0, -2, -1)]
+        elif self.outputs and all(output.is_floating_point() for output in self.outputs):
             ledger.last_read = earlier  # it has neither raised nor decided anything
         if not all(map(is_plain, self.inputs + self.outputs)):
             self._give_up("an operation has sparse, complex or subclassed tensors")
@@ -48,6 +52,9 @@ class Step:
         self.has_worlds = any(shadow.buffers for shadow in self.shadows.values())
         if self.name == "_local_scalar_dense" and self.floats:
             ledger.unseen.setdefault("a value leaves torch as a Python number", self.line)
+            # Between a failed test and its error, a message may print other numbers.
+            spoiled = [tensor for tensor in earlier if is_plain(tensor) and not tensor.isfinite().all()]
+            ledger.last_read = spoiled[:1] + self.floats
         elif self.operator.namespace != "aten":
             self._give_up(f"{self.operator} is a custom kernel" if self.outputs else "")
         elif operators.only_allocates(self.operator) or self.name == "_unsafe_view":
@@ -80,7 +87,7 @@ class Step:
 
         return read
 
-    def _evaluate(self, read: Change, keeps_positive: bool = False) -> list[Tensor]:
+    def _evaluate(self, read: Change, keeps_in_range: bool = False) -> list[Tensor]:
         """The outputs in float64, from the inputs that `read` gives. Nothing is written to those."""
 
         def copy(tensor: Tensor) -> Tensor:
@@ -92,7 +99,9 @@ class Step:
         outputs = written_by(self.operator, arguments, options) if self.written else tensors_in(result)
         if [output.shape for output in outputs] != [output.shape for output in self.outputs]:
             raise RuntimeError("its result has another shape")
-        if keeps_positive and not outputs[0].all():
+        if keeps_in_range and self.name in ("exp", "exp2"):  # what overflows even in float64 gets a huge number
+            outputs[0] = outputs[0].masked_fill(outputs[0].isinf() & read(self.floats[0]).isfinite(), _HUGE)
+        if keeps_in_range and not outputs[0].all():
             # What underflows even in float64 gets the least number. A true 0 is one for the operands' signs too.
             if self.name == "_linalg_det":
                 signs = torch.linalg.slogdet(copy(self.floats[0])).sign.abs()
@@ -112,14 +121,19 @@ class Step:
         limit = self._limit(self._real, real)
         computes = real.is_floating_point() and bool(not moves or narrows or limit)
         self.is_signed = self.name in symptoms.SUMMING and any(x.numel() and x.amin() < 0 for x in self.floats)
-        self.vanishes = computes and self.name in symptoms.VANISHING and not self.is_signed and not real.all()
-        worlds = dict.fromkeys([SHADOW] * computes + [world for shadow in given for world in shadow.buffers])
+        vanishes = computes and self.name in symptoms.VANISHING and not self.is_signed and not real.all()
+        overflows = computes and self.name in ("exp", "exp2") and real.amax().item() == math.inf
+        self.leaves_range = vanishes or overflows
+        inherited = [world for shadow in given for world in shadow.buffers]
+        worlds = dict.fromkeys([SHADOW, *inherited] if computes else inherited)
         # Each world costs one more operation at each step, so in a large run only causes with a symptom keep theirs.
-        ledger.evaluations_left -= len(worlds) * (1 if real.numel() <= symptoms.SMALL else 10**9)
+        ledger.evaluations_left -= len(worlds)
+        if worlds and real.numel() > symptoms.SMALL and ledger.evaluations_left < math.inf:
+            ledger.evaluations_left = -1
         ledger.follows_all = ledger.evaluations_left >= 0
-        if real.dtype == torch.float64 and not (ledger.follows_all or self.has_worlds or self.vanishes or limit):
+        if real.dtype == torch.float64 and not (ledger.follows_all or self.has_worlds or self.leaves_range or limit):
             worlds = {}  # a large float64 result is its own shadow, until something happens to it
-        self.worlds = {w: self._evaluate(self._in_world(w), self.vanishes) for w in worlds if ledger.follows(w)}
+        self.worlds = {w: self._evaluate(self._in_world(w), self.leaves_range) for w in worlds if ledger.follows(w)}
         if computes:
             self.operation = made_by = self._record(operands, narrows)
             self._examine()
@@ -128,25 +142,31 @@ class Step:
             own = {world: values[place] for world, values in self.worlds.items()}
             if not output.is_floating_point():  # decisions are mostly the same everywhere
                 own = {w: value for w, value in own.items() if w == SHADOW or not value.equal(own[SHADOW])}
-                own = {} if len(own) == 1 and own[SHADOW].equal(output) else own
+                if len(own) == 1 and own[SHADOW].equal(output):
+                    own = {}
             if own or computes or self.shadows or self.written:
                 ledger.write(output, own).made_by = made_by if output.is_floating_point() else None
 
     def _record(self, operands: list[Operation], narrows: bool) -> Operation:
         name, real, operations = self.name, self.outputs[0], self.ledger.operations
-        number = next((given for given in self.arguments[1:2] if isinstance(given, int | float)), None)
-        idiom = "with 1" if name in symptoms.ADDING and number in (1, -1) else name
-        if (name == "pow" and number == 2) or (name == "mul" and self.arguments[0] is self.arguments[1]):
+        number = next((given for given in self.arguments[1:2] if isinstance(given, int | float)), math.nan)
+        idiom = symptoms.IDIOMS.get((name, number), name)
+        if name == "mul" and self.arguments[0] is self.arguments[1]:
             idiom = "square"
         formulas = [operand.formula for operand in operands]
         formula = max(formulas, default=0) if name in symptoms.SELECTING else hash((name, *formulas))
         is_log = name in symptoms.LOGARITHMS or (name not in symptoms.EXPONENTIALS and any(o.is_log for o in operands))
         may_hide = is_log or any(operand.may_hide for operand in operands)
+        scales = name in ("mul", "div") or "pool" in name
+        was_signed = idiom in symptoms.FOLDING or (scales and any(operand.was_signed for operand in operands))
         row = {"module": self.module, "operation": name, "dtype": dtype_name(real.dtype), "values": real.numel()}
         row |= {"is_log": is_log, "narrowed": narrows, "local_error": 0.0, "cancelled_bits": 0.0}
-        facts = idiom, len(operations), real.dtype, operands, formula, is_log, may_hide
-        operations.append(Operation(self.line, self.inside, *facts, row))
-        return operations[-1]
+        index = len(operations)
+        operation = Operation(
+            self.line, self.inside, idiom, index, real.dtype, operands, formula, is_log, may_hide, was_signed, row
+        )
+        operations.append(operation)
+        return operation
 
     def _err(self, cause: Cause, strength: float, change: Change) -> None:
         """Note a cause, and let it `change` this operation's result in its world."""
@@ -171,29 +191,32 @@ class Step:
         is_wide, tiny = operation.dtype == torch.float64, torch.finfo(operation.dtype).tiny
         low, high = (bound.item() for bound in (self.outputs[0] if operation.dtype.itemsize > 1 else real).aminmax())
         row["error"] = symptoms.error_of(real, shadow, operation.is_log) if self.worlds else 0.0
-        if not -math.inf < low <= high < math.inf:
+        is_finite = math.isfinite(low) and math.isfinite(high)
+        if not is_finite:
             operation.spoiled = self._spoiled(math.isnan(high))
         if self.name in symptoms.SELECTING:
             return
-        if self.vanishes or not is_wide:
-            exact = self._evaluate(self._real, self.vanishes)[0] if self.has_worlds else shadow
+        if self.leaves_range or not is_wide:
+            exact = self._evaluate(self._real, self.leaves_range)[0] if self.has_worlds else shadow
             row["local_error"] = symptoms.error_of(real, exact, operation.is_log) if self.has_worlds else row["error"]
-        given = map(self._in_world(SHADOW), self.inputs)
+        numbers = (shadow.new_tensor(given) for given in self.arguments[:2] if isinstance(given, int | float))
+        given = chain(map(self._in_world(SHADOW), self.inputs), numbers)
         absorbs = (is_wide or not operation.may_hide) and symptoms.absorbs(self.name, given, shadow)
         operation.may_hide |= absorbs
         self._cancel(real, shadow)
         may_underflow = not (low >= tiny or high <= -tiny or operation.is_log)  # a logarithm near 0 has lost nothing
-        if is_wide and (self.ledger.follows_all or may_underflow and self.name in symptoms.VANISHING):
+        if is_wide and (self.ledger.follows_all or (may_underflow and self.name in symptoms.VANISHING)):
             # Nothing wider can measure float64's rounding, so what it has rounded is taken to be off in its last digit.
             is_rounded = (symptoms.is_long(real) | absorbs) & real.isfinite()
             real = real.nextafter(real.new_zeros(())).where(is_rounded, real)
         ways = {}
         if may_underflow and real is not exact:
             ways["underflow"] = (real.abs() < tiny) & (exact.abs() < tiny) & (real != exact)
-        if not -math.inf < low <= high < math.inf:
+        if not is_finite:
             ways["overflow"] = real.isinf() & exact.isfinite()
         for symptom, where in ways.items():
-            if count := row.setdefault(f"{symptom}ed", int(where.count_nonzero())):
+            count = row[f"{symptom}ed"] = int(where.count_nonzero())
+            if count:
                 self._err(Cause(self.line, symptom, self.name, is_wide), count, partial(_erring, real, exact, where))
         if is_wide or row["local_error"]:
             symptom = "narrow" if row["narrowed"] or operation.dtype.itemsize < 4 else "rounding"
@@ -237,8 +260,8 @@ class Step:
         """In the world of a guard, and in `UNGUARDED`, values pass it, also those that an earlier guard has hidden."""
         cause = Cause(self.line, "guard", self.name)
         if limit:
-            self.operation.row["clamped"] = limit[0]
-            if most := symptoms.gaps(self.outputs[0], limit[1], False).max().item():
+            self.operation.row["clamped"], unguarded = limit
+            if most := symptoms.gaps(self.outputs[0], unguarded, by_ratio=False).max().item():
                 self._err(cause, most, torch.clone)
                 self._change(UNGUARDED, torch.clone)
         for world in [world for world in self.worlds if world in (UNGUARDED, cause)]:
@@ -252,7 +275,8 @@ class Step:
         symptom = "" if given else "infinity"
         if has_nan:
             symptom = "given" if any(tensor.isnan().any() for tensor in given) else "NaN"
-            self.operation.row["became_nan"] = int(self.outputs[0].isnan().count_nonzero()) * (symptom == "NaN")
+            if symptom == "NaN":
+                self.operation.row["became_nan"] = int(self.outputs[0].isnan().count_nonzero())
             # The logarithm of 0 is rightly -inf, so the fault is with the line that cannot take that.
             earlier = [cause for cause in earlier if cause.symptom != "infinity" or "log" not in cause.operation]
         if earlier or not symptom:

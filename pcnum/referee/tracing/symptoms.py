@@ -18,7 +18,11 @@ LIMITING = frozenset(
 )
 SELECTING = LIMITING | frozenset("max min amax amin sort topk abs neg relu".split())  # which round nothing
 VANISHING = EXPONENTIALS | frozenset("softplus erfc mul div pow prod cumprod mean mm bmm mv dot _linalg_det".split())
-LAST_DIGIT, SMALL = 2.0**-52, 2**15  # of a float64, and the most values in a tensor of a small run
+FOLDING = frozenset("relu abs square mse_loss huber_loss smooth_l1_loss".split())  # signed values, onto the positive
+IDIOMS = {("add", 1): "1 + x", ("rsub", 1): "1 - x", ("sub", 1): "x - 1", ("add", -1): "x - 1", ("pow", 2): "square"}
+IDIOMS |= {(name, 0): "relu" for name in ("clamp", "clamp_min", "hardtanh")}
+LAST_DIGIT = 2.0**-52  # of a float64
+SMALL = 2**15  # the most values in a tensor of a small run
 Limit = tuple[int, Tensor]  # how many values a clamp or an epsilon changed, and the result without its guards
 
 
@@ -36,7 +40,9 @@ def error_of(values: Tensor, truth: Tensor, is_log: bool) -> float:
     """The largest error: absolute for logarithms, |log(ratio)| if none is negative, or else relative to the largest."""
     by_ratio = not is_log and not truth.amin() < 0
     low, high = (bound.item() for bound in (values / truth if by_ratio else values - truth).aminmax())
-    gap = max(high, -low) if not by_ratio else math.log(max(high, 1 / low)) if low > 0 else math.nan
+    gap = max(high, -low)
+    if by_ratio:
+        gap = math.log(max(high, 1 / low)) if low > 0 else math.nan
     if math.isnan(gap):  # only then is each value's gap needed, which takes longer
         gap = gaps(values, truth, by_ratio).max().item()
     return gap if is_log or by_ratio or not gap else gap / (largest(truth) or gap)
@@ -59,7 +65,11 @@ def absorbs(name: str, given: Iterator[Tensor], result: Tensor) -> bool:
 
 def find_limit(name: str, arguments: tuple[Any, ...], result: Tensor, read: Any) -> Limit | None:
     """From the values that `read` gives alone, so that `clamp`, `maximum`, `where` and `+ 1e-8` need no rule each."""
-    places = {"where": (1, 2)}.get(name, (0, 1) if name in ("add", "maximum", "minimum", "fmax", "fmin") else (0,))
+    places = [0]  # the arguments that may hold the values. Of two, the other is the level
+    if name == "where":
+        places = [1, 2]
+    elif name in ("add", "maximum", "minimum", "fmax", "fmin"):
+        places = [0, 1]
     for place, other in zip(places, places[::-1], strict=True):
         tensor, level = arguments[place], _constant(arguments[other]) if other != place else 0.0
         if level is None or not isinstance(tensor, Tensor) or tensor.shape != result.shape:

@@ -44,11 +44,13 @@ class Tracer(TorchDispatchMode):
         elif not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             return Step(self.ledger, self._here(), operator, args, options).run()
         elif operator is aten.detach.default and operators.is_plain(args[0]) and not is_shared(args[0]):
-            self.detached = args[0], self._here()[0]
+            if args[0].numel():  # a lazy module's parameter is empty, and refuses to be looked at
+                self.detached = args[0], self._here()[0]
         elif operator is aten.view.dtype and self.ledger.shadow_of(args[0]):
             unseen = "the bits of a number are read as another dtype"
         elif operator in (aten.lift_fresh.default, aten.view.dtype) and is_shared(args[0]):
-            unseen = "how NumPy or a kernel made some values" if args[1:] or args[0].is_floating_point() else ""
+            if operator is aten.view.dtype or args[0].is_floating_point():
+                unseen = "how NumPy or a kernel made some values"
         elif torch.is_grad_enabled():
             self._here()  # which notes the line for the view's backward pass
         if unseen:
