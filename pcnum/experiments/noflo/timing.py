@@ -138,7 +138,8 @@ def _latest(results: Results, **settings: str) -> pd.DataFrame:
 def _curves(results: Results, path: str) -> pd.DataFrame:
     """Every scheme that was timed, but for the whole profile `full`, which leaves its further schemes to the table."""
     rows = _latest(results, path=path)
-    if all(job.matches(rows).any() for job in jobs("full", rows["device"].iloc[0])):
+    timed = set(zip(rows["components"], rows["schemes"], strict=True))
+    if all((job.components, job.schemes) in timed for job in jobs("full", "cpu")):
         return rows[rows["scheme"].isin(SCHEMES if path == "plain" else [*SCHEMES, "PowerOfTwo"])]
     return rows
 
