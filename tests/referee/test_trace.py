@@ -284,3 +284,13 @@ def test_the_trace_is_the_same_under_inference_mode_and_on_its_tensors(name):
     for found in (inside, pcnum.trace(COMPOSITE[name], made_inside)):
         assert torch.equal(found.result, COMPOSITE[name](x))
         assert found.error == expected.error and list(found.table["operation"]) == list(expected.table["operation"])
+
+
+def test_an_input_that_retains_its_gradient_keeps_the_one_that_it_had():
+    x = 2 * torch.ones(3, requires_grad=True)
+    x.retain_grad()
+    pcnum.trace(torch.exp, x, backward=True)
+    assert x.grad is None
+    x.sum().backward(retain_graph=True)
+    pcnum.trace(torch.exp, x, backward=True)
+    assert x.grad.tolist() == [1, 1, 1]

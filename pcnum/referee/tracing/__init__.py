@@ -61,6 +61,8 @@ def trace(
     ledger = Ledger(math.inf if every_line else 10_000)
     # A compiled function that meets a dispatch mode would stay uncompiled for good. Uncompiled, torch.cond is an `if`.
     as_if = patch.object(CondOp, "__call__", lambda _, test, yes, no, operands: (yes if test else no)(*operands))
+    # Even autograd.grad fills the `grad` of a tensor that asked to retain it.
+    retained = {tensor: tensor.grad for tensor in _floats_in((arguments, keywords)) if backward and tensor.retains_grad}
     try:
         with torch.compiler.set_stance("force_eager"), as_if, Tracer(sys._getframe(), ledger) as tracer:
             result = function(*arguments, **keywords)
@@ -74,6 +76,9 @@ def trace(
             vars(error)["trace"] = found
             error.add_note(f"\nThe trace, of the values that were last tested before this error:\n{found}")
         raise
+    finally:
+        for tensor, gradient in retained.items():
+            tensor.grad = gradient
     if backward and not roots:
         raise ValueError("backward=True needs a result that requires a gradient, and the function returned none")
     if not results and result is not None and ledger.unseen:  # it has returned them as numbers or arrays
