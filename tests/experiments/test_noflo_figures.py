@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 import pcnum
+from pcnum.bench.workload import Workload
 from pcnum.experiments.catalog import STUDIES, named
 from pcnum.experiments.experiment import Results
+from pcnum.experiments.noflo import timing
 from pcnum.experiments.noflo.cost import Operations, fit_cost_model
 from pcnum.experiments.noflo.run import Run
 from pcnum.experiments.sweep import RECORDED, Place
@@ -175,10 +177,17 @@ def test_only_a_gpu_judges_figure_3(results, device, power, offset, memory, expe
 def test_figure_3_has_the_papers_two_curves_and_a_readers_choice(results):
     figure = named("figure-3-time-and-memory").figure(recorded)
     assert texts(figure.legends[0].texts) == ["NoFlo", "LogSumExp"]
-    figure = named("figure-3-time-and-memory").figure(
-        results(timing=recorded.rows("timing", components=16, device="cpu"))
-    )
-    assert {"PowerOfTwo", "EdgeLogSumExp"} <= set(texts(figure.legends[0].texts))
+    mine = recorded.rows("timing", scheme="NoFlo").assign(scheme="Mine")
+    figure = named("figure-3-time-and-memory").figure(results(timing=pd.concat([recorded["timing"], mine])))
+    assert texts(figure.legends[0].texts) == ["NoFlo", "LogSumExp", "Mine"]
+
+
+def test_a_long_timing_adds_up_a_whole_epoch_on_the_tuned_path(monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "workload", lambda components, device: Workload((1, 2), components))
+    monkeypatch.setattr(timing, "run_fresh", lambda job, entry, size: entry.label() | {"value": 9, "baseline_mb": 1})
+    monkeypatch.setattr(timing, "step_times", lambda _, turns, steps: [np.array([1001] + [1] * (turns * steps - 1))])
+    rows = timing.Timing(2, "NoFlo", length="long").perform(Place(tmp_path))["timing"]
+    assert rows[["path", "steps", "epoch_s"]].values.tolist() == [["tuned", 1140, 2.14], ["plain", 100, 1.14]]
 
 
 def test_the_slips_figure_gives_the_recorded_mass(results):

@@ -45,7 +45,7 @@ from pcnum.referee.timing import race
 BATCH = BATCH_SIZES["paper"]
 _STEPS_IN_AN_EPOCH = math.ceil(57_000 / BATCH)  # MNIST, less its validation images
 _PATHS = {"tuned": "auto", "plain": "plain"}  # as `fit` names them
-_TURNS, _LONG_TURN = 12, {"tuned": _STEPS_IN_AN_EPOCH // 12, "plain": 10}  # 12 divides an epoch's 1,140 steps
+_LONG = {"tuned": (10, _STEPS_IN_AN_EPOCH // 10), "plain": (10, 10)}  # turns, and steps in each
 _SAME_MEMORY = 0.15  # our reading of "no significant difference"
 
 
@@ -85,7 +85,7 @@ class Timing(Job):
     table: ClassVar[str] = "timing"
 
     components: int
-    schemes: str = "NoFlo LogSumExp PowerOfTwo"
+    schemes: str = shlex.join(SCHEMES)
     device: str = "cpu"
     length: str = "short"
 
@@ -100,7 +100,7 @@ class Timing(Job):
         # The benchmark refuses a step that disagrees with float64. A reader's scheme may approximate on purpose.
         if exact := [entry for entry in entries if is_ours(type(entry.scheme))]:
             time_steps(exact, BATCH, BATCH, warmup=0, repeats=1, steps=1)
-        turns = (_TURNS, _LONG_TURN[path]) if self.length == "long" else (3, 1 + 64 // self.components)
+        turns = _LONG[path] if self.length == "long" else (3, 1 + 64 // self.components)
         for entry, steps in zip(entries, step_times([(entry, BATCH) for entry in entries], *turns), strict=True):
             q1, median, q3 = np.quantile(steps, [0.25, 0.5, 0.75])
             epoch = steps.sum() if len(steps) == _STEPS_IN_AN_EPOCH else median * _STEPS_IN_AN_EPOCH
@@ -112,10 +112,9 @@ class Timing(Job):
 
 def jobs(profile: str, device: str) -> list[Timing]:
     if profile == "quick":
-        return [Timing(components, shlex.join(SCHEMES), device) for components in (16, 32)]
-    timings = [Timing(components, device=device, length="long") for components in (16, 32, 64, 128, 256)]
-    timings += [Timing(components, "EdgeLogSumExp", device) for components in (16, 32, 64)]  # it is slow
-    return timings if profile == "full" else []
+        return [Timing(components, device=device) for components in (16, 32)]
+    sizes = (16, 32, 64, 128, 256) if profile == "full" else ()
+    return [Timing(components, device=device, length="long") for components in sizes]
 
 
 def own_jobs(given: Parameters) -> list[Timing]:
@@ -135,15 +134,6 @@ def _latest(results: Results, **settings: str) -> pd.DataFrame:
     return rows.assign(added_mb=rows["peak_mb"] - rows["baseline_mb"])
 
 
-def _curves(results: Results, path: str) -> pd.DataFrame:
-    """Every scheme that was timed, but for the whole profile `full`, which leaves its further schemes to the table."""
-    rows = _latest(results, path=path)
-    timed = set(zip(rows["components"], rows["schemes"], strict=True))
-    if all((job.components, job.schemes) in timed for job in jobs("full", "cpu")):
-        return rows[rows["scheme"].isin(SCHEMES if path == "plain" else [*SCHEMES, "PowerOfTwo"])]
-    return rows
-
-
 def against_components(panel: Axes, sizes: pd.Series) -> None:
     panel.set(xscale="log", yscale="log", xlabel="components, C")
     panel.set_xticks(np.unique(sizes), map(str, np.unique(sizes)))
@@ -156,7 +146,7 @@ def against_components(panel: Axes, sizes: pd.Series) -> None:
 
 
 def draw(results: Results, path: str) -> Figure:
-    rows, figure = _curves(results, path), picture(PAGE, 2.0)
+    rows, figure = _latest(results, path=path), picture(PAGE, 2.0)
     time, memory = figure.subplots(1, 2)
     low, high = (rows[name] * rows["epoch_s"] / rows["step_ms"] for name in ("q1_ms", "q3_ms"))
     time.vlines(rows["components"], low, high, [style(name)["color"] for name in rows["scheme"]], linewidth=0.6)
@@ -180,7 +170,7 @@ def _in_words(ratios: pd.DataFrame) -> str:
 
 
 def caption(results: Results, path: str) -> str:
-    rows = _curves(results, path)
+    rows = _latest(results, path=path)
     what = "The NoFlo paper's Figure 3, in plain torch" if path == "plain" else "Figure 3 with pcnum's kernels"
     measure = "the resident set, less the imports" if (rows["device"] == "cpu").all() else "max_memory_allocated"
     epoch = f"extrapolated from the median of {span(rows['steps'], 'd')} steps"
