@@ -169,9 +169,9 @@ def test_figure_4_has_the_rows_bars_and_says_which_of_the_papers_are_missing(res
 def test_only_a_gpu_judges_figure_3(results, device, power, offset, memory, expected):
     sizes = pd.DataFrame({"components": [32, 64, 128], "path": "plain", "device": device, "baseline_mb": 0})
     base = sizes.assign(scheme="LogSumExp", step_ms=sizes["components"] ** power, peak_mb=100)
-    timing = pd.concat([base, base.assign(scheme="NoFlo", step_ms=base["step_ms"] + offset, peak_mb=100 * memory)])
-    timing = timing.assign(q1_ms=timing["step_ms"] - 0.5, q3_ms=timing["step_ms"] + 0.5)
-    assert verdicts("figure-3-time-and-memory", results(timing=timing)) == [expected]
+    rows = pd.concat([base, base.assign(scheme="NoFlo", step_ms=base["step_ms"] + offset, peak_mb=100 * memory)])
+    rows = rows.assign(q1_ms=rows["step_ms"] - 0.5, q3_ms=rows["step_ms"] + 0.5)
+    assert verdicts("figure-3-time-and-memory", results(timing=rows)) == [expected]
 
 
 def test_figure_3_has_the_papers_two_curves_and_a_readers_choice(results):
