@@ -19,7 +19,7 @@ from pcnum.plots.style import NothingToDraw, save, titled
 __all__ = ["draw"]
 
 LATEX_HEADER = "% `pcnum figures` writes this table. It needs the package booktabs.\n"
-_SHORT_HEADING = 9  # characters, which always stay on one line
+_SHORT_HEADING, _LONG_LABEL = 9, 20  # characters
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
@@ -82,7 +82,14 @@ def latex(table: pd.DataFrame) -> str:
         stacked = r"\\".join(lines)
         return stacked if len(lines) < 2 else r"\begin{tabular}[b]{@{}l@{}}" + stacked + r"\end{tabular}"
 
-    return LATEX_HEADER + table.map(escape).rename(columns=heading).to_latex(index=False, escape=False)
+    cells = table.map(escape)
+    labels, rest = cells.iloc[:, 0], cells.iloc[:, 1:].copy()
+    starts = labels != labels.shift()
+    if labels.map(len).max() > _LONG_LABEL and starts.mean() <= 1 / 3:  # it stands once, above the rows that share it
+        above = rf"\multicolumn{{{rest.shape[1]}}}{{l}}{{\itshape " + labels + "} \\\\\n"
+        rest.iloc[:, 0] = above.where(starts, "") + rest.iloc[:, 0]
+        cells = rest
+    return LATEX_HEADER + cells.rename(columns=heading).to_latex(index=False, escape=False)
 
 
 def files(out: StrPath, only: Sequence[str] = ()) -> list[Path]:

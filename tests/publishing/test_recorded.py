@@ -100,6 +100,11 @@ def test_a_heading_is_no_wider_than_its_cells_need():
     assert r"{@{}l@{}}Accuracy\\on 5\%\\{[}held]\\out\end{tabular} & The data set \\" in gallery.latex(table)
 
 
+def test_a_long_label_stands_once_above_its_rows():
+    table = pd.DataFrame({"Training": ["their recipe, 20% dropout"] * 3, "Area": ["1", "2", "3"]})
+    assert "\\multicolumn{1}{l}{\\itshape their recipe, 20\\% dropout} \\\\\n1 \\\\\n2 \\\\\n" in gallery.latex(table)
+
+
 def test_users_text_stays_text_on_the_claims_page(monkeypatch, tmp_path):
     odd = Claim("§1", "It is so", "3", "a|b <i>\n*c* [d](e) $f$")
     monkeypatch.setitem(EXPERIMENTS, "wild", replace(EXPERIMENTS["wild"], claims=lambda results: [odd]))

@@ -122,6 +122,8 @@ class Decisive:
     def says(self, text: str, verdict: str) -> tuple[str, str]:
         """What we found, with the run that it comes from, and the verdict."""
         run = self.runs.iloc[0]
+        if (seeds := self.runs["seed"].nunique()) > 1:  # a picture shows one of them, which may fall the other way
+            text = f"as a mean of {seeds} seeds, {text}"
         text = f"On {TITLES[run['dataset']]} with {run['training'].partition(',')[0]}, {text}"
         if run["dataset"] == "mnist" and _accuracy(self.runs) < LEARNED:
             return f"{text}, at only {_accuracy(self.runs):.0%} accuracy", INCONCLUSIVE
