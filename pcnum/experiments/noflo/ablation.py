@@ -36,7 +36,7 @@ class Ablation(Run):
 
     def perform(self, place: Place) -> Tables:
         run, schemes = self.train(place), with_own([NoFlo(), LogSumExp(), Linear(), SUSPECT], place)
-        slow_truth = np.full(MPMATH_IMAGES, np.nan)
+        slow_truth: np.ndarray = np.full(MPMATH_IMAGES, np.nan)
         if self.components <= _WIDEST_FOR_MPMATH:
             slow_truth = np.array(reference_log_likelihood(run.circuit, run.test[:MPMATH_IMAGES], DIGITS), float)
         cases = product(schemes, DTYPES)
