@@ -85,7 +85,7 @@ def test_threads_change_no_digit(monkeypatch):
     np.testing.assert_equal(*results)
 
 
-@each("log_pair", [dd.log_pair, dd.plain_log_pair])
+@pytest.mark.parametrize("log_pair", [dd.log_pair, dd.plain_log_pair])
 def test_logarithms_are_within_their_stated_error(log_pair):
     rng = np.random.default_rng(0)
     hardest = 1 + (rng.integers(1024, size=300) + rng.choice([0.4999999, 0.5000001], 300)) / 1024
