@@ -434,13 +434,13 @@ def test_a_value_that_was_signed_may_be_near_0(ending):
 def test_an_error_carries_the_report():
     def model(x):
         scale = x.sqrt()  # fault
-        return distributions.Normal(torch.zeros(2).exp(), scale)
+        return distributions.Normal(torch.zeros(2).exp(), scale, validate_args=True)  # torch.compile turns that off
 
     def sampled(x):
         return torch.multinomial(by_hand(x), 1)
 
     def from_sums(x):
-        return distributions.Normal(0, variance(x).sqrt())
+        return distributions.Normal(0, variance(x).sqrt(), validate_args=True)
 
     def explained(x):
         if by_hand(x).isnan().any():
