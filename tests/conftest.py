@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 import matplotlib
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 matplotlib.use("Agg")
+os.environ["PCNUM_COMPILE_QUIETLY"] = "1"  # or what a test prints would depend on the state of a cache
 gc.set_threshold(20_000)  # tests make many small objects, and few cycles
 
 settings.register_profile(

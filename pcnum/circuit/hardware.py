@@ -1,7 +1,10 @@
 """Devices: which one a call means, its threads, and its name for a table of measurements."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -64,3 +67,10 @@ def describe(device: str | torch.device = "cpu") -> str:
     cpu, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
     name = cpu.get("cpu_name") or cpu["architecture"]
     return f"{name}, 1 thread" if threads == 1 else f"{name}, {threads} threads"
+
+
+@cache
+def say_compiling(device: str) -> None:
+    """Once in a process. It is no warning, since nothing is wrong, and a program may turn warnings into errors."""
+    if not os.environ.get("PCNUM_COMPILE_QUIETLY"):
+        print(f"pcnum: compiling the {device} kernels, which can take a minute.", file=sys.stderr, flush=True)

@@ -179,7 +179,7 @@ def claims(
     overwrite: Overwrite = False,
 ) -> None:
     """Set each claim of the two papers beside the results."""
-    from pcnum.publishing.gallery import claims_page
+    from pcnum.publishing.claims import claims_page
 
     check_outputs((out, is_claims_page), overwrite=overwrite)
     results = results or results_in(".")

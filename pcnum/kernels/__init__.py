@@ -3,10 +3,7 @@
 A kernel serves only the very classes of scheme that it was written for, since a subclass may compute anything.
 """
 
-import os
-import sys
 import warnings
-from functools import cache
 
 import torch
 
@@ -109,10 +106,3 @@ KERNELS += [
     Kernel(Task.CLASSIFIER_STEP, "cpu", _why_not_classifier, "pcnum.kernels.cpu.classifier:ClassifierKernel"),
     Kernel(Task.DROPOUT, "cpu", why_not_rat_spn, "pcnum.kernels.cpu.dropout:OuterKernel"),
 ]
-
-
-@cache
-def say_compiling(device: str) -> None:
-    """Once in a process. It is no warning, since nothing is wrong, and a program may turn warnings into errors."""
-    if not os.environ.get("PCNUM_COMPILE_QUIETLY"):
-        print(f"pcnum: compiling the {device} kernels, which can take a minute.", file=sys.stderr, flush=True)

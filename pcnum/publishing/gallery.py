@@ -1,6 +1,5 @@
-"""All that comes from a folder of results: the figures, their tables, and the claims page."""
+"""The figures of a folder of results, and their tables as LaTeX."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,8 +11,6 @@ from matplotlib.figure import Figure
 from pcnum.circuit.files import StrPath, atomic
 from pcnum.experiments.catalog import EXPERIMENTS, named
 from pcnum.experiments.experiment import Results
-from pcnum.experiments.profiles import jobs
-from pcnum.experiments.sweep import unfinished
 from pcnum.plots.style import NothingToDraw, save, titled
 
 __all__ = ["draw"]
@@ -26,19 +23,6 @@ _LATEX = str.maketrans(
     | {"<": "$<$", ">": "$>$", "|": "$|$", "−": "$-$", "≤": r"$\le$", "≥": r"$\ge$", "≈": r"$\approx$"}
     | {"[": "{[}", "*": "{*}"}  # which would be options of the line break before them
 )
-_PAGE = """\
-# Claims
-
-Each row is something that a paper's authors wrote, beside what we found. The notebook's last cell has the detail, and
-[the papers' page](papers.md) has the methods. `pcnum claims` writes this page from the results, which hold {done} of
-the {planned} jobs of the profile `full`.
-
-{table}
-
-*Partly* means the same direction at a smaller size, or in some cases only. *Inconclusive* means that our runs cannot
-decide it. *Not reproduced* means the opposite, or no effect where theirs would have been plain to see.
-*Not run* means that no run has the paper's conditions.
-"""
 
 
 def draw(name: str, results: StrPath, *, title: str | None = None) -> Figure | None:
@@ -115,29 +99,3 @@ def redraw(results: StrPath, out: StrPath, only: Sequence[str] = ()) -> Iterator
             with suppress(NothingToDraw), atomic(Path(out) / f"{name}.tex") as temporary:
                 temporary.write_text(latex(make_table(Results(results))), encoding="utf-8")
         yield name, figure is not None
-
-
-def claims_page(results: StrPath) -> str:
-    """The claims page for a folder of results."""
-    rows = [
-        {
-            "Claim": _text(f"{claim.place}: {claim.claim}"),
-            "The paper's": _text(claim.paper),
-            "Ours": _text(claim.ours),
-            "Verdict": f"**{claim.verdict}**",
-            "Notebook": f"[{experiment.notebook[:2]}](../notebooks/{experiment.notebook}.ipynb)",
-        }
-        for experiment in EXPERIMENTS.values()
-        for claim in experiment.claims(Results(results))
-    ]
-    table = pd.DataFrame(rows).to_markdown(index=False, disable_numparse=True)
-    table = re.sub(r"([ -])\1{3,}", r"\1", table)  # columns that are padded to their longest sentence do not read
-    # A job that measures time is done once either device has run it.
-    planned = list(zip(jobs("full", "cpu"), jobs("full", "cuda"), strict=True))
-    missing = set(unfinished([job for pair in planned for job in pair], results))
-    return _PAGE.format(table=table, done=sum(not set(pair) <= missing for pair in planned), planned=len(planned))
-
-
-def _text(words: str) -> str:
-    """Plain text as a cell of a Markdown table."""
-    return re.sub(r"[\\|<&*_`$\[\]]", r"\\\g<0>", " ".join(words.split()))

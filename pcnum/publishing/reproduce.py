@@ -32,7 +32,8 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _USE_EVERY_KERNEL = (
     """
 import pcnum
-pcnum.log_likelihood(pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).float(), [[0, 1]], path="fast")
+circuit = pcnum.Circuit.random(pcnum.table_tree(2), 2, 2).float()
+pcnum.probe(circuit, [[0, 1]], [pcnum.NoFlo()], ["float32"], path="fast")
 """,
     """
 import pcnum

@@ -20,6 +20,7 @@ from pcnum.circuit.files import atomic
 from pcnum.experiments import catalog
 from pcnum.experiments.recorded import RESULTS, SHIPPED, results_in
 from pcnum.publishing import gallery
+from pcnum.publishing.claims import claims_page
 
 SITE = Path("build/site")
 WARNINGS = SITE / "warnings.txt"
@@ -88,7 +89,7 @@ def _gather(folder: Path, notebooks: Mapping[str, Any], source: Path) -> None:
     pages = {
         "findings.md": findings,
         "figures.md": ["# Figures", *(f"## {name}\n\n{figure}" for name, figure in figures.items())],
-        "docs/claims.md": [gallery.claims_page(results)],
+        "docs/claims.md": [claims_page(results)],
     }
     for name, parts in pages.items():
         (source / name).write_text("\n\n".join(parts), encoding="utf-8")

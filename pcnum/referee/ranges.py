@@ -7,7 +7,7 @@ what makes a scaled scheme underflow. All sizes are natural logarithms, and none
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from pcnum.arithmetic.walk import join, repeat_components, walk
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.layers import Layer
 from pcnum.circuit.leaves import Leaves
-from pcnum.circuit.leaves.histogram import HistogramLeaves
 from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
 
 INF = math.inf
@@ -139,16 +138,9 @@ class _Ranges(NamedTuple):
 
 def _cases(leaves: Leaves) -> Tensor:
     """Codes in which every leaf takes each of its values, the marginalised one too."""
-    cases: list[Any] = [range(size) for size in leaves.sizes]
-    for part in getattr(leaves, "parts", [leaves]):
-        if isinstance(part, HistogramLeaves):  # each break begins a bin, and the last lies outside all
-            for (variable,), breaks in zip(part.scopes.tolist(), part.breaks, strict=True):
-                cases[variable] = np.union1d(cases[variable], breaks)
-        elif not part.region_sizes().all() or part.scopes.shape[1] > 1:
-            raise ValueError(
-                f"nothing can be proved for every input, since the values of this circuit's {part.kind} leaves cannot "
-                "be listed, and may be smaller than any format's numbers. Give the inputs that matter"
-            )
+    cases = [np.zeros(0) for _ in leaves.sizes]
+    for variable, values in zip(leaves.scopes[:, 0].tolist(), leaves.cases(), strict=True):
+        cases[variable] = np.union1d(cases[variable], values)
     rows = 1 + max(map(len, cases))
     require_memory(8 * rows * len(cases), "listing the values of this circuit's leaves")
     codes = np.full((rows, len(cases)), leaves.missing)

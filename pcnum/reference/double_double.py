@@ -16,16 +16,15 @@ Everything that is compiled is in this file, since Numba's cache watches no othe
 """
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import mpmath
-import numba
 import numpy as np
 import torch
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
+
+from pcnum.circuit.compiled import entry_point
 
 U2 = 2.0**-106
 PRODUCT_ERROR = 9 * U2
@@ -51,13 +50,6 @@ def _table_of_logs() -> np.ndarray:
 _LOGS = _table_of_logs()
 _LOG_2, _LOG_2_REST = math.log(2), float(_LOGS[0, -1] - math.log(2) + _LOGS[1, -1])
 _inlined = register_jitable(forceinline=True, error_model="numpy", _nrt=False)  # Python can still call it on tensors
-
-
-def _kernel(function: Callable[..., None]) -> Any:
-    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
-    with suppress(RuntimeError):  # with no folder to write to, each process compiles it, in a few seconds
-        compiled.enable_caching()
-    return compiled
 
 
 @intrinsic
@@ -143,7 +135,7 @@ def _multiply(values: np.ndarray, children: np.ndarray, picks: np.ndarray, skip:
     return largest
 
 
-@_kernel
+@entry_point
 def forward(
     values: np.ndarray,
     own: np.ndarray,
@@ -180,7 +172,7 @@ def forward(
                 values[0, at], values[1, at], values[2, at] = high, low, exponent + largest
 
 
-@_kernel
+@entry_point
 def backward(
     values: np.ndarray,
     own: np.ndarray,
@@ -209,10 +201,9 @@ def backward(
                 at = np.uintp(own[region] + row * outputs + output)
                 if flows[0, at] == 0:
                     continue
-                ratio = flows[0, at] / values[0, at]
-                rest = (_fma(-ratio, values[0, at], flows[0, at]) + flows[1, at] - ratio * values[1, at]) / values[
-                    0, at
-                ]
+                value = values[0, at]
+                ratio = flows[0, at] / value
+                rest = (_fma(-ratio, value, flows[0, at]) + flows[1, at] - ratio * values[1, at]) / value
                 gap, edges = values[2, at] - largest, weights[region, output]
                 if floors[region] <= gap < SURE:
                     ratio, rest = ratio * _power_of_two(-gap), rest * _power_of_two(-gap)
@@ -236,7 +227,7 @@ def backward(
                             _add(flows, at, high + singly[n], low)
 
 
-@_kernel
+@entry_point
 def look_up(probabilities: np.ndarray, x: np.ndarray, values: np.ndarray, first: int) -> None:
     """A categorical leaf's values, from its `probabilities` [components, categories]."""
     for component in range(len(probabilities)):
@@ -246,7 +237,7 @@ def look_up(probabilities: np.ndarray, x: np.ndarray, values: np.ndarray, first:
             values[0, at], values[1, at], values[2, at] = _normalised(p, 0.0, 0.0)
 
 
-@_kernel
+@entry_point
 def count(highs: np.ndarray, lows: np.ndarray, x: np.ndarray, flows: np.ndarray, first: int) -> None:
     """Add a categorical leaf's flows to its counts [categories, components]."""
     for row in range(len(x)):
@@ -277,7 +268,7 @@ def _log(high: Any, low: Any, power: Any, exponent: Any, log_scale: Any, near: A
     return _two_sum(total, tail + (log_near[1] + first + twos_rest + second + third))
 
 
-@_kernel
+@entry_point
 def logs(values: np.ndarray, results: np.ndarray, first: int, end: int) -> None:
     """`_log` of some `values` [4, all values], whose first halves may be any numbers. Log 0 is (-inf, 0)."""
     for start in range(first, end, _STEPS):  # the table is read apart, so that the long loop is vectorised

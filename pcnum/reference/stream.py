@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import together
 from pcnum.circuit.limits import CACHED
 from pcnum.reference import double_double as dd
 from pcnum.reference.inputs import factors, input_blocks
@@ -182,9 +181,5 @@ def _parts(p: Any) -> tuple[float, float, float, float]:
 
 def _in_threads(work: Callable[[slice], None], items: int, operations: int) -> None:
     """Share the items among torch's number of threads, if the work is worth starting them."""
-    threads = min(torch.get_num_threads(), items, operations // (4 * CACHED))
-    if threads <= 1:
-        work(slice(0, items))
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, (slice(*ends) for ends in pairwise(items * n // threads for n in range(threads + 1)))))
+    threads = max(1, min(torch.get_num_threads(), items, operations // (4 * CACHED)))
+    together(lambda n: work(slice(items * n // threads, items * (n + 1) // threads)), range(threads))

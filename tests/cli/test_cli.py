@@ -239,7 +239,7 @@ def test_our_table_is_replaced_and_a_users_only_on_request(run, tmp_path, monkey
 
 def test_claims_replace_their_own_page_and_print_it_on_windows(run, tmp_path, monkeypatch):
     shutil.copy(ROOT / "docs" / "claims.md", "claims.md")
-    monkeypatch.setattr("pcnum.publishing.gallery.claims_page", lambda results: "# Claims ≤ 2⁻²⁴\n")
+    monkeypatch.setattr("pcnum.publishing.claims.claims_page", lambda results: "# Claims ≤ 2⁻²⁴\n")
     monkeypatch.setattr(sys, "stdout", redirected := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     assert run("claims --out claims.md")[0] == 0 and run("claims")[0] == 0
     assert redirected.buffer.getvalue() == (tmp_path / "claims.md").read_bytes() == "# Claims ≤ 2⁻²⁴\n".encode()

@@ -8,9 +8,11 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
 from gpu_compile import compiling, launch_everything
 
 import pcnum
+from pcnum.circuit.hardware import say_compiling
 from pcnum.kernels.gpu import backward, forward, update
 from pcnum.kernels.gpu.driver import GpuStepper
 from pcnum.kernels.gpu.selfcheck import SCHEMES
@@ -85,3 +87,14 @@ def test_the_captured_step_never_reads_the_device(monkeypatch):
         steps._first_step(torch.zeros(3, 1, dtype=torch.int32), steps._state())
         order = ["softmax", "softmax", "gather", "layer", "flow", "adam", "adam"]
         assert launched == [f"{name}_kernel" for name in order]
+
+
+def test_a_process_says_that_it_compiles_unless_the_cache_serves(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("PCNUM_COMPILE_QUIETLY", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    for expected in ("pcnum: compiling the GPU kernels, which can take a minute.\n", ""):
+        say_compiling.cache_clear()
+        monkeypatch.setattr(update, "softmax_kernel", triton.jit(update.softmax_kernel.fn))  # as in a new process
+        with compiling() as compiled:
+            update.normalise(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), None)
+        assert compiled and capsys.readouterr() == ("", expected)

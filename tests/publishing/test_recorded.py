@@ -18,7 +18,7 @@ from pcnum.experiments.catalog import EXPERIMENTS
 from pcnum.experiments.experiment import Claim, Results
 from pcnum.experiments.sweep import RECORDED, read_table
 from pcnum.publishing import gallery
-from pcnum.publishing.gallery import claims_page
+from pcnum.publishing.claims import claims_page
 
 ROOT = Path(__file__).parents[2]
 

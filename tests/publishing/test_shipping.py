@@ -26,7 +26,7 @@ from pcnum.experiments import catalog, tdi
 from pcnum.experiments.recorded import copy_out
 from pcnum.publishing import gallery, site
 from pcnum.publishing import reproduce as runner
-from pcnum.publishing.gallery import claims_page
+from pcnum.publishing.claims import claims_page
 from pcnum.publishing.reproduce import reproduce
 
 ROOT = Path(__file__).parents[2]
@@ -121,7 +121,7 @@ def study(tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "EXPERIMENTS", few)
     monkeypatch.setattr(gallery, "EXPERIMENTS", few)
     monkeypatch.setattr(site, "SHIPPED", shipped)
-    monkeypatch.setattr(gallery, "claims_page", lambda results: "# Claims")
+    monkeypatch.setattr(site, "claims_page", lambda results: "# Claims")
     monkeypatch.setattr(runner, "_USE_EVERY_KERNEL", [""])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     return folder

@@ -142,6 +142,15 @@ class Leaves(WeightTable):
         """For each region, whether training can shrink it onto one value without any limit."""
         return np.zeros(len(self.logits), bool)
 
+    def cases(self) -> list[Any]:
+        """For each region, inputs of its one variable on which it takes every one of its values."""
+        if not self.region_sizes().all() or self.scopes.shape[1] > 1:
+            raise ValueError(
+                f"nothing can be proved for every input, since the values of this circuit's {self.kind} leaves cannot "
+                "be listed, and may be smaller than any format's numbers. Give the inputs that matter"
+            )
+        return [range(size) for size in self.region_sizes()]
+
     def precise_log(self, region: int, parameters: list[float], values: list[float]) -> Decimal | None:
         """One component's logarithm with all its decimals. A kind needs this if its logarithms can pass -1e9."""
         return None

@@ -92,6 +92,10 @@ class HistogramLeaves(SoftmaxTable, Leaves):
         """A logarithm, less that of a bin's width."""
         return 6 * U64, 10 * U64 * (float(np.abs(np.log(np.diff(self.breaks))).max()) + 1)
 
+    def cases(self) -> list[Any]:
+        """Each break begins a bin, and the last lies outside all."""
+        return list(self.breaks)
+
     def _breaks(self) -> Tensor:
         return torch.tensor(self.breaks, device=self.logits.device)
 

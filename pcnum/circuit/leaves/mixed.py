@@ -97,6 +97,9 @@ class MixedLeaves(Leaves):
     def can_collapse(self) -> np.ndarray:
         return np.concatenate([part.can_collapse() for part in self.parts])
 
+    def cases(self) -> list[Any]:
+        return [values for part in self.parts for values in part.cases()]
+
     def invalid(self) -> Tensor:
         return torch.cat([part.invalid() for (part,) in self.split()])
 

@@ -19,10 +19,11 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from pcnum.arithmetic.trusted import FAR
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import require_memory
+from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.matrix import multiply, transpose
-from pcnum.kernels.cpu.runtime import SOURCES, entry_point, together
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
     LANES,

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from pcnum.arithmetic.precision import unit_roundoff
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import MEDIUM, block_rows
+from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.matrix import multiply
-from pcnum.kernels.cpu.runtime import SOURCES, entry_point, together
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
     LANES,

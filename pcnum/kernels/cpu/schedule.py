@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import entry_point
+from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.backward import inner_backward, leaf_backward
 from pcnum.kernels.cpu.forward import inner_forward, leaf_forward
 from pcnum.kernels.cpu.layout import BACKWARD, FORWARD, NORMALISE, UPDATE
-from pcnum.kernels.cpu.runtime import SOURCES, entry_point
 from pcnum.kernels.cpu.simd import FLUSHING, GRADUAL, integers, swap_underflow, take_ticket
 from pcnum.kernels.cpu.weights import normalise, update_from_counts
 

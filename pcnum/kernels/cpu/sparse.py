@@ -19,10 +19,11 @@ import torch
 from torch import Tensor
 
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.layers import MixtureLayer
 from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
-from pcnum.kernels.cpu.runtime import SOURCES, entry_point, together
+from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.simd import (
     LANES,
     Lanes,

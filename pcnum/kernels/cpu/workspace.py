@@ -12,10 +12,10 @@ from pcnum.arithmetic.schemes import BinaryScaled, LogScaled, LogSumExp, NoFlo, 
 from pcnum.arithmetic.trusted import least_sure_exponent
 from pcnum.arithmetic.walk import Value, parts
 from pcnum.circuit.circuit import Circuit
+from pcnum.circuit.compiled import together
 from pcnum.circuit.limits import require_memory
 from pcnum.kernels.cpu import layout
 from pcnum.kernels.cpu.layout import BACKWARD, BAND, CHUNK, FORWARD, JOB, REGION, SCRATCH, stride
-from pcnum.kernels.cpu.runtime import together
 from pcnum.kernels.cpu.schedule import Wave, count_slots, run, schedule
 from pcnum.kernels.cpu.simd import LANES
 

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from pcnum.arithmetic.schemes import LogSumExp, NoFlo, PowerOfTwo
-from pcnum.kernels import say_compiling
+from pcnum.circuit.hardware import say_compiling
 
 ROWS = 32  # the inputs that one program takes through a layer
 DEPTH = 16  # the terms that one `tl.dot` adds, and the fewest that it accepts

@@ -7,19 +7,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
-from pcnum.kernels import say_compiling
-from pcnum.kernels.step import BETA_1, BETA_2, EPSILON
-
-# Numba's cache watches only a function's own file and its closure. So each entry point is made inside a function that
-# is given this checksum of all the kernels, and uses it: only a name that is used is in the closure.
-_TEXT = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-SOURCES = zlib.crc32(_TEXT + repr((BETA_1, BETA_2, EPSILON)).encode())
+from pcnum.circuit.hardware import say_compiling
 
 
 def entry_point(function: Callable[..., Any]) -> Any:

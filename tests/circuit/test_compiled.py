@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numba
 import pytest
-import torch
 from numba.core import caching
 
-from pcnum.kernels import say_compiling
-from pcnum.kernels.cpu.runtime import entry_point
+from pcnum.circuit.compiled import entry_point
+from pcnum.circuit.hardware import say_compiling
 
 
 @pytest.fixture
@@ -74,22 +73,6 @@ def test_a_process_says_once_that_it_compiles_unless_the_cache_serves(start, cap
     assert start(5) == "compiled" and capsys.readouterr() == ("", "")
 
 
-def test_the_gpu_kernels_say_so_too(tmp_path, capsys, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from gpu_compile import compiling
-
-    from pcnum.kernels.gpu import update
-
-    monkeypatch.delenv("PCNUM_COMPILE_QUIETLY", raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    for expected in ("pcnum: compiling the GPU kernels, which can take a minute.\n", ""):
-        say_compiling.cache_clear()
-        monkeypatch.setattr(update, "softmax_kernel", triton.jit(update.softmax_kernel.fn))  # as in a new process
-        with compiling() as compiled:
-            update.normalise(torch.zeros(1, 2, 2), torch.zeros(1, 2, 2), None)
-        assert compiled and capsys.readouterr() == ("", expected)
-
-
 def test_no_folder_can_be_written(start, tmp_path, monkeypatch, capsys):
     (tmp_path / "__pycache__").touch()  # a file in the folder's place stops even root
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "__pycache__"))
@@ -109,9 +92,9 @@ def test_a_full_disk_costs_no_answer_and_revives_no_old_code(start, monkeypatch,
     assert [start(1000), start(1000)] == ["compiled", "loaded"]
 
 
-def test_both_entry_points_use_this_cache():
+def test_the_kernels_and_the_reference_use_this_cache():
     from pcnum.kernels.cpu import dropout, schedule
+    from pcnum.reference import double_double
 
-    assert {type(function._cache).__module__ for function in (schedule.run, dropout.run_tiles)} == {
-        entry_point.__module__
-    }
+    functions = schedule.run, dropout.run_tiles, double_double.forward, double_double.logs
+    assert {type(function._cache).__module__ for function in functions} == {entry_point.__module__}
