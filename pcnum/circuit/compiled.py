@@ -1,12 +1,15 @@
 """How Python calls a kernel: compiled once, with a cache on disk that may fail without harm, and in several threads."""
 
+import inspect
 import os
 import pickle
+import sys
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -26,12 +29,22 @@ def entry_point(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+@cache
+def _checksum(part: str) -> int:
+    """Of a part of the package, such as "pcnum.kernels", and of the compiler's options here.
+
+    Numba watches only a function's own file, though it compiles in the functions and constants of others.
+    """
+    folder = Path(inspect.getfile(sys.modules[part])).parent
+    return zlib.crc32(b"".join(file.read_bytes() for file in [*sorted(folder.rglob("*.py")), Path(__file__)]))
+
+
 class _Cache(FunctionCache):
     """Numba's cache, except that code which cannot be read is compiled again, and need not be written."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
+        stamp = _checksum(".".join(function.__module__.split(".")[:2]))
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:

@@ -11,8 +11,6 @@ of two of its own. Zero has the exponent -inf. With u = 2**-53, the second half 
 3. Inputs more than 2**900 below their region's largest are dropped, and what underflows is smaller still. `forward`
    vouches for a sum only if it is 0 term by term, or if each such loss is below 2**-199 of it. The doubling covers it.
 4. Nothing is negative, so a product adds its factors' relative errors, and a sum keeps the largest of its terms'.
-
-Everything that is compiled is in this file, since Numba's cache watches no other.
 """
 
 import math

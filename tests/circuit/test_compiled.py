@@ -9,7 +9,7 @@ import numba
 import pytest
 from numba.core import caching
 
-from pcnum.circuit.compiled import entry_point
+from pcnum.circuit.compiled import _checksum, entry_point
 from pcnum.circuit.hardware import say_compiling
 
 
@@ -22,6 +22,7 @@ def start(tmp_path, monkeypatch):
 
     def start(constant=0x1234567):
         say_compiling.cache_clear()
+        _checksum.cache_clear()
         source, text = tmp_path / "tiny.py", f"def add(x):\n    return x + {constant}\n"
         if not source.exists() or source.read_text() != text:
             source.write_text(text)
@@ -71,6 +72,13 @@ def test_a_process_says_once_that_it_compiles_unless_the_cache_serves(start, cap
     assert start() == "loaded" and capsys.readouterr() == ("", "")
     monkeypatch.setenv("PCNUM_COMPILE_QUIETLY", "1")
     assert start(5) == "compiled" and capsys.readouterr() == ("", "")
+
+
+def test_a_change_to_another_file_of_the_kernels_expires_the_cache(start, tmp_path):
+    (tmp_path / "helper.py").write_text("BETA = 0.9")
+    assert [start(), start()] == ["compiled", "loaded"]
+    (tmp_path / "helper.py").write_text("BETA = 0.8")
+    assert [start(), start()] == ["compiled", "loaded"]
 
 
 def test_no_folder_can_be_written(start, tmp_path, monkeypatch, capsys):

@@ -22,7 +22,6 @@ from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import require_memory
-from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.matrix import multiply, transpose
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
@@ -386,52 +385,45 @@ def _backward(region: int, below: Any, own: Any, layer: Any, kept: Any, keys: An
             target[output] += row[output]
 
 
-def _compile(sources: int) -> Any:
-    @entry_point
-    def run_leaves(start: int, stop: int, backward: bool, x: Any, leaves: Any, keys: Any, own: Any, logs: Any) -> int:
-        scopes, terms, slopes = leaves
-        callers_mode = swap_underflow(FLUSHING)
-        for region in range(start, stop):
-            if backward:
-                _leaf_backward(region, x, scopes[region], terms, keys, own, logs, slopes[region])
-            else:
-                _leaf_forward(region, x, scopes[region], terms, keys, own, logs)
-        swap_underflow(callers_mode)
-        return sources
-
-    @entry_point
-    def run_layer(
-        start: int, stop: int, backward: bool, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any
-    ) -> int:
-        """`layer` holds the pairs, order, logits, weights and gradient of each region."""
-        callers_mode = swap_underflow(FLUSHING)
-        for region in range(start, stop):
-            if backward:
-                _backward(region, below, own, layer, kept, keys, room)
-            else:
-                _forward(region, below, own, layer, kept, keys, room)
-        swap_underflow(callers_mode)
-        return sources
-
-    @entry_point
-    def run_adam(logits: Any, gradients: Any, firsts: Any, seconds: Any, rate: float, gain: float) -> int:
-        """On flat arrays. torch's own is many times slower once some moments are subnormal."""
-        callers_mode, count = swap_underflow(FLUSHING), len(logits)
-        for place in range(0, count, LANES):
-            gradient, first = load_within(_at(gradients), place, count), load_within(_at(firsts), place, count)
-            first = fma(gradient - first, 1 - BETA_1, first)
-            second = fma(gradient * (1 - BETA_2), gradient, load_within(_at(seconds), place, count) * BETA_2)
-            logit = load_within(_at(logits), place, count) - first * rate / fma(sqrt(second), gain, EPSILON)
-            store_within(_at(firsts), place, count, first)
-            store_within(_at(seconds), place, count, second)
-            store_within(_at(logits), place, count, logit)
-        swap_underflow(callers_mode)
-        return sources
-
-    return run_leaves, run_layer, run_adam
+@entry_point
+def run_leaves(start: int, stop: int, backward: bool, x: Any, leaves: Any, keys: Any, own: Any, logs: Any) -> None:
+    scopes, terms, slopes = leaves
+    callers_mode = swap_underflow(FLUSHING)
+    for region in range(start, stop):
+        if backward:
+            _leaf_backward(region, x, scopes[region], terms, keys, own, logs, slopes[region])
+        else:
+            _leaf_forward(region, x, scopes[region], terms, keys, own, logs)
+    swap_underflow(callers_mode)
 
 
-run_leaves, run_layer, run_adam = _compile(SOURCES)
+@entry_point
+def run_layer(
+    start: int, stop: int, backward: bool, below: Any, own: Any, layer: Any, kept: Any, keys: Any, room: Any
+) -> None:
+    """`layer` holds the pairs, order, logits, weights and gradient of each region."""
+    callers_mode = swap_underflow(FLUSHING)
+    for region in range(start, stop):
+        if backward:
+            _backward(region, below, own, layer, kept, keys, room)
+        else:
+            _forward(region, below, own, layer, kept, keys, room)
+    swap_underflow(callers_mode)
+
+
+@entry_point
+def run_adam(logits: Any, gradients: Any, firsts: Any, seconds: Any, rate: float, gain: float) -> None:
+    """On flat arrays. torch's own is many times slower once some moments are subnormal."""
+    callers_mode, count = swap_underflow(FLUSHING), len(logits)
+    for place in range(0, count, LANES):
+        gradient, first = load_within(_at(gradients), place, count), load_within(_at(firsts), place, count)
+        first = fma(gradient - first, 1 - BETA_1, first)
+        second = fma(gradient * (1 - BETA_2), gradient, load_within(_at(seconds), place, count) * BETA_2)
+        logit = load_within(_at(logits), place, count) - first * rate / fma(sqrt(second), gain, EPSILON)
+        store_within(_at(firsts), place, count, first)
+        store_within(_at(seconds), place, count, second)
+        store_within(_at(logits), place, count, logit)
+    swap_underflow(callers_mode)
 
 
 class ClassifierKernel:

@@ -19,7 +19,6 @@ from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.leaves import GaussianLeaves
 from pcnum.circuit.limits import MEDIUM, block_rows
-from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.matrix import multiply
 from pcnum.kernels.cpu.simd import (
     FLUSHING,
@@ -325,49 +324,42 @@ def _moments(
         store(scales + region.slot, lane, scale)
 
 
-def _compile(sources: int) -> Any:
-    @entry_point
-    def run_tiles(circuit: Any, x: Any, missing: bool, plan: Any, limits: Any, memory: Any, out: Any, at: int) -> int:
-        """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if the `plan` has no passes."""
-        scopes, terms, slots, regions, children, weights = circuit
-        masks, turns = plan
-        columns, logs, scale_memory, slot_memory, room_memory, parts = memory
-        scales, room = doubles(scale_memory.ctypes.data), floats(room_memory.ctypes.data)
-        values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)
-        for start in range(0, len(x), TILE):
-            count = min(TILE, len(x) - start)
-            for first in range(0, count, 8):  # a transpose, one cache line of float64 at a time
-                for variable in range(x.shape[1]):
-                    for lane in range(first, min(first + 8, count)):
-                        columns[variable, lane] = x[start + lane, variable]
-            for leaf in range(len(scopes)):
-                pointers = doubles(logs.ctypes.data), values + slots[leaf], scales + slots[leaf]
-                _leaf(doubles(columns.ctypes.data), scopes[leaf], terms[leaf], missing, *pointers, limits)
-            for number in range(len(out)):
-                if len(turns):
-                    places = values, scales, room, floats(parts.ctypes.data)
-                    _in_turn(circuit, masks[number], turns[number, 0], turns[number, 1], places, limits)
-                else:
-                    for region in regions:
-                        own = children[region.children :]
-                        if len(masks):
-                            _sampled(region, own, weights[0], masks[number], values, scales, room, limits)
-                        else:
-                            _moments(region, own, weights, values, scales, room, limits, own[0] <= slots[-1])
-                root = regions[-1].slot
+@entry_point
+def run_tiles(circuit: Any, x: Any, missing: bool, plan: Any, limits: Any, memory: Any, out: Any, at: int) -> None:
+    """Fill `out` [passes, the root's rows, inputs] from input `at`: with moments if the `plan` has no passes."""
+    scopes, terms, slots, regions, children, weights = circuit
+    masks, turns = plan
+    columns, logs, scale_memory, slot_memory, room_memory, parts = memory
+    scales, room = doubles(scale_memory.ctypes.data), floats(room_memory.ctypes.data)
+    values, callers_mode = floats(slot_memory.ctypes.data), swap_underflow(FLUSHING)
+    for start in range(0, len(x), TILE):
+        count = min(TILE, len(x) - start)
+        for first in range(0, count, 8):  # a transpose, one cache line of float64 at a time
+            for variable in range(x.shape[1]):
+                for lane in range(first, min(first + 8, count)):
+                    columns[variable, lane] = x[start + lane, variable]
+        for leaf in range(len(scopes)):
+            pointers = doubles(logs.ctypes.data), values + slots[leaf], scales + slots[leaf]
+            _leaf(doubles(columns.ctypes.data), scopes[leaf], terms[leaf], missing, *pointers, limits)
+        for number in range(len(out)):
+            if len(turns):
+                places = values, scales, room, floats(parts.ctypes.data)
+                _in_turn(circuit, masks[number], turns[number, 0], turns[number, 1], places, limits)
+            else:
+                for region in regions:
+                    own = children[region.children :]
+                    if len(masks):
+                        _sampled(region, own, weights[0], masks[number], values, scales, room, limits)
+                    else:
+                        _moments(region, own, weights, values, scales, room, limits, own[0] <= slots[-1])
+            root = regions[-1].slot
+            for lane in range(count):
+                lost = len(masks) > 0 and values[root + lane] > 0
+                out[number, 0, at + start + lane] = math.nan if lost else scales[root + lane]
+            for row in range(1, out.shape[1]):
                 for lane in range(count):
-                    lost = len(masks) > 0 and values[root + lane] > 0
-                    out[number, 0, at + start + lane] = math.nan if lost else scales[root + lane]
-                for row in range(1, out.shape[1]):
-                    for lane in range(count):
-                        out[number, row, at + start + lane] = values[root + row * TILE + lane]
-        swap_underflow(callers_mode)
-        return sources
-
-    return run_tiles
-
-
-run_tiles = _compile(SOURCES)
+                    out[number, row, at + start + lane] = values[root + row * TILE + lane]
+    swap_underflow(callers_mode)
 
 
 class Passes(NamedTuple):

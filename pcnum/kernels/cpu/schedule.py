@@ -9,7 +9,6 @@ import numpy as np
 
 from pcnum.circuit.circuit import Circuit
 from pcnum.circuit.compiled import entry_point
-from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.backward import inner_backward, leaf_backward
 from pcnum.kernels.cpu.forward import inner_forward, leaf_forward
 from pcnum.kernels.cpu.layout import BACKWARD, FORWARD, NORMALISE, UPDATE
@@ -102,41 +101,34 @@ def _cut(children: list[list[int]], left: list[int], limit: int) -> list[list[in
     return sorted(tasks, key=len, reverse=True)
 
 
-def _compile(sources: int) -> Any:
-    @entry_point
-    def run(jobs: Any, thread: int, regions: Any) -> int:
-        """Take tasks until none is left. One thread does all of a region, so no bit depends on their number."""
-        job = jobs[thread]
-        order, bounds, action = integers(job.order), integers(job.bounds), job.action
-        callers_mode = swap_underflow(FLUSHING if action in (BACKWARD, UPDATE) else GRADUAL)
-        while True:
-            task = take_ticket(integers(job.ticket))
-            if task >= job.tasks:
-                break
-            start, stop = bounds[task], bounds[task + 1]
-            for place in range(start, stop):
-                number = order[start + stop - 1 - place if action == BACKWARD else place]
-                region = regions[number]
-                if action == FORWARD and region.arity:
-                    # The next inner region's logits are fetched from memory during this one's sums.
-                    upcoming = min(place + 1, stop - 1)
-                    while not regions[order[upcoming]].arity:
-                        upcoming += 1
-                    inner_forward(job, regions, region, regions[order[upcoming]])
-                elif action == FORWARD:
-                    leaf_forward(job, region, number)
-                elif action == BACKWARD and region.arity:
-                    inner_backward(job, region)
-                elif action == BACKWARD:
-                    leaf_backward(job, region, number)
-                elif action == NORMALISE:
-                    normalise(job, region)
-                else:
-                    update_from_counts(job, region)
-        swap_underflow(callers_mode)
-        return sources
-
-    return run
-
-
-run = _compile(SOURCES)
+@entry_point
+def run(jobs: Any, thread: int, regions: Any) -> None:
+    """Take tasks until none is left. One thread does all of a region, so no bit depends on their number."""
+    job = jobs[thread]
+    order, bounds, action = integers(job.order), integers(job.bounds), job.action
+    callers_mode = swap_underflow(FLUSHING if action in (BACKWARD, UPDATE) else GRADUAL)
+    while True:
+        task = take_ticket(integers(job.ticket))
+        if task >= job.tasks:
+            break
+        start, stop = bounds[task], bounds[task + 1]
+        for place in range(start, stop):
+            number = order[start + stop - 1 - place if action == BACKWARD else place]
+            region = regions[number]
+            if action == FORWARD and region.arity:
+                # The next inner region's logits are fetched from memory during this one's sums.
+                upcoming = min(place + 1, stop - 1)
+                while not regions[order[upcoming]].arity:
+                    upcoming += 1
+                inner_forward(job, regions, region, regions[order[upcoming]])
+            elif action == FORWARD:
+                leaf_forward(job, region, number)
+            elif action == BACKWARD and region.arity:
+                inner_backward(job, region)
+            elif action == BACKWARD:
+                leaf_backward(job, region, number)
+            elif action == NORMALISE:
+                normalise(job, region)
+            else:
+                update_from_counts(job, region)
+    swap_underflow(callers_mode)

@@ -23,7 +23,6 @@ from pcnum.circuit.compiled import entry_point, together
 from pcnum.circuit.evidence import Evidence
 from pcnum.circuit.layers import MixtureLayer
 from pcnum.circuit.limits import MEDIUM, block_rows, require_memory
-from pcnum.kernels.cpu import SOURCES
 from pcnum.kernels.cpu.simd import (
     LANES,
     Lanes,
@@ -106,108 +105,101 @@ def _extended(step: Any, slots: Pointer, terms: Any) -> tuple[Lanes, Lanes]:
     return _rescaled(mantissa, top) if step.kind & RESCALE else (mantissa, top)
 
 
-def _compile(sources: int) -> tuple[Any, Any, Any]:
-    @entry_point
-    def evaluate(steps: Any, terms: Any, table: Any, codes: Any, memory: Any, roots: Any) -> int:
-        """`codes` [tiles, columns, TILE] pick from `table` [leaves, codes, 3]. `roots` is [tiles, 2 TILE]."""
-        slots = doubles(memory.ctypes.data)
-        for tile in range(len(codes)):
-            for step in steps:
-                if step.kind & LEAF:
-                    for row in range(1 if step.kind & PLAIN else 3):
-                        for lane in range(TILE):
-                            slots[step.slot + row * TILE + lane] = table[step.first, codes[tile, step.end, lane], row]
-                elif step.kind & PLAIN:
-                    _plain(step, slots, terms)
-                else:
-                    for lane in range(0, TILE, LANES):
-                        mantissa, exponent = _extended(step, slots + lane, terms)
-                        store(slots, step.slot + MANTISSAS + lane, mantissa)
-                        store(slots, step.slot + EXPONENTS + lane, exponent)
-                if step.kind & SPLIT:
-                    for lane in range(step.slot, step.slot + TILE, LANES):
-                        mantissa, exponent = _rescaled(load(slots, lane), double(0.0))
-                        store(slots, lane + MANTISSAS, mantissa)
-                        store(slots, lane + EXPONENTS, exponent)
-            for place in range(2 * TILE):
-                roots[tile, place] = slots[steps[-1].slot + MANTISSAS + place]
-        return sources
-
-    @entry_point
-    def classify(nodes: Any, terms: Any, low: Any, high: Any, bits: Any, readers: Any) -> int:
-        """Complete the kinds of the `nodes`, which are steps, children first, and count the `readers` of each.
-
-        `low` and `high` enclose 0, and the exponent of any value but 0. They are given for the leaves.
-        """
-        for number, node in enumerate(nodes):
-            for place in range(node.first, node.first if node.kind & LEAF else node.end):
-                term = terms[place]
-                least = low[term.a] + low[term.b] + min(term.exponent, 0)
-                most = high[term.a] + high[term.b] + max(term.exponent + 1, 0)
-                size = bits[term.a] + bits[term.b] + 1
-                if node.kind & PRODUCT:
-                    low[number], high[number], bits[number] = (
-                        low[number] + least,
-                        high[number] + most,
-                        bits[number] + size,
-                    )
-                else:
-                    carry = math.log2(node.end - node.first)
-                    low[number], high[number] = min(low[number], least), max(high[number], most + carry)
-                    bits[number] = max(bits[number], size + carry)
-            if low[number] > -_RANGE and high[number] < _RANGE:
-                node.kind, bits[number] = node.kind | PLAIN, 1
-            elif bits[number] > _MOST_BITS or node.kind & LEAF:
-                node.kind, bits[number] = node.kind | RESCALE, 1
-        readers[-1] = 1
-        nodes[-1].kind |= SPLIT if nodes[-1].kind & PLAIN else 0
-        for number in range(len(nodes) - 1, -1, -1):
-            node = nodes[number]
-            for place in range(node.first, node.end if readers[number] and not node.kind & LEAF else node.first):
-                for child in (terms[place].a, terms[place].b):
-                    readers[child] += 1
-                    nodes[child].kind |= SPLIT if nodes[child].kind & PLAIN and not node.kind & PLAIN else 0
-        return sources
-
-    @entry_point
-    def schedule(nodes: Any, terms: Any, readers: Any, steps: Any, placed: Any, work: Any) -> int:
-        """Fill in the `steps` and their `placed` terms, and return the length of the memory that they need."""
-        visited, stack, free = work[0], work[1], work[2]
-        stack[0], height, done, count, unused = len(nodes) - 1, 1, 0, 0, 0
-        length = 0 * sources  # only a name that the function uses is in its closure, and so in the cache's key
-        while height:
-            number = stack[height - 1]
-            node = nodes[number]
-            if not node.kind & LEAF and visited[number] < 2 * (node.end - node.first):
-                term = terms[node.first + visited[number] // 2]
-                child = term.b if visited[number] % 2 else term.a
-                visited[number] += 1
-                if nodes[child].slot < 0:
-                    stack[height], height = child, height + 1
-                continue
-            steps[done] = node
-            step, height, done = steps[done], height - 1, done + 1
-            if not node.kind & LEAF:
-                step.first, step.end = count, count + node.end - node.first
-            for place in range(node.first, node.first if node.kind & LEAF else node.end):
-                placed[count] = terms[place]
-                term, count = placed[count], count + 1
-                for child in (term.a, term.b):
-                    readers[child] -= 1
-                    if not readers[child]:
-                        free[unused], unused = nodes[child].slot, unused + 1
-                term.a, term.b = nodes[term.a].slot, nodes[term.b].slot
-                term.weight *= 2.0**term.exponent if node.kind & PLAIN else 1
-            if not unused:
-                free[0], unused, length = length, 1, length + 3 * TILE
-            unused -= 1
-            node.slot = step.slot = free[unused]
-        return length
-
-    return evaluate, classify, schedule
+@entry_point
+def evaluate(steps: Any, terms: Any, table: Any, codes: Any, memory: Any, roots: Any) -> None:
+    """`codes` [tiles, columns, TILE] pick from `table` [leaves, codes, 3]. `roots` is [tiles, 2 TILE]."""
+    slots = doubles(memory.ctypes.data)
+    for tile in range(len(codes)):
+        for step in steps:
+            if step.kind & LEAF:
+                for row in range(1 if step.kind & PLAIN else 3):
+                    for lane in range(TILE):
+                        slots[step.slot + row * TILE + lane] = table[step.first, codes[tile, step.end, lane], row]
+            elif step.kind & PLAIN:
+                _plain(step, slots, terms)
+            else:
+                for lane in range(0, TILE, LANES):
+                    mantissa, exponent = _extended(step, slots + lane, terms)
+                    store(slots, step.slot + MANTISSAS + lane, mantissa)
+                    store(slots, step.slot + EXPONENTS + lane, exponent)
+            if step.kind & SPLIT:
+                for lane in range(step.slot, step.slot + TILE, LANES):
+                    mantissa, exponent = _rescaled(load(slots, lane), double(0.0))
+                    store(slots, lane + MANTISSAS, mantissa)
+                    store(slots, lane + EXPONENTS, exponent)
+        for place in range(2 * TILE):
+            roots[tile, place] = slots[steps[-1].slot + MANTISSAS + place]
 
 
-evaluate, classify, schedule = _compile(SOURCES)
+@entry_point
+def classify(nodes: Any, terms: Any, low: Any, high: Any, bits: Any, readers: Any) -> None:
+    """Complete the kinds of the `nodes`, which are steps, children first, and count the `readers` of each.
+
+    `low` and `high` enclose 0, and the exponent of any value but 0. They are given for the leaves.
+    """
+    for number, node in enumerate(nodes):
+        for place in range(node.first, node.first if node.kind & LEAF else node.end):
+            term = terms[place]
+            least = low[term.a] + low[term.b] + min(term.exponent, 0)
+            most = high[term.a] + high[term.b] + max(term.exponent + 1, 0)
+            size = bits[term.a] + bits[term.b] + 1
+            if node.kind & PRODUCT:
+                low[number], high[number], bits[number] = (
+                    low[number] + least,
+                    high[number] + most,
+                    bits[number] + size,
+                )
+            else:
+                carry = math.log2(node.end - node.first)
+                low[number], high[number] = min(low[number], least), max(high[number], most + carry)
+                bits[number] = max(bits[number], size + carry)
+        if low[number] > -_RANGE and high[number] < _RANGE:
+            node.kind, bits[number] = node.kind | PLAIN, 1
+        elif bits[number] > _MOST_BITS or node.kind & LEAF:
+            node.kind, bits[number] = node.kind | RESCALE, 1
+    readers[-1] = 1
+    nodes[-1].kind |= SPLIT if nodes[-1].kind & PLAIN else 0
+    for number in range(len(nodes) - 1, -1, -1):
+        node = nodes[number]
+        for place in range(node.first, node.end if readers[number] and not node.kind & LEAF else node.first):
+            for child in (terms[place].a, terms[place].b):
+                readers[child] += 1
+                nodes[child].kind |= SPLIT if nodes[child].kind & PLAIN and not node.kind & PLAIN else 0
+
+
+@entry_point
+def schedule(nodes: Any, terms: Any, readers: Any, steps: Any, placed: Any, work: Any) -> int:
+    """Fill in the `steps` and their `placed` terms, and return the length of the memory that they need."""
+    visited, stack, free = work[0], work[1], work[2]
+    stack[0], height, done, count, unused, length = len(nodes) - 1, 1, 0, 0, 0, 0
+    while height:
+        number = stack[height - 1]
+        node = nodes[number]
+        if not node.kind & LEAF and visited[number] < 2 * (node.end - node.first):
+            term = terms[node.first + visited[number] // 2]
+            child = term.b if visited[number] % 2 else term.a
+            visited[number] += 1
+            if nodes[child].slot < 0:
+                stack[height], height = child, height + 1
+            continue
+        steps[done] = node
+        step, height, done = steps[done], height - 1, done + 1
+        if not node.kind & LEAF:
+            step.first, step.end = count, count + node.end - node.first
+        for place in range(node.first, node.first if node.kind & LEAF else node.end):
+            placed[count] = terms[place]
+            term, count = placed[count], count + 1
+            for child in (term.a, term.b):
+                readers[child] -= 1
+                if not readers[child]:
+                    free[unused], unused = nodes[child].slot, unused + 1
+            term.a, term.b = nodes[term.a].slot, nodes[term.b].slot
+            term.weight *= 2.0**term.exponent if node.kind & PLAIN else 1
+        if not unused:
+            free[0], unused, length = length, 1, length + 3 * TILE
+        unused -= 1
+        node.slot = step.slot = free[unused]
+    return length
 
 
 class _Program:
