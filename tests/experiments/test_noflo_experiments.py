@@ -201,7 +201,16 @@ def test_the_estimate_counts_shared_circuits_once_and_scales_with_the_images():
     runs = [kind(name, components=2, pixels="2x2") for name in ("mnist", "emnist-letters") for kind in (Density, Mass)]
     table = profiles.estimate(runs).set_index("dataset")
     assert table["runs"].tolist() == [1, 1] and (table["hours"] > 0).all()
-    assert table["hours"]["emnist-letters"] / table["hours"]["mnist"] == pytest.approx(124_800 / 60_000)
+    most = table["hours_at_most"]
+    assert most["emnist-letters"] / most["mnist"] == pytest.approx(124_800 / 60_000)
+
+
+def test_the_estimate_expects_as_many_epochs_as_the_recorded_runs_took():
+    run = Density("emnist-letters", "halves", components=2, pixels="2x2")
+    (epochs,) = read_table(RECORDED, "density").query("dataset == @run.dataset and tree == 'halves'")["epochs"]
+    for job, expected in ((run, epochs), (replace(run, lr=0.123), 50), (replace(run, max_epochs=3), 3)):
+        *_, likely, most = job.hours("cpu")
+        assert likely / most == pytest.approx(expected / job.max_epochs)
 
 
 def test_a_density_row_scores_the_same_weights_correctly_and_with_the_slip(place):

@@ -24,7 +24,7 @@ from pcnum.experiments.experiment import Parameters
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION, prepare
 from pcnum.experiments.noflo.slips import SLIPS
-from pcnum.experiments.sweep import Job, Place, train_once
+from pcnum.experiments.sweep import RECORDED, Job, Place, read_table, train_once
 from pcnum.reference.certified import certified_log_likelihood
 from pcnum.training.fit import fit
 
@@ -33,7 +33,6 @@ DTYPES = ("float32", "float64")
 LR, EPOCHS = 0.05, 50  # the paper's
 CERTIFIED_IMAGES = 32
 DIGITS = 20  # of a reference
-_USUAL_EPOCHS = {0.005: 19, 0.01: 14, 0.05: 9, 0.1: 8}  # by learning rate, patience included
 _TIMED_IMAGES = 1000
 
 
@@ -109,8 +108,18 @@ class Run(Job):
         """Its circuit, data set and C, and the hours if patience stops it as usual, and if nothing does."""
         alike = replace(Run(**self.settings), dataset=SAMPLE, tree="neighbor", lr=LR, max_epochs=2, seed=0)
         epoch = _seconds_an_image(alike, device) * math.ceil(TRAINING_IMAGES[self.dataset] * (1 - VALIDATION)) / 3600
-        likely = min(self.max_epochs, _USUAL_EPOCHS.get(self.lr, self.max_epochs))
+        likely = min(self.max_epochs, _usual_epochs(self.lr, self.tree, self.dataset))
         return self.circuit_name, self.dataset, self.components, epoch * likely, epoch * self.max_epochs
+
+
+@cache
+def _usual_epochs(lr: float, tree: str, dataset: str) -> float:
+    """After how many epochs patience stopped the recorded runs that are most alike. If it stopped none, inf."""
+    runs = read_table(RECORDED, "density").query("stopped_by == 'patience' and lr == @lr")
+    for column, value in (("tree", tree), ("dataset", dataset)):
+        if value in set(runs[column]):
+            runs = runs[runs[column] == value]
+    return runs["epochs"].mean() if len(runs) else math.inf
 
 
 @cache
