@@ -210,7 +210,7 @@ def draw(results: Results) -> Figure:
     else:
         sizes, executed = 2 ** np.arange(1, 9), _cycles(results).filter(like=", executed", axis=0)
         names = [model.removesuffix(", executed") for model in executed.index]
-        per_weight = pd.DataFrame((executed @ np.vander(sizes, 3).T / sizes**2).to_numpy(), names, sizes)
+        per_weight = pd.DataFrame(executed.to_numpy() @ np.vander(sizes, 3).T / sizes**2, names, sizes)
         rows = per_weight.reset_index(names="scheme").melt("scheme", var_name="components", value_name="cycles")
         lines(count, rows.astype({"components": int}), "components", "cycles", "scheme")
         against_components(count, pd.Series(sizes))

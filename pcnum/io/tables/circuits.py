@@ -79,7 +79,7 @@ def _with_gaussians(circuit: Circuit, table: Data, x: np.ndarray, observed: np.n
     labelled, real = np.flatnonzero(~is_real), np.flatnonzero(is_real)
     rng, components = np.random.default_rng(seed), circuit.leaves.logits.shape[2]
     logits, centres, scales = np.zeros((len(real), 2, components), np.float32), [], []
-    for row, variable in zip(logits, real, strict=True):
+    for row, variable in zip(logits, real.tolist(), strict=True):
         values = x[observed[:, variable], variable]
         if not len(values) or np.abs(values).max() > MAX_REAL:
             raise ValueError(f"column {table.columns.name(variable)!r} must have values, all within ±{MAX_REAL:g}")
