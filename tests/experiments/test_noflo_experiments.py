@@ -213,6 +213,12 @@ def test_the_estimate_expects_as_many_epochs_as_the_recorded_runs_took():
         assert likely / most == pytest.approx(expected / job.max_epochs)
 
 
+def test_the_estimate_needs_no_recorded_run(monkeypatch, tmp_path):
+    monkeypatch.setattr("pcnum.experiments.noflo.run.RECORDED", tmp_path)
+    *_, likely, most = Density("mnist", components=2, pixels="2x2").hours("cpu")
+    assert likely == most > 0
+
+
 def test_a_density_row_scores_the_same_weights_correctly_and_with_the_slip(place):
     job = Density(pixels="1x3", scheme=SUSPECT.name, **TINY)
     row, run = job.perform(place)["density"].iloc[0], job.train(place)

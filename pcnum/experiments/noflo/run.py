@@ -20,11 +20,12 @@ from pcnum.circuit.limits import one_of
 from pcnum.circuit.structures import image_tree
 from pcnum.datasets import load_dataset
 from pcnum.datasets.catalog import SAMPLE, TRAINING_IMAGES
-from pcnum.experiments.experiment import Parameters
+from pcnum.experiments.experiment import Parameters, Results
 from pcnum.experiments.images import centre
 from pcnum.experiments.noflo.recipes import BATCH_SIZES, VALIDATION, prepare
 from pcnum.experiments.noflo.slips import SLIPS
-from pcnum.experiments.sweep import RECORDED, Job, Place, read_table, train_once
+from pcnum.experiments.sweep import RECORDED, Job, Place, train_once
+from pcnum.plots.style import NothingToDraw
 from pcnum.reference.certified import certified_log_likelihood
 from pcnum.training.fit import fit
 
@@ -112,14 +113,16 @@ class Run(Job):
         return self.circuit_name, self.dataset, self.components, epoch * likely, epoch * self.max_epochs
 
 
-@cache
 def _usual_epochs(lr: float, tree: str, dataset: str) -> float:
     """After how many epochs patience stopped the recorded runs that are most alike. If it stopped none, inf."""
-    runs = read_table(RECORDED, "density").query("stopped_by == 'patience' and lr == @lr")
+    try:
+        runs = Results(RECORDED).rows("density", stopped_by="patience", lr=lr)
+    except NothingToDraw:
+        return math.inf
     for column, value in (("tree", tree), ("dataset", dataset)):
         if value in set(runs[column]):
             runs = runs[runs[column] == value]
-    return runs["epochs"].mean() if len(runs) else math.inf
+    return runs["epochs"].mean()
 
 
 @cache
