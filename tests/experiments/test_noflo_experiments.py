@@ -18,6 +18,7 @@ from pcnum.experiments.noflo.cost import fit_cost_model, price_table, work_in_a_
 from pcnum.experiments.noflo.density import Density, total_mass
 from pcnum.experiments.noflo.gap import Forensics, Mass
 from pcnum.experiments.noflo.paper import paper_cells, paper_pairs
+from pcnum.experiments.noflo.run import _usual_epochs
 from pcnum.experiments.noflo.slips import SLIPS, SUSPECT
 from pcnum.experiments.sweep import RECORDED, Place, read_table, sweep, unfinished
 
@@ -215,6 +216,7 @@ def test_the_estimate_expects_as_many_epochs_as_the_recorded_runs_took():
 
 def test_the_estimate_needs_no_recorded_run(monkeypatch, tmp_path):
     monkeypatch.setattr("pcnum.experiments.noflo.run.RECORDED", tmp_path)
+    monkeypatch.setattr("pcnum.experiments.noflo.run._usual_epochs", _usual_epochs.__wrapped__)  # without its cache
     *_, likely, most = Density("mnist", components=2, pixels="2x2").hours("cpu")
     assert likely == most > 0
 

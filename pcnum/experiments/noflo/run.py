@@ -113,6 +113,7 @@ class Run(Job):
         return self.circuit_name, self.dataset, self.components, epoch * likely, epoch * self.max_epochs
 
 
+@cache
 def _usual_epochs(lr: float, tree: str, dataset: str) -> float:
     """After how many epochs patience stopped the recorded runs that are most alike. If it stopped none, inf."""
     try:
